@@ -1,0 +1,21 @@
+"""Every private timm import.
+
+Importing timm registers our models, which import this file: use it as `_timm.name`, at call time.
+"""
+
+from typing import Any
+
+import timm.models
+from timm.models._features import feature_take_indices
+from torch import nn
+
+__all__ = ["feature_take_indices", "note_model_args"]
+
+
+def note_model_args(model: nn.Module, **args: Any) -> None:
+    """Tell timm which constructor arguments rebuild the model.
+
+    train.py imports the timm of its own checkout, which may predate this record.
+    """
+    if hasattr(timm.models, "_input"):
+        timm.models._input.update_model_args(model, **args)

@@ -1,0 +1,1 @@
+"""Domain shift, costs, comparisons and plots."""

@@ -1,0 +1,1 @@
+"""Arguments and printing. Commands import torch only when they run."""

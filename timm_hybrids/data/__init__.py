@@ -1,0 +1,1 @@
+"""Images, arrays and tables to one data set; splits; preprocessing."""

@@ -1,0 +1,33 @@
+"""Seeded changes to whole batches of N×C×H×W bytes, for augmentation and for corrupted test sets."""
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2.functional import gaussian_blur
+
+
+def jitter(images: Tensor, shift: int, flip: bool, generator: torch.Generator) -> Tensor:
+    """Move each image by up to `shift` pixels, repeating its edge, and mirror half of them if asked."""
+    count, channels, height, width = images.shape
+    offsets = torch.randint(-shift, shift + 1, (2, count, 1), generator=generator)
+    rows = (torch.arange(height) + offsets[0]).clamp(0, height - 1)
+    columns = (torch.arange(width) + offsets[1]).clamp(0, width - 1)
+    if flip:
+        columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
+    pixels = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, pixels).view(images.shape)
+
+
+def blur(images: Tensor, sigma: float) -> Tensor:
+    return gaussian_blur(images, [5, 5], [sigma, sigma])
+
+
+def noise(images: Tensor, sigma: float, generator: torch.Generator) -> Tensor:
+    """Add Gaussian noise; `sigma` is a share of the full range."""
+    return (images + 255 * sigma * torch.randn(images.shape, generator=generator)).round().clamp(0, 255).byte()
+
+
+def corrupt(images: Tensor, seed: int) -> Tensor:
+    """Shifts of up to 2 pixels, blur of sigma 0.7 and noise of sigma 0.1, in that order."""
+    generator = torch.Generator().manual_seed(seed)
+    batches = images.split(256)
+    return torch.cat([noise(blur(jitter(batch, 2, False, generator), 0.7), 0.1, generator) for batch in batches])

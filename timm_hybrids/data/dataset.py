@@ -1,0 +1,75 @@
+"""What every kind of DATA becomes: named images that are decoded on demand, with labels, splits and groups."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from PIL import Image
+
+from ..contracts import UNKNOWN
+from ..errors import HybridsError
+
+MAX_PIXELS = 100_000_000
+MAX_BYTES = 4 * 2**30
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+
+
+@dataclass
+class Dataset:
+    """`image(index, background)` gives an 8-bit L or RGB image. The lists run in parallel; None is not given."""
+
+    title: str
+    names: Sequence[str]
+    image: Callable[[int, str], Image.Image]
+    labels: Sequence[str | None]
+    splits: Sequence[str | None]
+    groups: Sequence[str] | None = None
+    class_order: Sequence[str] | None = None
+    terms: str = UNKNOWN
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def require_memory(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise HybridsError(
+            f"{what} would take {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB; "
+            "use fewer or smaller images, or timm's train.py, which streams."
+        )
+
+
+def standard_split(name: str) -> str | None:
+    return _SPLIT_NAMES.get(name.strip().lower())
+
+
+def nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """1, 2, 10, A, a, b: numbers by value, and a fixed order among names that differ only in case."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]+)", name.casefold())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+    return sorted(set(names), key=key)
+
+
+def folder_name(label: str) -> str:
+    """A label as a folder name, with what a file system would misread percent-encoded."""
+    unsafe = r'[/\\:*?"<>|\x00-\x1f]|%(?=[0-9A-F]{2})|^[. ]|^_(?=_)|[. ]$'
+    return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", label)
+
+
+def label_name(folder: str) -> str:
+    """The inverse of `folder_name`; any other name stands as it is."""
+    return nfc(unquote(folder) if folder_name(unquote(folder)) == folder else folder)

@@ -1,0 +1,1 @@
+"""Faster copies and ONNX files."""

@@ -1,0 +1,27 @@
+"""The error and warning types."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HybridsError(ValueError, RuntimeError):
+    """A mistake that the user can mend. Also a RuntimeError, which is what timm raises for missing weights."""
+
+
+class DomainShiftWarning(UserWarning):
+    """The input differs from what the weights were trained on."""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, for a one-line message."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    matches = get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(matches)}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Hub folders, cards and conversion."""

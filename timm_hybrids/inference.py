@@ -1,0 +1,46 @@
+"""Running a model over images, without leaving a trace on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .contracts import Preprocessing
+from .data.preprocess import batch_size, normalize
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients; each module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def logits(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """The model's outputs, as float32 on the CPU, for bytes or for floats in 0..1."""
+    like = next(model.parameters())
+    with evaluating(model):
+        batches = images.split(batch_size(images.shape[1:]))
+        return torch.cat([model(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches])
+
+
+def accuracy(scores: Tensor, targets: Tensor) -> float:
+    return int((scores.argmax(1) == targets).sum()) / len(targets)
+
+
+def sample_images(preprocessing: Preprocessing, count: int = 2) -> Tensor:
+    """Seeded noise in 0..1, for checking that two models are one function."""
+    return torch.rand(count, *preprocessing.input_size, generator=torch.Generator().manual_seed(count))
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, relative to the outputs' size where that is above 1. NaN counts as infinite."""
+    error = (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
+    return float(error.nan_to_num(torch.inf))

@@ -1,0 +1,120 @@
+"""The builder that every entry point shares: cfgs from the records, strict loading, and the weights' origin."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from timm.layers import to_2tuple
+from timm.models import build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
+from torch import nn
+
+from ..contracts import Contract, Preprocessing, cfg_fields, derive
+from ..errors import DomainShiftWarning
+from ..weights.fitting import head_weight, input_weight, load_into
+from ..weights.graft import graft
+from ..weights.layouts import find_layout, translate
+from ..weights.origin import stamp, sync_cfg
+from ..weights.reading import require_finite
+from ..weights.records import GREY_24, Record, records_of
+from ..weights.sources import WEIGHTS, Weights, find_weights
+from .guard import InputGuard, contract_mismatches
+
+
+class Loadable(nn.Module):
+    """`checkpoint_path=` and `--initial-checkpoint` call `load_state_dict` directly, so published layouts end here."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        require_finite(state_dict)
+        layout = find_layout(state_dict)
+        return super().load_state_dict(translate(state_dict, layout) if layout else state_dict, strict, assign)
+
+
+def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> Any:
+    """timm's `default_cfgs`: one for each weight tag, or a bare one for an architecture without weights."""
+    cfgs = {}
+    for name, own in architectures.items():
+        cfg = {**({**GREY_24.to_cfg(), "num_classes": 10} if name.endswith("_24") else {}), **shared, **own}
+        for record in records_of(name):
+            cfgs[record.summary.name] = {
+                **cfg,
+                **cfg_fields(record.summary),
+                "url": record.url,
+                "file": record.folder and str(record.folder / WEIGHTS),
+                "hf_hub_id": record.graft and f"timm/{record.graft}",
+            }
+        if not records_of(name):
+            cfgs[name] = cfg
+    return generate_default_cfgs(cfgs)
+
+
+def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
+    """The weights' contract, with the classes and channels that the tensors really have."""
+    contract, head, first = weights.contract, head_weight(weights.tensors, cfg), input_weight(weights.tensors, cfg)
+    classes = 0 if head is None else len(head)
+    if classes != contract.num_classes:
+        contract = replace(contract, num_classes=classes, labels=None)
+    if first is not None and first.ndim == 4:
+        contract = replace(contract, preprocessing=contract.preprocessing.for_input(first.shape[1]))
+    return contract
+
+
+def _load(model: Any, weights: Weights, cfg: Mapping[str, Any], size: tuple[int, int] | None) -> None:
+    stored = _stored_contract(weights, cfg)
+    has_head = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
+    wanted = stored.preprocessing.for_input(model.in_chans, size)
+    contract = stored
+    if wanted != stored.preprocessing:
+        contract = derive(contract, preprocessing=wanted, notes=stored.notes)
+    if not has_head and (model.num_classes or stored.num_classes):
+        status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
+        contract = derive(contract, status=status, num_classes=model.num_classes, labels=None, notes=stored.notes)
+    stamp(model, contract, weights.reference if contract is stored else None)
+    if stored.status == "untrained":
+        warnings.warn(f"These {stored.architecture} weights were saved untrained: they are random.", stacklevel=6)
+    elif not stored.preprocessing.assumed:
+        for message in contract_mismatches(stored, wanted.input_size):
+            warnings.warn(f"{message} Fine-tune it, or use timm_hybrids.adapt.", DomainShiftWarning, stacklevel=6)
+    for module in model.modules():
+        if isinstance(module, InputGuard):
+            module.watch(wanted)
+    sync_cfg(model.pretrained_cfg, contract)
+
+
+def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwargs: Any) -> Any:
+    """Build through timm, but load the weights here: timm's loader turns lenient when the head changes."""
+    given_cfg, overlay = kwargs.pop("pretrained_cfg", None), kwargs.pop("pretrained_cfg_overlay", None) or {}
+    resolved = resolve_pretrained_cfg(variant, given_cfg, dict(overlay))
+    cfg, cache_dir = resolved.to_dict(), kwargs.pop("cache_dir", None)
+    kwargs.pop("pretrained_strict", None)
+    found = find_weights(cfg, cache_dir) if pretrained else None
+    if isinstance(found, Weights):
+        # What the caller states about the preprocessing outranks the contract.
+        known = found.contract.preprocessing
+        if stated := {name: value for name, value in overlay.items() if name in known.to_cfg()}:
+            found.contract = replace(found.contract, preprocessing=Preprocessing.from_cfg(known.to_cfg() | stated))
+        stored = _stored_contract(found, cfg)
+        kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **kwargs}
+        resolved = replace(resolved, input_size=stored.preprocessing.input_size)
+    features = {"feature_cls": "getter", "out_indices": kwargs.pop("out_indices", None)}
+    live_cfg = {name: value for name, value in cfg.items() if name != "state_dict"}
+
+    def construct(**args: Any) -> nn.Module:
+        model = model_cls(**args)
+        size = to_2tuple(args["img_size"]) if args.get("img_size") else None
+        live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
+        model.pretrained_cfg = live_cfg
+        if found is None:
+            preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)
+            contract = Contract(variant, preprocessing, model.num_classes, status="untrained")
+            stamp(model, contract)
+            sync_cfg(live_cfg, contract)
+        else:
+            _load(model, graft(model, found, cache_dir) if isinstance(found, Record) else found, live_cfg, size)
+        return model
+
+    model = build_model_with_cfg(construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs)
+    if kwargs.get("features_only"):
+        live_cfg = {name: value for name, value in live_cfg.items() if name not in ("num_classes", "classifier")}
+    model.pretrained_cfg = model.default_cfg = live_cfg
+    return model

@@ -1,0 +1,268 @@
+"""CeiT (Yuan et al., ICCV 2021, arXiv 2103.11816). The defaults are those of the published checkpoints."""
+
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from timm.layers import Attention, Mlp, to_2tuple
+from timm.models import checkpoint, named_apply, register_model
+from timm.models.vision_transformer import Block, init_weights_vit_timm
+from torch import Tensor, nn
+
+from .. import _timm
+from ..errors import HybridsError
+from .builder import build, make_cfgs
+from .folding import fold_into_previous, mark_fused
+from .tokens import TokenModel, last_blocks
+
+
+class ImageToTokens(nn.Module):
+    """The convolutional stem ahead of the patch projection."""
+
+    def __init__(self, in_chs: int, chs: int, kernel: int, stride: int, norm: bool, pool: bool, **dd: Any) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_chs, chs, kernel, stride, (kernel - 1) // 2, bias=False, **dd)
+        self.bn: nn.Module = nn.BatchNorm2d(chs, **dd) if norm else nn.Identity()
+        self.pool = nn.MaxPool2d(3, 2, 1) if pool else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pool(self.bn(self.conv(x).contiguous(memory_format=torch.channels_last)))
+
+    def fuse(self) -> Self:
+        if mark_fused(self):
+            self.bn = fold_into_previous(self.conv, self.bn)
+        return self
+
+
+class LeFF(nn.Module):
+    """Locally-enhanced feed-forward: convolutions over the token grid. The class token passes through."""
+
+    def __init__(self, dim: int, hidden: int, kernel: int, norm: bool, last_act: bool, drop: float, **dd: Any) -> None:
+        super().__init__()
+        norm_layer = nn.BatchNorm2d if norm else nn.Identity
+        self.conv1 = nn.Conv2d(dim, hidden, 1, **dd)
+        self.bn1: nn.Module = norm_layer(hidden, **dd)
+        self.act1 = nn.GELU()
+        self.conv2 = nn.Conv2d(hidden, hidden, kernel, padding=kernel // 2, groups=hidden, **dd)
+        self.bn2: nn.Module = norm_layer(hidden, **dd)
+        self.act2 = nn.GELU()
+        self.conv3 = nn.Conv2d(hidden, dim, 1, **dd)
+        self.bn3: nn.Module = norm_layer(dim, **dd)
+        self.act3 = nn.GELU() if last_act else nn.Identity()
+        self.drop = nn.Dropout(drop)
+
+    def forward(self, x: Tensor, height: int, width: int) -> Tensor:
+        grid = x[:, 1:].reshape(x.shape[0], height, width, x.shape[2]).permute(0, 3, 1, 2)
+        grid = self.act1(self.bn1(self.conv1(grid)))
+        grid = self.act2(self.bn2(self.conv2(grid)))
+        grid = self.drop(self.act3(self.bn3(self.conv3(grid))))
+        return torch.cat([x[:, :1], grid.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
+
+    def fuse(self) -> Self:
+        if mark_fused(self):
+            self.bn1 = fold_into_previous(self.conv1, self.bn1)
+            self.bn2 = fold_into_previous(self.conv2, self.bn2)
+            self.bn3 = fold_into_previous(self.conv3, self.bn3)
+        return self
+
+
+class CeiTBlock(Block):
+    """timm's block, told the grid so that LeFF can restore it."""
+
+    local: torch.jit.Final[bool]
+
+    def __init__(self, leff: dict[str, Any] | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.local = leff is not None
+        if leff is not None:
+            hidden, dim = self.mlp.fc1.weight.shape  # type: ignore[has-type]
+            self.mlp = LeFF(dim, hidden, drop=kwargs["proj_drop"], **leff)
+
+    def forward(self, x: Tensor, height: int, width: int) -> Tensor:
+        x = x + self.drop_path1(self.ls1(self.attn(self.norm1(x))))
+        if self.local:  # noqa: SIM108
+            y = self.mlp(self.norm2(x), height, width)
+        else:
+            y = self.mlp(self.norm2(x))
+        return x + self.drop_path2(self.ls2(y))
+
+
+class LastTokenAttention(Attention):
+    """Attention in which only the last token asks."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
+        if self.fused_attn:
+            x = F.scaled_dot_product_attention(q[:, :, -1:], k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
+        else:
+            x = self.attn_drop((q[:, :, -1:] @ k.transpose(2, 3) * self.scale).softmax(-1)) @ v
+        return self.proj_drop(self.proj(x.transpose(1, 2).flatten(2)))
+
+
+class LayerAttention(nn.Module):
+    """Layer-wise class-token attention: the last block's class token reads those of all blocks."""
+
+    def __init__(self, dim: int, heads: int, mlp_ratio: float, drop: float, attn_drop: float, **dd: Any) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(dim, eps=1e-6, **dd)
+        self.attn = LastTokenAttention(dim, heads, qkv_bias=True, attn_drop=attn_drop, proj_drop=drop, **dd)
+        self.norm2 = nn.LayerNorm(dim, eps=1e-6, **dd)
+        self.mlp = Mlp(dim, int(dim * mlp_ratio), drop=drop, **dd)
+
+    def forward(self, layers: Tensor) -> Tensor:
+        x = layers[:, -1:] + self.attn(self.norm1(layers))
+        return x + self.mlp(self.norm2(x))
+
+
+class CeiT(TokenModel):
+    """`patch_size` is in pixels, stem included. Other arguments are those of timm's VisionTransformer."""
+
+    def __init__(
+        self,
+        in_chans: int = 3,
+        patch_size: int = 16,
+        embed_dim: int = 192,
+        num_heads: int = 3,
+        mlp_ratio: float = 4.0,
+        i2t: bool = True,
+        stem_chs: int = 64,
+        stem_kernel: int = 7,
+        stem_stride: int = 2,
+        stem_norm: bool = True,
+        stem_pool: bool = True,
+        leff: bool = True,
+        leff_kernel: int = 3,
+        leff_norm: bool = True,
+        leff_last_act: bool = False,
+        lca: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        dd = {"device": device, "dtype": dtype}
+        if kwargs.get("patch_drop_rate") or kwargs.get("reg_tokens") or not kwargs.get("class_token", True):
+            raise HybridsError("CeiT needs its whole grid and one class token: no patch_drop_rate or reg_tokens.")
+        if leff_kernel % 2 == 0:
+            raise HybridsError(f"leff_kernel must be odd to keep the grid, got {leff_kernel}.")
+        stem: nn.Module = nn.Identity()
+        stride = 1
+        if i2t:
+            stem = ImageToTokens(in_chans, stem_chs, stem_kernel, stem_stride, stem_norm, stem_pool, **dd)
+            stride = stem_stride * (2 if stem_pool else 1)
+        local = dict(kernel=leff_kernel, norm=leff_norm, last_act=leff_last_act, **dd) if leff else None
+        sizes = dict(in_chans=in_chans, embed_dim=embed_dim, num_heads=num_heads, mlp_ratio=mlp_ratio)
+        cells = _patch_in_cells(patch_size, stride)
+        super().__init__(stem, stride, patch_size=cells, block_fn=partial(CeiTBlock, local), **sizes, **kwargs, **dd)
+        self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), embed_dim, **dd)) if lca else None
+        drops = kwargs.get("proj_drop_rate", 0.0), kwargs.get("attn_drop_rate", 0.0)
+        self.lca = LayerAttention(embed_dim, num_heads, mlp_ratio, *drops, **dd) if lca else None
+        if self.lca is not None:
+            named_apply(init_weights_vit_timm, self.lca)
+
+    @torch.jit.ignore
+    def no_weight_decay(self) -> set[str]:
+        return {"pos_embed", "cls_token", "pos_layer_embed"}
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        blocks = [(r"^blocks\.(\d+)", None), (r"^lca|^pos_layer_embed|^norm\.", (99999,))]
+        return {"stem": r"^cls_token|^pos_embed|^patch_embed|^norm_pre", "blocks": blocks}
+
+    def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
+        super().set_input_size(img_size, patch_size and _patch_in_cells(patch_size, self.patch_embed.stride))
+        if patch_size:
+            _timm.note_model_args(self, patch_size=patch_size)
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        depth = len(self.blocks)
+        take = super().prune_intermediate_layers(indices, prune_norm, prune_head)
+        if prune_head or len(self.blocks) < depth:
+            self.lca = self.pos_layer_embed = None
+        return take
+
+    def run_blocks(self, x: Tensor, height: int, width: int, count: int) -> list[Tensor]:
+        outputs = []
+        for index, block in enumerate(self.blocks):
+            if index < count:
+                if self.grad_checkpointing and not torch.jit.is_scripting():
+                    x = checkpoint(block, x, height, width)
+                else:
+                    x = block(x, height, width)
+                outputs.append(x)
+        return outputs
+
+    def finish(self, outputs: list[Tensor]) -> Tensor:
+        x = outputs[-1]
+        if self.lca is not None and self.pos_layer_embed is not None:  # noqa: SIM102
+            if len(outputs) == len(self.blocks):  # An early stop skips LCA.
+                layers = torch.cat([tokens[:, :1] for tokens in outputs], dim=1) + self.pos_layer_embed
+                x = torch.cat([self.lca(layers), x[:, 1:]], dim=1)
+        return self.norm(x)
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        x, height, width = self.tokenize(x)
+        return self.finish(self.run_blocks(x, height, width, len(self.blocks)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+def _patch_in_cells(patch_size: Any, stride: int) -> tuple[int, int]:
+    height, width = to_2tuple(patch_size)
+    if height % stride or width % stride:
+        raise HybridsError(f"patch_size {patch_size} must be a multiple of the stem's stride, {stride}.")
+    return height // stride, width // stride
+
+
+default_cfgs = make_cfgs(
+    {
+        "ceit_tiny_patch16_224": {},
+        "ceit_small_patch16_224": {},
+        "ceit_base_patch16_224": {},
+        "ceit_tiny_patch16_384": {},
+        "ceit_small_patch16_384": {},
+        "ceit_nano_24": {},
+    },
+    fixed_input_size=True,
+    first_conv="patch_embed.backbone.conv",
+    classifier="head",
+    paper_ids="arXiv:2103.11816",
+)
+
+
+def _create(variant: str, pretrained: bool, args: dict[str, Any]) -> CeiT:
+    return build(CeiT, variant, pretrained, **last_blocks({"depth": 12} | args))
+
+
+@register_model
+def ceit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    return _create("ceit_tiny_patch16_224", pretrained, kwargs)
+
+
+@register_model
+def ceit_small_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    return _create("ceit_small_patch16_224", pretrained, dict(embed_dim=384, num_heads=6) | kwargs)
+
+
+@register_model
+def ceit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    return _create("ceit_base_patch16_224", pretrained, dict(embed_dim=768, num_heads=12) | kwargs)
+
+
+@register_model
+def ceit_tiny_patch16_384(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    return _create("ceit_tiny_patch16_384", pretrained, kwargs)
+
+
+@register_model
+def ceit_small_patch16_384(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    return _create("ceit_small_patch16_384", pretrained, dict(embed_dim=384, num_heads=6) | kwargs)
+
+
+@register_model
+def ceit_nano_24(pretrained: bool = False, **kwargs: Any) -> CeiT:
+    stem = dict(patch_size=4, stem_chs=32, stem_kernel=3, stem_stride=1)
+    return _create("ceit_nano_24", pretrained, stem | dict(embed_dim=64, depth=4, num_heads=2, mlp_ratio=3.0) | kwargs)

@@ -1,0 +1,70 @@
+"""Exact rewrites for inference, which the modules' `fuse()` methods share."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+
+def mark_fused(module: nn.Module) -> bool:
+    """Mark a module as rewritten. Returns False if it already was."""
+    fresh = not getattr(module, "is_fused", False)
+    module.__dict__["is_fused"] = True
+    return fresh
+
+
+def is_fused(model: nn.Module) -> bool:
+    return any(getattr(module, "is_fused", False) for module in model.modules())
+
+
+def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
+    """Fold a BatchNorm into the convolution before it. Returns what takes the norm's place."""
+    if not isinstance(norm, nn.BatchNorm2d) or norm.running_mean is None or norm.running_var is None:
+        return norm
+    conv.weight, conv.bias = fuse_conv_bn_weights(
+        conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    )
+    return getattr(norm, "act", nn.Identity())  # timm's BatchNormAct2d holds the activation too.
+
+
+@torch.no_grad()
+def _absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
+    """Make `layer(x)` give what `layer(x * scale + shift)` gave. Padding would not be shifted, so 1×1 only."""
+    matrix = layer.weight.view(len(layer.weight), len(scale))
+    layer.bias = nn.Parameter(matrix @ shift + (0 if layer.bias is None else layer.bias))
+    matrix *= scale
+
+
+def fold_into_next(norm: Any, layer: nn.Module) -> nn.Module:
+    """Fold a BatchNorm into the 1×1 convolution after it. Returns what takes the norm's place."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    _absorb(layer, scale, norm.bias - norm.running_mean * scale)
+    return nn.Identity()
+
+
+@torch.no_grad()
+def fold_skip(conv: nn.Conv2d) -> None:
+    """Make a depthwise `conv(x)` give `x + conv(x)`."""
+    conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += 1
+
+
+class _Tracer(torch.fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, nn.Conv2d | nn.BatchNorm2d) or super().is_leaf_module(module, name)
+
+
+def fold_cnn(cnn: nn.Module) -> None:
+    """Fold each BatchNorm that is the only reader of a plain convolution, in a CNN that we did not write."""
+    calls: list[torch.fx.Node] = []
+    with suppress(Exception):  # A backbone that fx cannot trace stays as it is.
+        calls = [node for node in _Tracer().trace(cnn).nodes if node.op == "call_module"]
+    targets = [node.target for node in calls]
+    for node in calls:
+        conv = cnn.get_submodule(str(node.target))
+        if type(conv) is not nn.Conv2d or len(node.users) != 1:
+            continue
+        (reader,) = node.users
+        if reader.op == "call_module" and targets.count(node.target) == targets.count(reader.target) == 1:
+            cnn.set_submodule(str(reader.target), fold_into_previous(conv, cnn.get_submodule(str(reader.target))))

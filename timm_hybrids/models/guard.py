@@ -1,0 +1,91 @@
+"""Errors for input that a model cannot take, and warnings for input that its weights do not expect."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from timm.models import register_notrace_function
+from torch import Tensor, nn
+
+from ..contracts import Contract, Preprocessing
+from ..errors import DomainShiftWarning
+
+# Bicubic resizing overshoots 0..1 by less than this.
+_OVERSHOOT = 0.25
+
+
+def contract_mismatches(contract: Contract, input_size: Sequence[int]) -> list[str]:
+    """How images of this shape differ from those that the weights were trained on."""
+    known, (channels, height, width) = contract.preprocessing, input_size
+    messages = []
+    if channels != known.channels:
+        messages.append(f"channels: {contract.name} was trained on {known.channels} and gets {channels}.")
+    if not 0.5 < max(height, width) / max(known.size) < 2:
+        messages.append(
+            f"scale: {contract.name} was trained at {known.size[0]}×{known.size[1]} pixels and gets {height}×{width}."
+        )
+    return messages
+
+
+def range_problem(low: float, high: float) -> str | None:
+    """What is wrong with pixel values that should lie in 0..1."""
+    span = f"range: the pixel values span {low:.3g}..{high:.3g} where 0..1 is expected"
+    if low < -_OVERSHOOT:
+        return f"{span}, so they look already normalised. Leave out your own normalisation."
+    if high > 1 + _OVERSHOOT:
+        return f"{span}, so they look like 0..255. Divide them by 255."
+    return None
+
+
+@register_notrace_function
+def require_images(x: Tensor, channels: int, min_size: int) -> Tensor:
+    if x.dim() != 4:
+        raise ValueError(f"Expected a batch of N×C×H×W images, got {x.dim()} dimensions.")
+    if x.shape[1] != channels:
+        raise ValueError(
+            f"The model takes {channels} input channel(s), got {x.shape[1]}; convert the images or set in_chans."
+        )
+    if x.shape[2] < min_size or x.shape[3] < min_size:
+        raise ValueError(f"An image of {x.shape[2]}×{x.shape[3]} is too small; each side needs {min_size} pixels.")
+    return x
+
+
+torch.fx.wrap("require_images")
+
+
+class InputGuard(nn.Module):
+    """Checks the shape of every batch, and the values of the first one after `watch`."""
+
+    def __init__(self, channels: int, min_size: int) -> None:
+        super().__init__()
+        self.channels, self.min_size = channels, min_size
+        self.expected: Preprocessing | None = None
+
+    def watch(self, expected: Preprocessing | None) -> None:
+        self.expected = expected
+
+    @torch.jit.unused
+    def _inspect(self, x: Tensor) -> None:
+        if torch.compiler.is_compiling() or self.expected is None:
+            return
+        if type(x) is not Tensor or torch.jit.is_tracing():
+            return
+        expected, self.expected = self.expected, None
+        with suppress(RuntimeError):  # Meta tensors, empty batches and vmap have no values to read.
+            low, high = (float(value) for value in x.detach().aminmax())
+            if set(expected.mean) == {0} and set(expected.std) == {1}:
+                problem = range_problem(low, high)
+            elif low >= -max(expected.mean) / min(expected.std) and high > 5 / min(expected.std):
+                problem = f"range: the input spans {low:.3g}..{high:.3g}, so it looks like 0..255. "
+                problem += f"Scale it to 0..1, then normalise with mean {expected.mean} and std {expected.std}."
+            else:
+                problem = None
+            if problem:
+                warnings.warn(problem, DomainShiftWarning, stacklevel=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = require_images(x, self.channels, self.min_size)
+        if not torch.jit.is_scripting():
+            self._inspect(x)
+        return x

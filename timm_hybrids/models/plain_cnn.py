@@ -1,0 +1,64 @@
+"""A plain CNN: the control in comparisons, and the front of the small hybrids."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from timm.models import register_model
+from torch import Tensor, nn
+
+from .builder import build, make_cfgs
+from .folding import fold_into_previous, mark_fused
+from .staged import StagedModel
+
+
+class ConvLayer(nn.Module):
+    """A 3×3 convolution, BatchNorm if asked for, and ReLU."""
+
+    def __init__(self, in_chs: int, out_chs: int, stride: int, norm: bool, **dd: Any) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_chs, out_chs, 3, stride, 1, bias=not norm, **dd)
+        self.bn: nn.Module = nn.BatchNorm2d(out_chs, **dd) if norm else nn.Identity()
+        self.act = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A one-channel image has no layout of its own, so the first layer must choose it.
+        return self.act(self.bn(self.conv(x).contiguous(memory_format=torch.channels_last)))
+
+    def fuse(self) -> Self:
+        if mark_fused(self):
+            self.bn = fold_into_previous(self.conv, self.bn)
+        return self
+
+
+def conv_layers(in_chs: int, widths: Sequence[int], strides: Sequence[int], norm: bool, **dd: Any) -> list[ConvLayer]:
+    shapes = zip((in_chs, *widths[:-1]), widths, strides, strict=True)
+    return [ConvLayer(source, width, stride, norm, **dd) for source, width, stride in shapes]
+
+
+class PlainCNN(StagedModel):
+    def __init__(
+        self,
+        in_chans: int = 1,
+        num_classes: int = 10,
+        global_pool: str = "avg",
+        img_size: int | tuple[int, int] | None = None,
+        widths: Sequence[int] = (16, 32, 36),
+        strides: Sequence[int] = (2, 2, 2),
+        batch_norm: bool = True,
+        drop_rate: float = 0.0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        dd = {"device": device, "dtype": dtype}
+        stages = conv_layers(in_chans, widths, strides, batch_norm, **dd)
+        head = dict(num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate)
+        super().__init__(stages, widths, strides, nn.Identity(), in_chans=in_chans, min_size=8, **head, **dd)
+
+
+default_cfgs = make_cfgs({"plain_cnn_24": {}}, pool_size=(3, 3), first_conv="stages.0.conv", classifier="head.fc")
+
+
+@register_model
+def plain_cnn_24(pretrained: bool = False, **kwargs: Any) -> PlainCNN:
+    return build(PlainCNN, "plain_cnn_24", pretrained, **kwargs)

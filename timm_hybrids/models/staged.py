@@ -1,0 +1,124 @@
+"""timm's interface for a model that is a row of stages over feature maps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timm.layers import ClassifierHead
+from timm.models import checkpoint
+from torch import Tensor, nn
+
+from .. import _timm
+from .builder import Loadable
+from .guard import InputGuard
+
+
+class StagedModel(Loadable):
+    def __init__(
+        self,
+        stages: Sequence[nn.Module],
+        widths: Sequence[int],
+        strides: Sequence[int],
+        norm: nn.Module,
+        *,
+        in_chans: int,
+        num_classes: int,
+        global_pool: str,
+        drop_rate: float,
+        min_size: int,
+        **dd: Any,
+    ) -> None:
+        super().__init__()
+        self.in_chans, self.num_classes, self.num_features = in_chans, num_classes, widths[-1]
+        self.grad_checkpointing = False
+        self.guard = InputGuard(in_chans, min_size)
+        self.stages = nn.Sequential(*stages)
+        self.norm = norm
+        self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate, **dd)
+        self.head_hidden_size = self.num_features * self.head.global_pool.feat_mult()
+        self.feature_info: list[dict[str, Any]] = []
+        reduction = 1
+        for index, (width, stride) in enumerate(zip(widths, strides, strict=True)):
+            reduction *= stride
+            self.feature_info.append({"num_chs": width, "reduction": reduction, "module": f"stages.{index}"})
+
+    @torch.jit.ignore
+    def no_weight_decay(self) -> set[str]:
+        return set()
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        fine = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
+        blocks = [*([] if coarse else fine), (r"^stages\.(\d+)", None), (r"^norm", (99999,))]
+        return {"stem": r"^stages\.0\.downsample", "blocks": blocks}
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.grad_checkpointing = enable
+
+    @torch.jit.ignore
+    def get_classifier(self) -> nn.Module:
+        return self.head.fc
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        like = next(self.parameters())
+        self.num_classes = num_classes
+        self.head.in_features = self.num_features
+        self.head.reset(num_classes, global_pool)
+        self.head.to(like.device, like.dtype).train(self.training)
+        self.head_hidden_size = self.num_features * self.head.global_pool.feat_mult()
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        if output_fmt != "NCHW":
+            raise ValueError("output_fmt must be NCHW.")
+        take, last = _timm.feature_take_indices(len(self.stages), indices)
+        final = len(self.stages) - 1
+        x = self.guard(x).contiguous(memory_format=torch.channels_last)
+        maps = []
+        for index, stage in enumerate(self.stages):
+            if index <= last or not stop_early:
+                if self.grad_checkpointing and not torch.jit.is_scripting():  # noqa: SIM108
+                    x = checkpoint(stage, x)
+                else:
+                    x = stage(x)
+                if index in take:
+                    maps.append(self.norm(x) if norm and index == final else x)
+        if intermediates_only:
+            return maps
+        return x if stop_early and last < final else self.norm(x), maps
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] | None = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        take, last = _timm.feature_take_indices(len(self.stages), indices)
+        shortened = last < len(self.stages) - 1
+        self.stages = nn.Sequential(*list(self.stages)[: last + 1])
+        self.num_features = self.feature_info[last]["num_chs"]
+        if prune_norm or shortened:
+            self.norm = nn.Identity()
+        if prune_head:
+            self.reset_classifier(0, "")
+        return take
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        x = self.guard(x).contiguous(memory_format=torch.channels_last)
+        for stage in self.stages:
+            if self.grad_checkpointing and not torch.jit.is_scripting():  # noqa: SIM108
+                x = checkpoint(stage, x)
+            else:
+                x = stage(x)
+        return self.norm(x)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return self.head(x, pre_logits=True) if pre_logits else self.head(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))

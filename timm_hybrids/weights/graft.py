@@ -1,0 +1,40 @@
+"""Weights that make a ResNet hybrid the exact function of its pretrained CNN."""
+
+import torch
+from torch import nn
+
+from ..errors import HybridsError
+from .layouts import Tensors
+from .reading import read_checkpoint
+from .records import Record
+from .sources import WEIGHTS, CacheDir, Weights, hub_file
+
+
+def graft(model: nn.Module, record: Record, cache_dir: CacheDir = None) -> Weights:
+    path = hub_file(f"timm/{record.graft}", WEIGHTS, cache_dir)
+    if path is None:
+        raise HybridsError(f"Cannot get the weights of timm/{record.graft} from the Hub; check the network.")
+    cnn = read_checkpoint(path).tensors
+    classifier, bias = cnn.pop("fc.weight").double(), cnn.pop("fc.bias")
+    own = model.state_dict()
+    width = len(own["patch_embed.proj.weight"])
+    plain = ("patch_embed.", "blocks.", "head.", "pos_embed")
+    if width < min(classifier.shape) or not all(key.startswith(plain) for key in own):
+        raise HybridsError(
+            f"The graft of {record.graft} needs embed_dim of at least {min(classifier.shape)}, "
+            "no class token and no final norm; leave those arguments out, or pass pretrained=False."
+        )
+
+    # These rows span the classifier's row space, so projecting the tokens loses nothing that it reads.
+    projection = torch.linalg.svd(classifier, full_matrices=True).Vh[:width]
+    silent = (".attn.proj.", ".mlp.fc2.", "pos_embed")
+    tensors: Tensors = {
+        key: torch.zeros_like(value) if any(part in key for part in silent) else value
+        for key, value in own.items()
+        if key.startswith(("blocks.", "pos_embed"))
+    }
+    tensors |= {f"patch_embed.backbone.{key}": value for key, value in cnn.items()}
+    tensors["patch_embed.proj.weight"] = projection[:, :, None, None]
+    tensors["patch_embed.proj.bias"] = projection.new_zeros(len(projection))
+    tensors["head.weight"], tensors["head.bias"] = classifier @ projection.T, bias
+    return Weights(tensors, record.contract)
