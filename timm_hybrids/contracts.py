@@ -11,7 +11,7 @@ from .errors import HybridsError
 
 FORMAT_VERSION = 1
 UNKNOWN = "unknown"
-SMALL_GREY = "small grey images"
+PHOTOS = "RGB photographs"
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
 
@@ -114,9 +114,16 @@ class Contract:
 def derive(contract: Contract, **changes: Any) -> Contract:
     """The contract of other weights made from these: the licence carries over, the tag and its scores do not."""
     on_hub = contract.source.startswith("hf-hub:")
-    parent = contract.source if on_hub else contract.name if contract.tag else contract.parent
+    parent = contract.source if on_hub else contract.parent or (contract.name if contract.tag else None)
     fresh = {"tag": None, "source": UNKNOWN, "checksum": UNKNOWN, "metrics": (), "notes": (), "command": None}
     return replace(contract, **{"parent": parent, **fresh, **changes})
+
+
+def parent_terms(parent: Contract) -> tuple[str, ...]:
+    """Terms of the pretraining data may bind whatever is trained from those weights."""
+    if parent.data_terms == UNKNOWN:
+        return ()
+    return (f"The parent was trained on {parent.training_data}: {parent.data_terms}.",)
 
 
 def cfg_fields(contract: Contract) -> dict[str, Any]:

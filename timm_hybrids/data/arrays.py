@@ -97,7 +97,9 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
         by_number: dict[str | None, str | None] = {None: None, **{name: name for name in class_names}}
         by_number |= {str(number): name for number, name in enumerate(class_names)}
         if strays := set(labels) - set(by_number):
-            raise HybridsError(f"{title} has {len(class_names)} class names, but labels {some(sorted(map(str, strays)))}.")
+            raise HybridsError(
+                f"{title} has {len(class_names)} class names, but labels {some(sorted(map(str, strays)))}."
+            )
         labels = [by_number[label] for label in labels]
     splits = [part.split for part in parts for _ in range(len(part.images))]
     return Dataset(title, [str(index) for index in range(starts[-1])], image, labels, splits, class_order=class_names)

@@ -48,6 +48,8 @@ def read_folders(root: Path) -> Dataset:
     rows = {path: (split, place) for path, (split, place) in rows.items() if place or split not in labelled}
 
     if skipped := [path.relative_to(root) for path in found if path not in rows]:
-        warnings.warn(f"Skipped {len(skipped)} file(s), no images or in no class folder: {some(skipped)}.", stacklevel=2)
+        warnings.warn(
+            f"Skipped {len(skipped)} file(s), no images or in no class folder: {some(skipped)}.", stacklevel=2
+        )
     labels = [label_name(place[0]) if place else None for _, place in rows.values()]
     return _dataset(root.resolve().name, list(rows), labels, [split for split, _ in rows.values()])

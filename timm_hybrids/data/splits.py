@@ -42,7 +42,7 @@ def one_per_group(data: Dataset, rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.sort(np.unique(group_ids(data, rows), return_index=True)[1])][:most]
 
 
-def _draw(data: Dataset, rows: np.ndarray, wanted: float, seed: int, spare_classes: bool = True) -> np.ndarray:
+def draw(data: Dataset, rows: np.ndarray, wanted: float, seed: int, spare_classes: bool = True) -> np.ndarray:
     """About `wanted` rows in whole groups, taken at even steps through the groups in order of class."""
     members = defaultdict(list)
     for row, group in zip(rows, group_ids(data, rows), strict=True):
@@ -73,7 +73,10 @@ def _report_shared_groups(data: Dataset, rows: dict[str, np.ndarray]) -> None:
                 warnings.warn(f"{message}: {some(shared)}.", stacklevel=3)
 
 
-def make_splits(data: Dataset, seed: int, max_labels: int | None = None, need_val: bool = True) -> Splits:
+def make_splits(
+    data: Dataset, seed: int, max_labels: int | None = None, need_val: bool = True, need_test: bool = False
+) -> Splits:
+    """Data without any split gets a test split as well; given splits are only added to as far as needed."""
     given = defaultdict(list)
     for row, (label, split) in enumerate(zip(data.labels, data.splits, strict=True)):
         if label is not None:
@@ -97,15 +100,15 @@ def make_splits(data: Dataset, seed: int, max_labels: int | None = None, need_va
 
     made = []
     wanted = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
-    missing = [] if {"val", "test"} & set(rows) else ["test"]
+    missing = [] if "test" in rows or ("val" in rows and not need_test) else ["test"]
     for name in (["val"] if need_val and "val" not in rows else []) + missing:
-        if len(drawn := _draw(data, rows["train"], wanted, seed)):
+        if len(drawn := draw(data, rows["train"], wanted, seed)):
             rows["train"], rows[name] = np.setdiff1d(rows["train"], drawn), drawn
             made.append(name)
-    if need_val and "val" not in rows:
+    if (need_val and "val" not in rows) or (need_test and "test" not in rows):
         raise HybridsError(f"{data.title} has too few images or groups to hold any out; add some, or a val split.")
     if max_labels and max_labels < len(rows["train"]):
-        rows["train"] = _draw(data, rows["train"], max_labels, seed, spare_classes=False)
+        rows["train"] = draw(data, rows["train"], max_labels, seed, spare_classes=False)
         if lost := natural_order(present - {str(data.labels[row]) for row in rows["train"]}):
             raise HybridsError(f"--max-labels {max_labels} leaves no image of {some(lost)}; raise it.")
     order = [name for name in ("train", "val", "test") if name in rows]

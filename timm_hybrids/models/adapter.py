@@ -1,1 +1,157 @@
+"""Puts a backbone behind a 1-channel, 0..1 input: resize, repeat, normalise, cut at a depth, pool."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import get_channel_dim, to_2tuple
+from timm.models import FeatureListNet, register_model
+from torch import Tensor, nn
+
+from ..errors import HybridsError
+from ..weights.records import GREY_24
+from .builder import Loadable, build, make_cfgs
+from .folding import fold_cnn, mark_fused
+from .guard import InputGuard
+
+Pool = int | str
+RAW_GREY_24 = replace(GREY_24, mean=(0.0,), std=(1.0,))
+
+
+def has_tokens(backbone: nn.Module) -> bool:
+    return hasattr(backbone, "num_prefix_tokens")
+
+
+def pool_features(grid: Tensor, prefix: Tensor | None, pool: Pool) -> Tensor:
+    if isinstance(pool, int):
+        return F.adaptive_avg_pool2d(grid, pool).flatten(1)
+    if prefix is None:
+        raise HybridsError("pool='token' needs a backbone with a class token; give a grid size such as 3.")
+    return prefix[:, 0]
+
+
+class Trunk(nn.Module):
+    """A backbone without the layers past `depth`."""
+
+    def __init__(self, backbone: Any, depth: int, pool: Pool) -> None:
+        super().__init__()
+        self.pool, self.tokens = pool, has_tokens(backbone)
+        self.channel_axis = get_channel_dim(getattr(backbone, "output_fmt", "NCHW"))
+        levels = len(backbone.feature_info)
+        if not -levels <= depth < levels:
+            raise HybridsError(f"depth {depth} is out of range: this backbone has levels 0 to {levels - 1}.")
+        self.depth = depth % levels
+        if pool == "model":
+            if self.depth != levels - 1:
+                raise HybridsError("pool='model' is the backbone's own head input, so it needs depth=-1.")
+            backbone.reset_classifier(0)
+        elif pool != "token" and not (isinstance(pool, int) and pool > 0):
+            raise HybridsError(f"pool must be a grid size, 'token' or 'model', got {pool!r}.")
+        elif hasattr(backbone, "prune_intermediate_layers"):
+            backbone.prune_intermediate_layers([self.depth], prune_norm=not self.tokens)
+        else:
+            backbone = FeatureListNet(backbone, tuple(range(self.depth + 1)), flatten_sequential=True)
+        self.net = backbone
+
+    def taps(self, x: Tensor, depths: list[int]) -> list[tuple[Tensor, Tensor | None]]:
+        """The N×C×H×W map, and any class and register tokens, at each depth."""
+        if isinstance(self.net, FeatureListNet):
+            maps = self.net(x)
+            return [(maps[depth].movedim(self.channel_axis, 1), None) for depth in depths]
+        prefixed = {"return_prefix_tokens": True} if self.tokens and self.net.num_prefix_tokens else {}
+        taken = self.net.forward_intermediates(
+            x, indices=depths, norm=self.tokens, stop_early=True, intermediates_only=True, **prefixed
+        )
+        return taken if prefixed else [(grid, None) for grid in taken]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x) if self.pool == "model" else pool_features(*self.taps(x, [self.depth])[0], self.pool)
+
+    def fuse(self) -> Self:
+        if mark_fused(self):
+            fold_cnn(self.net)
+        return self
+
+
+class Adapter(Loadable):
+    """Built by `timm_hybrids.adapt`. `backbone` is an architecture's name, or a model that the adapter may cut."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        backbone: Any = "resnet18",
+        backbone_args: dict[str, Any] | None = None,
+        backbone_mean: Sequence[float] = (0.485, 0.456, 0.406),
+        backbone_std: Sequence[float] = (0.229, 0.224, 0.225),
+        size: int | Sequence[int] = 48,
+        depth: int = 2,
+        pool: Pool = 3,
+        invert: bool = False,
+        frozen: bool = True,
+        img_size: int | tuple[int, int] = 24,
+        in_chans: int = 1,
+        num_classes: int = 0,
+        drop_rate: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if in_chans != 1:
+            raise HybridsError(f"The adapter takes one channel, not {in_chans}; pass in_chans=1.")
+        if isinstance(backbone, str):
+            backbone = timm.create_model(backbone, **(backbone_args or {}))
+        self.in_chans, self.size, self.invert, self.frozen = 1, tuple(to_2tuple(size)), invert, frozen
+        live = timm.models.get_model_input_config(backbone)
+        if live["fixed_input_size"] and tuple(live["input_size"][1:]) != self.size:
+            if not hasattr(backbone, "set_input_size"):
+                raise HybridsError(f"This backbone takes one size only; pass size={live['input_size'][1]}.")
+            backbone.set_input_size(img_size=self.size)
+        self.guard = InputGuard(1, 4)
+        self.trunk = Trunk(backbone, depth, pool).requires_grad_(not frozen)
+        like = next(self.trunk.parameters())
+        self.register_buffer("mean", like.new_tensor(backbone_mean).view(-1, 1, 1))
+        self.register_buffer("std", like.new_tensor(backbone_std).view(-1, 1, 1))
+        with torch.no_grad():
+            probe = self.eval().forward_features(like.new_zeros(1, 1, *to_2tuple(img_size)))
+        self.num_features = self.head_hidden_size = probe.shape[1]
+        self.head_drop = nn.Dropout(drop_rate)
+        self.reset_classifier(num_classes)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.trunk.train(mode and not self.frozen)  # Frozen means BatchNorm statistics too.
+        return self
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        self.num_classes = num_classes
+        head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
+        self.head: nn.Module = head.to(self.mean).train(self.training)
+
+    def backbone_input(self, x: Tensor) -> Tensor:
+        x = self.guard(x)
+        x = F.interpolate(1 - x if self.invert else x, self.size, mode="bicubic")
+        return (x - self.mean) / self.std  # Broadcasting repeats the channel, each copy with its own statistics.
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.trunk(self.backbone_input(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return x if pre_logits else self.head(self.head_drop(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+default_cfgs = make_cfgs({"grey_adapter": RAW_GREY_24.to_cfg()}, num_classes=0, classifier="head")
+
+
+@register_model
+def grey_adapter(pretrained: bool = False, **kwargs: Any) -> Adapter:
+    return build(Adapter, "grey_adapter", pretrained, **kwargs)

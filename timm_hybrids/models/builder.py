@@ -59,7 +59,9 @@ def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     return contract
 
 
-def _load(model: Any, weights: Weights, cfg: Mapping[str, Any], size: tuple[int, int] | None) -> None:
+def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> None:
+    """Load strictly into any timm model, and record the contract that results."""
+    cfg = model.pretrained_cfg
     stored = _stored_contract(weights, cfg)
     has_head = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
     wanted = stored.preprocessing.for_input(model.in_chans, size)
@@ -102,7 +104,8 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
     def construct(**args: Any) -> nn.Module:
         model = model_cls(**args)
         size = to_2tuple(args["img_size"]) if args.get("img_size") else None
-        live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
+        if live_cfg["first_conv"]:  # Another backbone or stem moves it.
+            live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
         model.pretrained_cfg = live_cfg
         if found is None:
             preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)
@@ -110,7 +113,7 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
             stamp(model, contract)
             sync_cfg(live_cfg, contract)
         else:
-            _load(model, graft(model, found, cache_dir) if isinstance(found, Record) else found, live_cfg, size)
+            load_weights(model, graft(model, found, cache_dir) if isinstance(found, Record) else found, size)
         return model
 
     model = build_model_with_cfg(construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs)

@@ -154,6 +154,7 @@ class CeiT(TokenModel):
         sizes = dict(in_chans=in_chans, embed_dim=embed_dim, num_heads=num_heads, mlp_ratio=mlp_ratio)
         cells = _patch_in_cells(patch_size, stride)
         super().__init__(stem, stride, patch_size=cells, block_fn=partial(CeiTBlock, local), **sizes, **kwargs, **dd)
+        self.blocks: nn.ModuleList = nn.ModuleList(self.blocks)  # A Sequential could not pass the grid on.
         self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), embed_dim, **dd)) if lca else None
         drops = kwargs.get("proj_drop_rate", 0.0), kwargs.get("attn_drop_rate", 0.0)
         self.lca = LayerAttention(embed_dim, num_heads, mlp_ratio, *drops, **dd) if lca else None

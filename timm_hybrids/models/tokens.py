@@ -29,6 +29,10 @@ def require_size(x: Tensor, height: int, width: int) -> Tensor:
 torch.fx.wrap("require_size")
 
 
+def _with_prefixes(maps: list[Tensor], tokens: list[Tensor], count: int) -> Any:
+    return [(grid, whole[:, :count]) for grid, whole in zip(maps, tokens, strict=True)]
+
+
 class GridEmbed(HybridEmbed):
     """A HybridEmbed that measures its grid, and pads a feature map that the patch does not divide."""
 
@@ -132,8 +136,7 @@ class TokenModel(Loadable, VisionTransformer):
             maps = [tokens.transpose(1, 2).unflatten(2, (height, width)).contiguous() for tokens in maps]
         if not torch.jit.is_scripting():  # noqa: SIM102
             if return_prefix_tokens and self.num_prefix_tokens:
-                prefixes = [tokens[:, : self.num_prefix_tokens] for tokens in taken]
-                maps = list(zip(maps, prefixes))  # type: ignore[arg-type]  # noqa: B905
+                maps = _with_prefixes(maps, taken, self.num_prefix_tokens)
         if intermediates_only:
             return maps
         return self.finish(outputs), maps

@@ -25,7 +25,7 @@ Labelled = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW with warm-up and a cosine schedule. What is 0 or None is settled by `for_job`."""
+    """A timm optimiser with warm-up and a cosine schedule. What is 0 or None is settled by `for_job`."""
 
     epochs: int = 0
     batch_size: int = 0
@@ -33,10 +33,12 @@ class Recipe:
     shift: int | None = None
     flip: bool = False
     precision: str = "fp32"
+    optimizer: str = "adamw"
     weight_decay: float = 0.05
     label_smoothing: float = 0.1
 
-    def for_job(self, images: int, side: int, parameters: int) -> Self:
+    def for_job(self, images: int, side: int, model: nn.Module) -> Self:
+        parameters = sum(parameter.numel() for parameter in model.parameters())
         return replace(
             self,
             epochs=self.epochs or max(5, min(30, 300_000 // images)),
@@ -78,7 +80,8 @@ def train(
     """Train in place, leaving the model on the CPU with the weights of its best validation epoch."""
     (images, targets), device, low_precision = training, best_device(), recipe.precision == "bf16"
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = create_optimizer_v2(model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True)
+    fused = {"fused": True} if recipe.optimizer == "adamw" else {}
+    optimizer = create_optimizer_v2(model, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **fused)
     steps = len(images) // recipe.batch_size  # Whole batches only: a last batch of one would break BatchNorm.
     total = steps * recipe.epochs
     schedule = CosineLRScheduler(

@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..contracts import Contract, Metric, Preprocessing, read_contract
+from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract
 
 SHIPPED = Path(__file__).parent / "shipped"
 IMAGENET = "ImageNet-1k"
 IMAGENET_FACTS: dict[str, Any] = {
     "training_data": IMAGENET,
-    "domain": "RGB photographs",
+    "domain": PHOTOS,
     "data_terms": "ImageNet's terms allow non-commercial research and education only",
 }
 GREY_24 = Preprocessing(channels=1, size=(24, 24), mean=(0.5,), std=(0.5,), crop_pct=1.0, crop_mode="border")

@@ -1,0 +1,141 @@
+"""Shapes and costs of one forward pass on one image."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from ..errors import HybridsError, first_line
+from ..inference import evaluating
+from ..plots import figure
+
+
+def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return sdpa_flop_count(query, key, value)
+
+
+def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
+    """Multiply-adds in convolutions, linear layers and attention products."""
+    # torch's counter has no rule for the CPU's fused attention.
+    rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
+    with evaluating(model), FlopCounterMode(display=False, custom_mapping=rules) as counter:
+        model(torch.zeros(1, *input_size))
+    return counter.get_total_flops() // 2
+
+
+class _AttentionShapes(TorchFunctionMode):
+    """Notes the queries and keys of every attention, fused or written out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[tuple[int, int]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            self.shapes.append((args[0].shape[-2], args[1].shape[-2]))
+        elif func in (Tensor.softmax, F.softmax, torch.softmax):
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            if args[0].ndim == 4 and axis in (-1, 3):
+                self.shapes.append(tuple(args[0].shape[-2:]))
+        return func(*args, **kwargs)
+
+
+def _activation_bytes(model: nn.Module, image: Tensor) -> int:
+    """What autograd keeps for the backward pass, weights aside."""
+    weights = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
+    kept = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(image)
+    return sum(size for address, size in kept.items() if address not in weights)
+
+
+def _stages(model: Any, image: Tensor) -> list[dict[str, Any]]:
+    levels = list(getattr(model, "feature_info", ()))
+    if not hasattr(model, "forward_intermediates"):
+        return [{"name": "features", "shape": list(model.forward_features(image).shape[1:])}]
+    maps = model.forward_intermediates(image, intermediates_only=True)
+    names = [level["module"] for level in levels] if len(levels) == len(maps) else range(len(maps))
+    return [{"name": str(name), "shape": list(grid.shape[1:])} for name, grid in zip(names, maps, strict=True)]
+
+
+def _latency(model: nn.Module, image: Tensor) -> float:
+    times = []
+    for _ in range(23):
+        start = time.perf_counter()
+        model(image)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[3:])
+
+
+def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False) -> dict[str, Any]:
+    if math.prod(input_size) > 2**22:
+        raise HybridsError(f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values.")
+    image = torch.zeros(1, *input_size)
+    with evaluating(model):
+        try:
+            with _AttentionShapes() as attention:
+                model(image)
+        except (ValueError, RuntimeError, AssertionError) as error:
+            raise HybridsError(f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}") from error
+        queries, keys = max(attention.shapes, default=(0, 0))
+        prefix = max(getattr(part, "num_prefix_tokens", 0) for part in model.modules())
+        return {
+            "model": name,
+            "input": list(input_size),
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "macs": count_macs(model, input_size),
+            "tokens": max(0, queries - prefix),
+            "attention_pairs": queries * keys,
+            "activation_bytes": _activation_bytes(model, image),
+            "latency_ms": _latency(model, image) if latency else None,
+            "stages": _stages(model, image),
+        }
+
+
+def patch_sheet(input_size: Sequence[int], kernel: int, stride: int, width: int) -> dict[str, Any]:
+    """A bare patch embedding, with the pairs that attention over its tokens and a class token would have."""
+    channels, *sides = input_size
+    if kernel > min(sides):
+        raise HybridsError(f"A kernel of {kernel} does not fit an image of {sides[0]}×{sides[1]}.")
+    grid = [(side - kernel) // stride + 1 for side in sides]
+    tokens, values = math.prod(grid), channels * kernel**2
+    return {
+        "model": f"patch embedding (kernel {kernel}, stride {stride}, width {width})",
+        "input": list(input_size),
+        "parameters": width * (values + 1),
+        "macs": tokens * values * width,
+        "tokens": tokens,
+        "attention_pairs": (tokens + 1) ** 2,
+        "activation_bytes": None,
+        "latency_ms": None,
+        "stages": [{"name": "patch_embed", "shape": [width, *grid]}],
+        "values_per_patch": values,
+    }
+
+
+def patch_plot(input_size: Sequence[int]) -> Figure:
+    side = min(input_size[1:])
+    patches = [patch for patch in range(1, side + 1) if side % patch == 0]
+    rows = [patch_sheet(input_size, patch, patch, 1) for patch in patches]
+    canvas, (axes,) = figure(size=(6, 4))
+    for key, label in (("attention_pairs", "attention pairs per head"), ("tokens", "tokens")):
+        axes.loglog(patches, [row[key] for row in rows], "o-", label=label)
+    axes.minorticks_off()
+    axes.set_xticks(patches, map(str, patches))
+    axes.set(xlabel="patch size (pixels)", title="{1}×{2} input".format(*input_size))
+    axes.legend()
+    return canvas

@@ -1,0 +1,95 @@
+"""Pictures of what a model has learnt: its position embeddings and its attention."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from timm.layers import Attention
+from torch import Tensor, nn
+
+from ..contracts import Preprocessing
+from ..inference import logits
+from ..models.ceit import LastTokenAttention
+from ..models.edgevit import SparseAttention
+from ..plots import figure, plain
+
+
+def attention_weights(
+    model: nn.Module, image: Tensor, known: Preprocessing
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Each attention's queries × keys matrix, averaged over heads, and the grid of EdgeViT's sampled tokens."""
+    weights: dict[str, Tensor] = {}
+    grids: dict[str, Any] = {}
+    hooks = []
+    for name, part in model.named_modules():
+
+        def keep_weights(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name, part: Any = part) -> None:
+            q, k, _v = part.qkv(inputs[0][0]).unflatten(1, (3, part.num_heads, -1)).permute(1, 2, 0, 3)
+            weights[name] = (part.q_norm(q) @ part.k_norm(k).mT * part.scale).softmax(-1).mean(0)
+
+        def keep_grid(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name) -> None:
+            grids[f"{name}.attn"] = inputs[0].shape[1:3]
+
+        if isinstance(part, Attention):
+            hooks.append(part.register_forward_pre_hook(keep_weights))
+        elif isinstance(part, SparseAttention):
+            hooks.append(part.norm1.register_forward_pre_hook(keep_grid))
+    try:
+        logits(model, image[None], known)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return weights, grids
+
+
+def _positions(model: Any) -> Figure:
+    rows, columns = model.patch_embed.grid_size
+    table = F.normalize(model.pos_embed.detach()[0, -rows * columns :], dim=1)
+    step = -(-max(rows, columns) // 14)
+    similarity = (table @ table.T).view(rows, columns, rows, columns)[::step, ::step]
+    tiles = F.pad(similarity, (0, 1, 0, 1), value=torch.nan).permute(0, 2, 1, 3).flatten(2).flatten(0, 1)
+    canvas, (axes,) = figure(size=(5.6, 4.8))
+    canvas.colorbar(axes.imshow(tiles[:-1, :-1], cmap="RdBu_r", vmin=-1, vmax=1), label="cosine similarity")
+    axes.set(title="Each tile: one position against all", xticks=[], yticks=[])
+    return canvas
+
+
+def _over_image(model: Any, image: Tensor, weights: dict[str, Tensor], grids: dict[str, Any]) -> Figure:
+    columns = min(5, len(weights) + 1)
+    canvas, panels = figure(-(-(len(weights) + 1) // columns), columns, size=(2.4, 2.6))
+    picture, prefix = image.expand(3, -1, -1).permute(1, 2, 0), getattr(model, "num_prefix_tokens", 0)
+    for axes in panels:
+        axes.axis("off")
+    panels[0].imshow(picture)
+    for axes, (name, matrix) in zip(panels[1:], weights.items(), strict=False):
+        received = (matrix[0, prefix:] if prefix else matrix.mean(0)).view(
+            grids.get(name) or model.patch_embed.grid_size
+        )
+        axes.imshow(picture)
+        axes.imshow(received, cmap="inferno", alpha=0.7, vmin=0, extent=axes.images[0].get_extent())
+        axes.set_title(plain(name.removesuffix(".attn").removesuffix(".sparse")), fontsize=9)
+    sampled = "Mean attention received among the sampled tokens" if grids else "Mean attention received"
+    canvas.suptitle(f"{'Attention of the class token' if prefix else sampled} (brighter is more)")
+    return canvas
+
+
+def _over_layers(weights: Tensor) -> Figure:
+    canvas, (axes,) = figure()
+    axes.bar([str(index) for index in range(len(weights))], weights)
+    axes.set(xlabel="block", ylabel="attention", title="Layer-wise class-token attention")
+    return canvas
+
+
+def pictures(model: Any, image: Tensor, known: Preprocessing) -> dict[str, Figure]:
+    """The plots that apply to this model, by file name. `image` is C×H×W bytes."""
+    weights, grids = attention_weights(model, image, known)
+    on_grid = hasattr(getattr(model, "patch_embed", None), "grid_size")
+    drawn = {}
+    if isinstance(getattr(getattr(model, "lca", None), "attn", None), LastTokenAttention):
+        drawn["layer_attention.png"] = _over_layers(weights.pop("lca.attn")[-1])
+    if on_grid and getattr(model, "pos_embed", None) is not None:
+        drawn["position_similarity.png"] = _positions(model)
+    if weights and (on_grid or grids):
+        drawn["attention.png"] = _over_image(model, image, weights, grids)
+    return drawn

@@ -1,0 +1,33 @@
+"""Bootstrap intervals over groups, and the verdict on a paired difference."""
+
+from typing import Any
+
+import numpy as np
+
+NO_DIFFERENCE = "no difference shown"
+
+
+def bootstrap_interval(values: np.ndarray, groups: np.ndarray, draws: int = 2000, seed: int = 0) -> list[float]:
+    """A 95% percentile interval for the mean of per-image values, resampling whole groups (numbered from 0)."""
+    totals, sizes, random = np.bincount(groups, values), np.bincount(groups), np.random.RandomState(seed)
+    picks = (random.randint(len(sizes), size=len(sizes)) for _ in range(draws))
+    return np.percentile([totals[pick].sum() / sizes[pick].sum() for pick in picks], [2.5, 97.5]).tolist()
+
+
+def summarise(values: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
+    """`values` is seeds × images. The interval covers the choice of test images, the spread that of the seed."""
+    by_seed = values.mean(1)
+    return {
+        "mean": float(by_seed.mean()),
+        "interval": bootstrap_interval(values.mean(0), groups),
+        "by_seed": by_seed.tolist(),
+        "seed_std": float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None,
+    }
+
+
+def paired_difference(right: np.ndarray, control: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
+    summary = summarise(right.astype(float) - control, groups)
+    evidence = np.array([*summary["interval"], *summary["by_seed"]])
+    return summary | {
+        "verdict": "better" if (evidence > 0).all() else "worse" if (evidence < 0).all() else NO_DIFFERENCE
+    }

@@ -1,0 +1,53 @@
+"""The entry point: one line for a user's mistake, and nothing but the result on stdout."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+from typing import Any
+
+from ..errors import HybridsError
+from .parser import make_parser
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _run(argv: Sequence[str]) -> int:
+    args = make_parser().parse_args(argv)
+    args.argv = argv
+    seen = set()
+
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            _complain("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        with redirect_stdout(sys.stderr):  # Libraries print, too.
+            module, function = args.run.split(".")
+            result = getattr(import_module(f"{__package__}.{module}"), function)(args)
+        if args.json:
+            print(json.dumps(result.document(), indent=1))
+        else:
+            result.show()
+    return int(result.status)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        _complain("interrupted", "stopped by Ctrl-C; no existing output was changed.")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (HybridsError, OSError) as error:
+        _complain("error", error)
+        return 2

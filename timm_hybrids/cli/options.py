@@ -1,0 +1,84 @@
+"""From parsed flags to the library's arguments."""
+
+import ast
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ImageColor
+
+from ..data.dataset import Dataset, standard_split
+from ..errors import HybridsError, some
+from ..hub.push import upload
+from ..training.job import ModelChoice
+from ..training.loop import Recipe
+
+
+def keywords(pairs: Iterable[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise HybridsError(f"Expected KEY=VALUE, got {pair}.")
+        try:
+            parsed[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
+        except (ValueError, SyntaxError):
+            parsed[key] = text
+    return parsed
+
+
+def name_and_keywords(spec: str) -> tuple[str, dict[str, Any]]:
+    """NAME,KEY=VALUE,... where a value may hold commas of its own."""
+    name, *pairs = re.split(r",\s*(?=\w+=)", spec)
+    return name, keywords(pairs)
+
+
+def size(sides: Sequence[int] | None) -> tuple[int, int] | None:
+    if sides and len(sides) > 2:
+        raise HybridsError("--img-size takes one side, or a height and a width.")
+    return (sides[0], sides[-1]) if sides else None
+
+
+def background(args: Namespace) -> str | None:
+    try:
+        ImageColor.getrgb(args.background or "white")
+    except ValueError:
+        raise HybridsError(f"--background {args.background} is no colour; try black, white or '#808080'.") from None
+    return args.background
+
+
+def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
+    if own := {"num_classes", "in_chans", "img_size", "pretrained"} & set(model_args):
+        raise HybridsError(f"{some(own)} comes from the data or from a flag of its own, not from KEY=VALUE.")
+    return ModelChoice(
+        name, args.pretrained, model_args, args.in_chans, size(args.img_size), background(args) or "white"
+    )
+
+
+def recipe(args: Namespace) -> Recipe:
+    fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
+    return Recipe(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
+
+
+def rows(data: Dataset, split: str | None) -> np.ndarray:
+    if split is None:
+        return np.arange(len(data))
+    chosen = np.flatnonzero([own == (standard_split(split) or split) for own in data.splits])
+    if not len(chosen):
+        given = sorted({own for own in data.splits if own})
+        raise HybridsError(f"{data.title} has no split {split}; it has {some(given) or 'none'}.")
+    return chosen
+
+
+def command_line(args: Namespace) -> str:
+    """The command as typed, with absolute paths cut to their last part, since cards get published."""
+    words = [re.sub(r"^(--[\w-]+=|local-dir:)?/.*/(?=.)", lambda match: match[1] or "", word) for word in args.argv]
+    return shlex.join(["timm-hybrids", *(word for word in words if word not in ("--json", "--force"))])
+
+
+def push(args: Namespace, folder: Path) -> list[str]:
+    return [f"pushed to {upload(folder, args.push, private=not args.public)}"] if args.push else []

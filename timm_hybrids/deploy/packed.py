@@ -1,0 +1,100 @@
+"""Layers that keep their weights in oneDNN's own layout, and apply the activation inside the same kernel.
+
+Stock layers repack their weights on every call, and linear layers go through a BLAS that is slow on some CPUs.
+The ordinary weights stay, for other devices, for gradients, and for compilers and exporters.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import GELU, ConvMlp, Mlp
+from torch import Tensor, nn
+
+from ..models.ceit import LeFF
+
+_ONEDNN = torch.ops.mkldnn
+# A layer and the activation that follows it directly, once the norms are folded.
+_PAIRS = {
+    Mlp: [("fc1", "act")],
+    ConvMlp: [("fc1", "act")],
+    LeFF: [("conv1", "act1"), ("conv2", "act2"), ("conv3", "act3")],
+}
+
+
+class _Packed(nn.Module):
+    weight: Tensor
+    gelu = False
+    _cache: tuple[Any, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": None}  # oneDNN's tensors cannot be copied.
+
+    def _usable(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+            return False
+        plain = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and x.numel() > 0
+        return plain and not x.requires_grad and not self.weight.requires_grad and not torch.is_autocast_enabled("cpu")
+
+    def _packed(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        key = x.shape, weight.data_ptr(), weight.is_inference() or weight._version
+        cache = self._cache
+        if cache is None or cache[0] != key:
+            cache = self._cache = key, self._pack(x)
+        return cache[1]
+
+    def _pack(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _activation(self) -> tuple[str, list[Any], str]:
+        return ("gelu", [], "none") if self.gelu else ("none", [], "")
+
+    def _finish(self, x: Tensor) -> Tensor:
+        return F.gelu(x) if self.gelu else x
+
+
+class PackedLinear(_Packed, nn.Linear):
+    def _pack(self, x: Tensor) -> Tensor:
+        return _ONEDNN._reorder_linear_weight(self.weight, x.numel() // x.shape[-1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._usable(x):
+            return _ONEDNN._linear_pointwise(x, self._packed(x), self.bias, *self._activation())
+        return self._finish(F.linear(x, self.weight, self.bias))
+
+
+class PackedConv(_Packed, nn.Conv2d):
+    def _geometry(self) -> tuple[Any, ...]:
+        return self.padding, self.stride, self.dilation, self.groups
+
+    def _pack(self, x: Tensor) -> Tensor:
+        return _ONEDNN._reorder_convolution_weight(self.weight, *self._geometry(), x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._usable(x):
+            x = x.contiguous(memory_format=torch.channels_last)
+            return _ONEDNN._convolution_pointwise(x, self._packed(x), self.bias, *self._geometry(), *self._activation())
+        return self._finish(self._conv_forward(x, self.weight, self.bias))
+
+
+def pack(model: nn.Module) -> None:
+    """Switch a fused model's plain layers to their packed kinds, in place, where torch has oneDNN for x86."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = PackedLinear
+        elif type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
+            module.__class__ = PackedConv
+    for module in list(model.modules()):
+        for layer_name, act_name in _PAIRS.get(type(module), ()):
+            layer, act = getattr(module, layer_name), getattr(module, act_name)
+            between = module.norm if isinstance(module, ConvMlp) else nn.Identity()
+            if isinstance(layer, _Packed) and _is_exact_gelu(act) and isinstance(between, nn.Identity):
+                layer.gelu = True
+                setattr(module, act_name, nn.Identity())
+
+
+def _is_exact_gelu(act: nn.Module) -> bool:
+    return isinstance(act, GELU) or (isinstance(act, nn.GELU) and act.approximate == "none")

@@ -1,0 +1,152 @@
+"""From what a user types as MODEL to a contract or a model."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.layers import to_2tuple
+from torch import nn
+
+from .. import _timm
+from ..contracts import PHOTOS, Contract, Preprocessing, derive
+from ..errors import HybridsError, first_line, suggest
+from ..models import ARCHITECTURES
+from ..models.builder import load_weights
+from ..weights.layouts import from_transformers_dinov2
+from ..weights.origin import contract_from_cfg, origin_of, stamp
+from ..weights.reading import read_checkpoint
+from ..weights.records import RECORDS
+from ..weights.sources import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
+
+Spec = str | os.PathLike[str]
+
+# Published in transformers' layout, with no timm config.
+_DINOV2 = {f"hf-hub:facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+
+
+def is_ours(architecture: str) -> bool:
+    return architecture in (*ARCHITECTURES, "grey_adapter")
+
+
+def timm_name(spec: Spec) -> str:
+    """The name that `timm.create_model` takes."""
+    name = os.fspath(spec)
+    if name.startswith(("hf-hub:", "hf_hub:")) or f"hf-hub:{name}" in _DINOV2:
+        return "hf-hub:" + name.rpartition(":")[2]
+    path = Path(name.removeprefix("local-dir:"))
+    architecture, _, tag = name.partition(".")
+    if isinstance(spec, str) and timm.is_model(architecture) and "/" not in name:
+        if (path / "config.json").is_file():
+            raise HybridsError(f"{name} is both a model's name and a folder here; write ./{name} for the folder.")
+        tagged = timm.list_models(architecture + ".*", include_tags=True)
+        if tag and name not in tagged:
+            raise HybridsError(f"{architecture} has no weights tagged {tag}.{suggest(name, tagged)}")
+        return name
+    if (path / "config.json").is_file():
+        return f"local-dir:{path}"
+    if name and path.exists():
+        raise HybridsError(
+            f"{path} is no Hub folder (it has no config.json); run `timm-hybrids convert` on a checkpoint."
+        )
+    hint = suggest(name, timm.list_models()) or (f" For the Hub, write hf-hub:{name}." if name.count("/") == 1 else "")
+    raise HybridsError(f"No such model or folder: {name}.{hint}")
+
+
+def config_of(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `pretrained_cfg` and the stored constructor arguments behind a timm name."""
+    source, _, place = name.partition(":")
+    if not place:
+        cfg = timm.get_pretrained_cfg(name)
+        return {**(cfg.to_dict() if cfg else {}), "architecture": name.partition(".")[0]}, {}
+    if source == "hf-hub" and hub_file(place, "config.json") is None:
+        raise HybridsError(f"{place} has no config.json, so it is no timm model.")
+    load = timm.models.load_model_config_from_hf if source == "hf-hub" else _timm.load_model_config_from_path
+    try:
+        cfg, architecture, args = load(place)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise HybridsError(f"The config.json of {place} is no timm config ({error!r}).") from error
+    if not timm.is_model(architecture):
+        raise HybridsError(f"{place} needs the architecture {architecture}; upgrade timm and timm_hybrids.")
+    return {**cfg, "architecture": architecture}, args
+
+
+def _named_contract(name: str) -> Contract:
+    if name in _DINOV2:
+        facts: dict[str, Any] = {"training_data": "LVD-142M", "domain": PHOTOS, "license": "apache-2.0"}
+        return Contract(_DINOV2[name], Preprocessing(), 0, status="trained", source=name, **facts)
+    cfg, _ = config_of(name)
+    if cfg.get("source"):
+        return folder_contract(cfg)
+    if record := RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}"):
+        folder = local_folder(record)
+        return folder_contract({"file": str(folder)}) if folder else record.contract
+    if any(cfg.get(key) for key in ("url", "file", "hf_hub_id")):
+        return replace(contract_from_cfg(cfg), status="trained")
+    return Contract(cfg["architecture"], Preprocessing.from_cfg(cfg), cfg.get("num_classes", 0), status="untrained")
+
+
+def contract(model: Spec | nn.Module) -> Contract:
+    """What a model's weights expect, where they came from and what may be done with them.
+
+    Takes a registry name, a Hub folder, `hf-hub:REPO` or a model. A name stands for its pretrained weights.
+    """
+    return origin_of(model).contract if isinstance(model, nn.Module) else _named_contract(timm_name(model))
+
+
+def create(name: str, **kwargs: Any) -> Any:
+    """`timm.create_model`, with a one-line error for arguments that the model refuses."""
+    try:
+        return timm.create_model(name, **kwargs)
+    except HybridsError:
+        raise
+    except (TypeError, AssertionError, ValueError, RuntimeError, OSError) as error:
+        raise HybridsError(f"Cannot build {name}: {first_line(error)}") from error
+
+
+def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
+    """Any timm model in eval mode, with its origin recorded."""
+    name = timm_name(spec)
+    kwargs = {key: value for key, value in kwargs.items() if value is not None}
+    if name in _DINOV2:
+        model = create(_DINOV2[name], **kwargs)
+        if pretrained:
+            model.load_state_dict(_dinov2_tensors(name))
+    else:
+        cfg, _ = config_of(name)
+        if is_ours(cfg["architecture"]):
+            return create(name, pretrained=pretrained, **kwargs).eval()
+        if pretrained and cfg.get("source"):
+            model = create(name, **kwargs)
+            weights = read_folder(cfg)
+            load_weights(model, weights, kwargs.get("img_size") and to_2tuple(kwargs["img_size"]))
+            return model.eval()
+        model = create(name, pretrained=pretrained, **kwargs)
+    known = _named_contract(name)
+    if not pretrained:
+        known = Contract(known.architecture, known.preprocessing, model.num_classes, status="untrained")
+    elif model.num_classes != known.num_classes:
+        known = derive(known, num_classes=model.num_classes, labels=None, status="new-head")
+    stamp(model, known)
+    return model.eval()
+
+
+def _dinov2_tensors(name: str) -> dict[str, Any]:
+    path = hub_file(name.removeprefix("hf-hub:"), WEIGHTS)
+    if path is None:
+        raise HybridsError(f"Cannot get the weights of {name}; check the network.")
+    return from_transformers_dinov2(read_checkpoint(path).tensors)
+
+
+def require_weights(model: nn.Module, classifier: bool = False) -> Contract:
+    """The contract of a model that is fit to be run on real data."""
+    known = origin_of(model).contract
+    if known.status == "untrained" or (classifier and known.status == "new-head"):
+        part = "weights" if known.status == "untrained" else "head"
+        raise HybridsError(
+            f"{known.name} has untrained {part}, so its outputs are random; run `timm-hybrids fit` first."
+        )
+    if classifier and not known.num_classes:
+        raise HybridsError(f"{known.name} has no classifier; give it one with `timm-hybrids fit` or `probe`.")
+    return known
