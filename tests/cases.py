@@ -21,6 +21,11 @@ def tensors(name):
     return synthetic.state_dict(case(name)["layout"], case(name)["seed"])
 
 
+def as_easycv(name):
+    """The authors' EdgeViT case under EasyCV's keys."""
+    return {f"backbone.{key}".replace("backbone.head", "head_0.fc_cls"): value for key, value in tensors(name).items()}
+
+
 def images(name):
     return synthetic.images(case(name)["input_shape"], case(name)["seed"])
 

@@ -184,10 +184,7 @@ def test_install_refuses_other_weights(tmp_path, cli):
 def test_downloads_have_their_own_cache_entries(tmp_path, monkeypatch):
     served = tmp_path / "served"
     states = {"xs": cases.tensors("easycv_edgevit_xs")}
-    states["xxs"] = {
-        key.replace("head.", "head_0.fc_cls.") if key.startswith("head.") else f"backbone.{key}": value
-        for key, value in cases.tensors("edgevit_xxs").items()
-    }
+    states["xxs"] = cases.as_easycv("edgevit_xxs")
     for size in ("xs", "xxs", "s"):
         (served / size).mkdir(parents=True)
         (served / size / "best.pth").write_text("<html>denied</html>")

@@ -27,7 +27,7 @@ from ..weights.origin import bare, origin_of
 from .statistics import MOST_IMAGES, output_statistics, pixel_statistics
 
 FEWEST_IMAGES = 16
-BATCH_NORM_LIMIT = 0.2
+BATCH_NORM_LIMIT = 0.25
 
 Statistics = Mapping[str, Tensor]
 

@@ -160,6 +160,13 @@ def make_parser() -> Parser:
     _output(export, "FILE")
     export.add_argument("--precision", choices=("fp32", "int8"), default="fp32", help="int8 needs --data")
     export.add_argument("--data", metavar="DATA", help="images to calibrate on and to measure agreement with")
+    export.add_argument(
+        "--max-disagreement",
+        type=_number(float, 0),
+        default=0.015,
+        metavar="P",
+        help="the share of predictions that int8 may be expected to change (default: 0.015)",
+    )
     export.add_argument("--normalize", action="store_true", help="build normalisation in: the input is 0..1")
     export.add_argument("--untrained", action="store_true", help="export random weights, for timing")
 

@@ -62,8 +62,18 @@ def export(args: Namespace) -> Result:
     if not args.untrained:
         require_weights(model)
     data = read_data(args.data) if args.data else None
-    report = export(model, args.out, args.precision, data, built_in_normalization=args.normalize, force=args.force)
+    report = export(
+        model,
+        args.out,
+        args.precision,
+        data,
+        built_in_normalization=args.normalize,
+        max_disagreement=args.max_disagreement,
+        force=args.force,
+    )
     lines = [f"wrote {args.out}; ONNX Runtime differs from PyTorch by {report['max_error']:.2g}"]
+    if args.precision == "int8":
+        lines.append(f"{report['int8_layers']} of {report['layers']} eligible layers are int8")
     if report["agreement"] is not None:
         lines.append(f"top-1 agreement {report['agreement']:.2%} on {report['images']} images")
     if report["accuracy"] is not None:

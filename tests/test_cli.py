@@ -1,0 +1,138 @@
+"""Every command against the usual accidents."""
+
+import errno
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from helpers import python
+
+import timm_hybrids
+
+COMMANDS = {
+    "fit": "fit {data} --model {model} --out {out} --epochs 1",
+    "predict": "predict {model} {data}",
+    "prepare": "prepare {data} --model {model} --out {out}",
+    "convert": "convert {data} --out {out} --model {model}",
+    "check": "check {model} {data} --plot {out}",
+    "probe": "probe {data} --model {model} --out {out}",
+    "export": "export {model} --out {out} --data {data}",
+    "sheet": "sheet {model} --input 1 24 24 --plot {out}",
+    "compare": "compare {data} --models {model} {model} --out {out} --epochs 1 --seeds 0",
+    "inspect": "inspect {model} {data} --out {out}",
+    "glyphs": "glyphs --out {out}",
+}
+
+
+def having(word):
+    return [name for name, line in COMMANDS.items() if word in line]
+
+
+@pytest.fixture
+def line(digits_npz, tmp_path):
+    def fill(name, **changes):
+        data = digits_npz
+        if name == "convert":
+            torch.save(timm.create_model("edgevit_nano_24").state_dict(), data := tmp_path / "weights.pth")
+        values = {"data": data, "model": "edgevit_nano_24", "out": tmp_path / "place/out"} | changes
+        return [word.format(**values) for word in COMMANDS[name].split()]
+
+    return fill
+
+
+@pytest.mark.parametrize("name", having("{model}"))
+def test_a_misspelt_model(name, line, cli):
+    assert "Did you mean edgevit_nano_24" in cli.refuses(*line(name, model="edgevit_nano24"))
+
+
+@pytest.mark.parametrize("name", having("{data}"))
+def test_missing_empty_and_wrong_files(name, line, cli, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for file, content in [
+        ("empty.npz", b""),
+        ("wrong.npy", b"words"),
+        ("wrong.png", b"words"),
+        ("notes.txt", b"words"),
+    ]:
+        (tmp_path / file).write_bytes(content)
+    for file in ("missing", "folder", "empty.npz", "wrong.npy", "wrong.png", "notes.txt"):
+        message = cli.refuses(*line(name, data=tmp_path / file))
+        assert file in message
+    assert not (tmp_path / "place").exists()
+
+
+@pytest.mark.parametrize("name", having("{out}"))
+def test_read_only_existing_and_full_outputs(name, line, cli, tmp_path, monkeypatch):
+    def fail(number):
+        def raise_it(*args, **kwargs):
+            raise OSError(number, os.strerror(number))
+
+        return raise_it
+
+    command, out = line(name), tmp_path / "place/out"
+    with monkeypatch.context() as patch:  # Permission bits do not bind root, which CI may be.
+        patch.setattr(tempfile, "TemporaryFile", fail(errno.EROFS))
+        assert "Read-only" in cli.refuses(*command)
+    mine = out if name in ("check", "export", "sheet") else out / "README.md"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert "--force" in cli.refuses(*command)
+    monkeypatch.setattr(Path, "rename", fail(errno.ENOSPC))
+    monkeypatch.setattr(Path, "replace", fail(errno.ENOSPC))
+    assert "No space left" in cli.refuses(*command, "--force")
+    assert mine.read_text() == "mine" and list(out.parent.iterdir()) == [out]
+
+
+def test_a_kill_while_writing_leaves_the_old_folder(tmp_path):
+    folder = timm_hybrids.save(timm.create_model("ceit_nano_24", pretrained=True), tmp_path / "out")
+    code = """if True:
+        import os, signal, timm, timm_hybrids.hub.folder as folder
+        folder.write_json = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+        folder.save(timm.create_model("plain_cnn_24"), "out", force=True)
+    """
+    assert python(code, cwd=tmp_path).returncode == -signal.SIGKILL
+    assert timm_hybrids.contract(timm.create_model(f"local-dir:{folder}", pretrained=True)).status == "trained"
+
+
+def test_no_network(tmp_path):
+    code = """if True:
+        from timm_hybrids.cli.main import main
+        for model in ("hybrid_vit_r18_224", "resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"):
+            assert main(["predict", model, "digits"]) == 2
+        assert main(["list"]) == main(["sheet", "hybrid_vit_r18_224"]) == 0
+    """
+    done = python(code, env=os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0 and [line[:6] for line in done.stderr.splitlines()] == ["error:"] * 3, done.stderr
+    assert done.stderr.count("network") + done.stderr.count("connection") >= 3
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("prdict a b", "Did you mean predict"),
+        ("predict ceit_nano_24 fashion_mnist", "Did you mean fashion-mnist"),
+        ("predict ceit_nano_24.fashionmnist digits", "Did you mean ceit_nano_24.fashion_mnist"),
+        ("predict ceit_nano_24 digits --background blak", "no colour"),
+        ("predict ceit_nano_24 digits --split test", "no split test"),
+        ("fit digits --model ceit_nano_24 --out x --epochs 0", "at least 1"),
+        ("fit digits --model ceit_nano_24 --out . --force", "working directory"),
+        ("fit digits --model ceit_nano_24 --out x --model-kwargs lef=False", "lef"),
+        ("fit digits --model ceit_nano_24 --out x --group writer", "no column"),
+        ("fit digits --model plain_cnn_24 --out x --img-size 4", "too small"),
+        ("sheet edgevit_xs --input 3 8 8", "too small"),
+    ],
+)
+def test_mistakes_get_one_line(words, named, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert named in cli.refuses(*words.split())
+
+
+def test_a_folder_with_a_models_name_is_not_confused_with_it(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    timm_hybrids.save(timm.create_model("plain_cnn_24"), "ceit_nano_24")
+    assert "./ceit_nano_24" in cli.refuses("predict", "ceit_nano_24", "digits")
+    assert timm_hybrids.contract("./ceit_nano_24").architecture == "plain_cnn_24"

@@ -1,0 +1,132 @@
+import copy
+import json
+
+import cases
+import numpy as np
+import onnx
+import pytest
+import timm
+import torch
+from helpers import NANOS, same_weights, scrambled
+from timm.utils import reparameterize_model
+from torch import nn
+from torch.testing import assert_close
+
+from timm_hybrids import HybridsError, adapt, contract, optimize, save
+from timm_hybrids.deploy import export
+from timm_hybrids.deploy.rounding import round_weights
+from timm_hybrids.deploy.sensitivity import candidates, choose_layers
+
+X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
+
+
+def batch_norms(model):
+    return sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_optimized_parity(name):
+    model = timm.create_model(
+        cases.case(name)["model"], pretrained=True, pretrained_cfg_overlay={"state_dict": cases.tensors(name)}
+    )
+    assert cases.error(optimize(model), name) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["edgevit_xxs", "ceit_tiny_patch16_224"])
+@pytest.mark.parametrize("size", [(224, 224), (57, 101)])
+def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
+    overlay = {"state_dict": cases.tensors(name)}
+    model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, img_size=size).eval()
+    x = cases.images(name)[..., : size[0], : size[1]].contiguous()
+    export.export(model, tmp_path / "model.onnx")
+    with torch.no_grad():
+        for fast in (optimize(model), export.Runtime(tmp_path / "model.onnx")):
+            assert_close(fast(x), model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*NANOS, "hybrid_vit_r18_224", "plain_cnn_24", "mobilenetv3_small_050", "densenet121"])
+def test_optimize_is_exact_and_leaves_the_model_alone(name):
+    size = {} if "net" in name else {"img_size": (37, 45)}
+    model, x = scrambled(timm.create_model(name, in_chans=1, **size)), torch.randn(3, 1, 37, 45)
+    before, fast = copy.deepcopy(model), optimize(model.train())
+    assert same_weights(model, before) and model.training and batch_norms(fast) < batch_norms(model)
+    for candidate in (fast, copy.deepcopy(fast), optimize(fast)):
+        for batch in (x, x[:1], x.clone().requires_grad_()):
+            assert_close(candidate(batch), before(batch), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NANOS)
+def test_reparameterize_model_fuses_and_fused_models_are_not_saved(name, tmp_path):
+    model = timm.create_model(name, pretrained=True).eval()
+    fused = reparameterize_model(reparameterize_model(model))
+    assert batch_norms(fused) <= 1
+    assert_close(fused(X), model(X), atol=1e-4, rtol=0)
+    assert contract(optimize(model)) == contract(model)
+    for refused in (fused, optimize(model)):
+        with pytest.raises(HybridsError, match="fused"):
+            save(refused, tmp_path / "out")
+    rough = optimize(model, precision="bf16")(X)
+    assert rough.dtype == torch.float32 and 0 < (rough - model(X)).abs().max() < 0.5
+    assert_close(torch.compile(optimize(model), fullgraph=True, backend="eager")(X), model(X), atol=1e-4, rtol=0)
+
+
+def test_the_adapter_optimizes_and_exports(tmp_path):
+    adapter = adapt(scrambled(timm.create_model("resnet18")), 3, size=56)
+    fast = optimize(adapter)
+    assert batch_norms(fast) == 0
+    assert_close(fast(X), adapter(X), atol=1e-4, rtol=0)
+    assert export.export(adapter, tmp_path / "adapter.onnx")["max_error"] < 1e-4
+
+
+def test_export_carries_the_contract_and_can_normalise(tmp_path, cli):
+    cli.json("export", "hybrid_vit_nano_24", "--out", tmp_path / "model.onnx", "--normalize")
+    metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])["mean"] == [0]
+    assert json.loads(metadata["contract"])["license"] == "apache-2.0"
+    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+    model = timm.create_model("hybrid_vit_nano_24", pretrained=True).eval()
+    assert_close(export.Runtime(tmp_path / "model.onnx")(X), model(2 * X - 1), atol=1e-4, rtol=0)
+    assert "--data" in cli.refuses("export", "hybrid_vit_nano_24", "--out", tmp_path / "b.onnx", "--precision", "int8")
+
+
+def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "fused_copy", lambda model: timm.create_model("plain_cnn_24").eval())
+    with pytest.raises(HybridsError, match="Nothing was written"):
+        export.export(timm.create_model("plain_cnn_24"), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", NANOS)
+def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
+    rows = range(60_000, 62_500)
+    images = np.stack([fashion.image(row, "white") for row in rows])
+    np.savez(tmp_path / "data.npz", images=images, labels=[fashion.labels[row] for row in rows])
+    report = cli.json(
+        "export", name, "--out", tmp_path / "a.onnx", "--precision", "int8", "--data", tmp_path / "data.npz"
+    )
+    assert report["accuracy_change"] >= -0.01 and report["agreement"] >= 0.98 and report["images"] == 2500 - 1024
+    assert report["int8_layers"] >= report["layers"] / 2
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
+
+
+def test_a_costly_int8_warns():
+    report = {"precision": "int8", "accuracy": 0.9, "accuracy_change": -0.02, "int8_layers": 9, "layers": 9}
+    with pytest.warns(UserWarning, match="costs 2.0 points"):
+        export._warn(report)
+
+
+def test_a_tighter_budget_keeps_more_layers_in_float():
+    model, x = export.fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), torch.randn(64, 1, 24, 24)
+    assert len(choose_layers(model, x, 0)) < len(choose_layers(model, x, 1)) == len(candidates(model))
+
+
+def test_compensated_rounding_beats_the_nearest_step():
+    x, errors = torch.randn(512, 8) @ torch.randn(8, 200), []
+    layer = nn.Linear(200, 16).requires_grad_(False)
+    for images in (None, x):
+        rounded = copy.deepcopy(layer)
+        round_weights(rounded, [rounded], images)
+        steps = 127 * rounded.weight / rounded.weight.abs().amax(1, keepdim=True)
+        assert_close(steps, steps.round(), atol=1e-3, rtol=0)
+        errors.append((rounded(x) - layer(x)).std())
+    assert errors[1] < errors[0] / 2
