@@ -120,7 +120,7 @@ def test_prepare_train_convert_predict_agree_with_validate(digits, tmp_path, cli
     assert known["labels"] == ["1", "2", "10", "11", "A", "a", "a/b", "x9", "x10", "é"]
     assert (known["preprocessing"]["crop_mode"], known["preprocessing"]["assumed"]) == ("border", False)
     ours = cli.json("predict", tmp_path / "model", tmp_path / "job/images", "--split", "test")["accuracy"]
-    flags = "--data-dir job/images --split test --class-map job/class_map.txt --device cpu --workers 1 --results-format json"
+    flags = "--data-dir job/images --split test --class-map job/class_map.txt --device cpu -j 1 --results-format json"
     model = [
         "--model",
         "hybrid_vit_nano_24",

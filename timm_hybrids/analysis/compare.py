@@ -70,7 +70,7 @@ def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, seed
 def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
     def pixels(images: Tensor) -> Tensor:
         return torch.nn.functional.adaptive_avg_pool2d(
-            unit(images), [min(32, side) for side in images.shape[2:]]
+            unit(images), (min(32, images.shape[2]), min(32, images.shape[3]))
         ).flatten(1)
 
     images, targets = parts["train"]

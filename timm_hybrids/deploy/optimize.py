@@ -42,8 +42,9 @@ def optimize(model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", c
         raise HybridsError(
             f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use `timm-hybrids export`."
         )
-    origin, fast = origin_of(model), fused_copy(model)
-    fast.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    origin = origin_of(model)
+    fast: Any = fused_copy(model)
+    fast.to(memory_format=torch.channels_last)
     if precision == "bf16":
         fast.bfloat16()
         fast.register_forward_pre_hook(_to_bfloat16)

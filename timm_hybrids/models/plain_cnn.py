@@ -52,7 +52,7 @@ class PlainCNN(StagedModel):
     ) -> None:
         dd = {"device": device, "dtype": dtype}
         stages = conv_layers(in_chans, widths, strides, batch_norm, **dd)
-        head = dict(num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate)
+        head: dict[str, Any] = dict(num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate)
         super().__init__(stages, widths, strides, nn.Identity(), in_chans=in_chans, min_size=8, **head, **dd)
 
 

@@ -1,7 +1,7 @@
 """What CeiT and the hybrid ViT share: timm's VisionTransformer on the real output grid of a CNN."""
 
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +89,10 @@ class GridEmbed(HybridEmbed):
 
 
 class TokenModel(Loadable, VisionTransformer):
+    if TYPE_CHECKING:  # The attributes come from timm, whose types mypy does not follow.
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init__(self, backbone: nn.Module, stride: int, **kwargs: Any) -> None:
         embed = partial(GridEmbed, backbone, stride)
         VisionTransformer.__init__(self, embed_layer=embed, **({"fc_norm": False} | kwargs))

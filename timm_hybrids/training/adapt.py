@@ -85,7 +85,7 @@ def adapt(
     contract = derive(parent, preprocessing=preprocessing, num_classes=num_classes, labels=None, status=status)
     contract = replace(contract, architecture="grey_adapter")
     stamp(adapter, contract)
-    sync_cfg(adapter.pretrained_cfg, contract)  # type: ignore[arg-type]
+    sync_cfg(adapter.pretrained_cfg, contract)
     adapter.guard.watch(preprocessing)
 
     if parent.status == "untrained":

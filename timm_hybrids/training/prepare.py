@@ -83,7 +83,10 @@ def prepare(
     model, _ = choice.build(splits.classes, seed)  # What train.py could not build should fail here.
     announce(splits)
     recipe = recipe.for_job(len(splits.rows["train"]), min(known.size), model)
-    config = _config(choice, splits, known, recipe, out.resolve()) | {"seed": seed, "device": best_device().type}
+    config: dict[str, Any] = _config(choice, splits, known, recipe, out.resolve()) | {
+        "seed": seed,
+        "device": best_device().type,
+    }
     with staged_folder(out, force) as folder:
         _write_images(splits, folder / "images", known)
         (folder / "train.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")

@@ -63,7 +63,7 @@ def probe(
     images, targets = decode(data, learnt, known), splits.targets(learnt)
     tests = {name: decode(data, rows, known) for name, rows in splits.rows.items() if name not in ("train", "val")}
 
-    searched = np.isin(learnt, draw(data, learnt, MOST_SEARCHED, seed, spare_classes=False))
+    searched: Any = np.isin(learnt, draw(data, learnt, MOST_SEARCHED, seed, spare_classes=False))
     search = Search(backbone, images[searched], targets[searched], group_ids(data, learnt[searched]), seed)
     pixels, (usual, _) = search.pixels(), search.one(usual_recipe(backbone))
     candidates = [*search.candidates(), usual]

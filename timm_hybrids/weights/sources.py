@@ -99,7 +99,7 @@ def _birder_facts(extras: Mapping[str, Any]) -> dict[str, Any]:
     if not all(name in extras for name in names):
         return {}
     # safetensors metadata holds these as JSON text.
-    classes, stats, signature = (json.loads(v) if isinstance(v, str) else v for v in map(extras.get, names))
+    classes, stats, signature = (json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names])
     cfg = {"input_size": signature["inputs"][0]["data_shape"][1:], "crop_pct": 1.0, "crop_mode": "squash", **stats}
     labels = tuple(sorted(classes, key=classes.get))
     return {"preprocessing": Preprocessing.from_cfg(cfg), "labels": labels or None, "num_classes": len(labels)}
