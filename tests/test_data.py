@@ -208,6 +208,7 @@ def test_metadata_as_people_save_it(content, tmp_path):
         (TABLE.replace("1.10", ""), "no label on line 3"),
         (TABLE.replace("1.10", "1,10"), "line 3: more cells"),
         (TABLE.replace("label", "kind"), "no column named label"),
+        (TABLE.replace("1.10", "x\0"), "control characters"),
         (TABLE.encode("cp1252"), "UTF-8"),
         ("index,label\n1,a\n3,a\n0,b\n2,b\n", "not in the order"),
     ],
@@ -216,6 +217,12 @@ def test_metadata_as_people_save_it(content, tmp_path):
 def test_doubtful_metadata_gets_a_message(content, named, tmp_path):
     with pytest.raises(HybridsError, match=named):
         with_table(tmp_path, content)
+
+
+def test_whole_numbers_lose_their_point_and_codes_keep_their_zeros(tmp_path):
+    data = with_table(tmp_path, "label,scene_id,split\n1.0,007,train.\n1,7,TRAIN\n1.00E+01,7.0,val\n２,8,val\n")
+    assert (data.labels, data.groups) == (["1", "1", "10", "2"], ["007", "7", "7", "8"])
+    assert data.splits == ["train", "train", "val", "val"]
 
 
 def test_a_group_in_two_splits_is_reported(tmp_path):

@@ -152,5 +152,5 @@ def read_contract(path: Path) -> Contract:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HybridsError(f"{path} is not a valid contract ({error!r}); restore it from its source.") from error
     raise HybridsError(
-        f"{path} has format_version {version}, and this timm_hybrids reads {FORMAT_VERSION}; upgrade timm_hybrids."
+        f"{path} has format_version {version!r}, and this timm_hybrids reads {FORMAT_VERSION}; upgrade timm_hybrids."
     )

@@ -16,8 +16,8 @@ def check_output(out: Path, force: bool, *, folder: bool = True) -> None:
     if target.exists():
         if target.is_dir() != folder:
             raise HybridsError(f"{out} exists and is not a {'folder' if folder else 'file'}; choose another output.")
-        if Path.cwd().is_relative_to(target):
-            raise HybridsError(f"{out} holds the working directory; choose a folder of its own, such as runs/mine.")
+        if Path.cwd().is_relative_to(target) or os.path.ismount(target):  # Neither can be renamed safely.
+            raise HybridsError(f"{out} holds the working directory or is a mount point; choose a folder inside it.")
         if not force and (not folder or any(target.iterdir())):
             raise HybridsError(f"{out} exists; choose another output, or replace it with --force (force=True).")
     try:

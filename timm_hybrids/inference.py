@@ -1,6 +1,6 @@
 """Running a model over images, without leaving a trace on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .contracts import Preprocessing
 from .data.preprocess import batch_size, normalize
+from .errors import HybridsError, first_line
 
 
 @contextmanager
@@ -29,6 +30,15 @@ def logits(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> Te
     with evaluating(model):
         batches = images.split(batch_size(images.shape[1:]))
         return torch.cat([model(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches])
+
+
+def require_input(name: str, model: nn.Module, input_size: Sequence[int]) -> None:
+    """A one-line error if the model cannot take images of this shape."""
+    try:
+        with evaluating(model):
+            model(torch.zeros(1, *input_size))
+    except (ValueError, RuntimeError, AssertionError) as error:
+        raise HybridsError(f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}") from error
 
 
 def accuracy(scores: Tensor, targets: Tensor) -> float:

@@ -1,1 +1,1 @@
-"""Domain shift, costs, comparisons and plots."""
+"""Predictions, domain shift, costs, intervals and plots."""

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from ..errors import HybridsError, first_line
-from ..inference import evaluating
+from ..errors import HybridsError
+from ..inference import evaluating, require_input
 from ..plots import figure
 
 
@@ -85,12 +85,10 @@ def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency:
     if math.prod(input_size) > 2**22:
         raise HybridsError(f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values.")
     image = torch.zeros(1, *input_size)
+    require_input(name, model, input_size)
     with evaluating(model):
-        try:
-            with _AttentionShapes() as attention:
-                model(image)
-        except (ValueError, RuntimeError, AssertionError) as error:
-            raise HybridsError(f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}") from error
+        with _AttentionShapes() as attention:
+            model(image)
         queries, keys = max(attention.shapes, default=(0, 0))
         prefix = max(getattr(part, "num_prefix_tokens", 0) for part in model.modules())
         return {

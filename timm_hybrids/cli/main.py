@@ -1,5 +1,6 @@
 """The entry point: one line for a user's mistake, and nothing but the result on stdout."""
 
+import io
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ def _complain(kind: str, message: object) -> None:
 def _run(argv: Sequence[str]) -> int:
     args = make_parser().parse_args(argv)
     args.argv = argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label that the terminal cannot show must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     seen = set()
 
     def show_warning(message: Any, *_: Any, **__: Any) -> None:

@@ -10,17 +10,17 @@ from typing import Any
 import yaml
 
 from .. import markup, plots
-from ..analysis.compare import compare as run_comparison
 from ..analysis.costs import model_sheet, patch_plot, patch_sheet
 from ..analysis.inside import pictures
-from ..analysis.report import accuracy_table, difference_table
 from ..data.glyphs import write_glyphs
 from ..data.preprocess import decode
 from ..data.reader import read_data
 from ..errors import HybridsError, first_line
 from ..files import check_output, staged_file, staged_folder
 from ..hub.resolve import contract, open_model, require_weights
+from ..training.compare import compare as run_comparison
 from ..training.job import ModelChoice
+from ..training.report import accuracy_table, difference_table
 from . import options
 from .output import Result, result, table
 from .parser import make_parser
@@ -78,6 +78,8 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
     data, flags = config.pop("data", None), []
     for key, value in config.items():
         flag = "--" + key.replace("_", "-")
+        if not value:
+            raise HybridsError(f"{path}: {key} has no value; give one or remove the line.")
         if key in ("flip", "pretrained") and str(value).lower() in ("true", "yes", "false", "no"):
             flags += [flag] * (value.lower() in ("true", "yes"))
         else:

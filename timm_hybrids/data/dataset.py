@@ -47,7 +47,7 @@ def require_memory(size: int, what: str) -> None:
 
 
 def standard_split(name: str) -> str | None:
-    return _SPLIT_NAMES.get(name.strip().lower())
+    return _SPLIT_NAMES.get(unicodedata.normalize("NFKC", name).strip(" .").lower())
 
 
 def nfc(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from .dataset import nfc, standard_split
 GROUP_COLUMNS = ("group", "group_id", "scene_id", "scene", "subject_id", "patient_id", "writer_id")
 _POSITION_COLUMNS = ("index", "idx", "image_index", "row", "")
 _MISSING = ("", "#N/A")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_NUMBER = re.compile(r"-?\d{1,15}(\.\d+([eE]\+?\d{1,2})?)?")
 
 
 @dataclass
@@ -22,6 +25,13 @@ class Metadata:
 
 def _key(heading: str) -> str:
     return "_".join(heading.lower().replace("-", " ").split())
+
+
+def _whole_numbers(values: list[str]) -> list[str]:
+    """pandas and spreadsheets write a column of whole numbers as 3.0 or 3.00E+00. Codes such as 007 stay."""
+    if not all(_NUMBER.fullmatch(value) and float(value).is_integer() for value in set(values)):
+        return values
+    return [value if value.isascii() and value.isdigit() else str(int(float(value))) for value in values]
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -57,7 +67,9 @@ def read_metadata(path: Path, count: int, group: str | None) -> Metadata:
         values = cells(name)
         if empty := [line for (line, _), value in zip(rows, values, strict=True) if value in _MISSING]:
             raise HybridsError(f"{path}: no {name} on line {some(empty)}; fill it in.")
-        return values
+        if garbled := [line for (line, _), value in zip(rows, values, strict=True) if _CONTROL.search(value)]:
+            raise HybridsError(f"{path}: the {name} on line {some(garbled)} holds control characters; remove them.")
+        return _whole_numbers(values)
 
     for name in set(_POSITION_COLUMNS) & set(headings):
         numbers = [int(cell) for cell in cells(name) if cell.isdecimal()]

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from ..models.ceit import LeFF
 
 _ONEDNN = torch.ops.mkldnn
-# A layer and the activation that follows it directly, once the norms are folded.
-_PAIRS = {
-    Mlp: [("fc1", "act")],
-    ConvMlp: [("fc1", "act")],
-    LeFF: [("conv1", "act1"), ("conv2", "act2"), ("conv3", "act3")],
+# A layer, what stands between it and its activation, and the activation.
+_CHAINS: dict[type, list[tuple[str, str | None, str]]] = {
+    Mlp: [("fc1", None, "act")],
+    ConvMlp: [("fc1", "norm", "act")],
+    LeFF: [(f"conv{number}", f"bn{number}", f"act{number}") for number in (1, 2, 3)],
 }
 
 
@@ -88,9 +88,9 @@ def pack(model: nn.Module) -> None:
         elif type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
             module.__class__ = PackedConv
     for module in list(model.modules()):
-        for layer_name, act_name in _PAIRS.get(type(module), ()):
+        for layer_name, norm_name, act_name in _CHAINS.get(type(module), ()):
             layer, act = getattr(module, layer_name), getattr(module, act_name)
-            between = module.norm if isinstance(module, ConvMlp) else nn.Identity()
+            between = getattr(module, norm_name) if norm_name else nn.Identity()
             if isinstance(layer, _Packed) and _is_exact_gelu(act) and isinstance(between, nn.Identity):
                 layer.gelu = True
                 setattr(module, act_name, nn.Identity())

@@ -32,7 +32,7 @@ def _architecture(checkpoint: Checkpoint, path: Path, name: str | None, run: Run
 
 def _build(checkpoint: Checkpoint, name: str, run: Run | None, args: Mapping[str, Any]) -> Any:
     cfg, _ = config_of(name)
-    args = {**(run_arguments(run) if run else {}), **stored_arguments(checkpoint.tensors, cfg), **args}
+    args = {**(run_arguments(run, cfg) if run else {}), **stored_arguments(checkpoint.tensors, cfg), **args}
     if "img_size" not in args and (size := stored_size(name, args, checkpoint.tensors)):
         args = {**args, "img_size": size}
     return create(name, **args)

@@ -81,6 +81,8 @@ def write_folder(
     """Write aside, reload and compare, then move into place. `extras` maps more file names to their writers."""
     if is_fused(model):
         raise HybridsError("A fused or optimized model is for inference only; save the model that it was made from.")
+    if not hasattr(model, "num_features"):
+        raise HybridsError("A features_only model has no Hub form; save the whole model, or its state dict.")
     require_finite(model.state_dict())
     model, extras = deepcopy(model).to("cpu", torch.float32), extras or {}
     with staged_folder(out, force, stale=FOLDER_FILES) as folder:

@@ -34,8 +34,11 @@ def find_run(checkpoint: Checkpoint, path: Path) -> Run | None:
     return args if isinstance(args, Mapping) and "model" in args and "class_map" in args else None
 
 
-def run_arguments(run: Run) -> dict[str, Any]:
+def run_arguments(run: Run, cfg: Mapping[str, Any]) -> dict[str, Any]:
     args = dict(run.get("model_kwargs") or {})
+    size = tuple(timm.data.resolve_data_config(dict(run), pretrained_cfg=cfg)["input_size"][1:])
+    if cfg.get("fixed_input_size") and not args.get("dynamic_img_size"):
+        args.setdefault("img_size", size)
     return args | {"global_pool": run["gp"]} if run.get("gp") else args
 
 

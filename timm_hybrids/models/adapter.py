@@ -72,7 +72,7 @@ class Trunk(nn.Module):
 
     def fuse(self) -> Self:
         if mark_fused(self):
-            fold_cnn(self.net)
+            fold_cnn(self)
         return self
 
 

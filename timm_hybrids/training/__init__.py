@@ -1,1 +1,1 @@
-"""Ways to fit a model to data."""
+"""The training loop and the jobs built on it: fit, prepare, adapt, probe and compare."""

@@ -12,6 +12,7 @@ from ..contracts import Contract, Metric, Preprocessing, derive, parent_terms
 from ..data.splits import Splits
 from ..errors import DomainShiftWarning
 from ..hub.resolve import config_of, contract, is_ours, open_model, require_weights, timm_name
+from ..inference import require_input
 from ..progress import say
 
 
@@ -43,13 +44,13 @@ class ModelChoice:
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
         """The model with a head for these classes, and the contract of the weights that it starts from."""
         torch.manual_seed(seed)
-        if not self.pretrained:
-            return open_model(self.name, False, num_classes=len(classes), **self.constructor_args()), None
+        head = {} if self.pretrained else {"num_classes": len(classes)}
         with warnings.catch_warnings(action="ignore", category=DomainShiftWarning):  # Fine-tuning is the mend.
-            model = open_model(self.name, **self.constructor_args())
-        parent = require_weights(model)
-        if parent.labels != classes:
+            model = open_model(self.name, self.pretrained, **head, **self.constructor_args())
+        parent = require_weights(model) if self.pretrained else None
+        if parent and parent.labels != classes:
             model.reset_classifier(len(classes))
+        require_input(self.name, model, self.preprocessing().input_size)
         return model, parent
 
 

@@ -1,0 +1,43 @@
+"""The manual's Python runs, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from conftest import ROOT
+
+from timm_hybrids.cli.parser import make_parser
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub):
+    source = "\n".join(blocks(page, "python"))
+    if "resnet18.a1_in1k" in source or "hybrid_vit_r18_224" in source:
+        need_hub("timm/resnet18.a1_in1k")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(source, page.name, "exec"), {})
+
+
+@each_page
+def test_commands_parse(page):
+    for block in blocks(page, "sh"):
+        for command in re.findall(r"(?:^|/)timm-hybrids (.*)", block.replace("\\\n", " "), re.MULTILINE):
+            assert make_parser().parse_args(shlex.split(command.partition(" > ")[0], comments=True)).run
+
+
+@each_page
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = ".venv/bin/pytest -n 2"
+    assert command in (ROOT / "README.md").read_text(encoding="utf-8") and command in (ROOT / ".ci/run").read_text()
