@@ -115,9 +115,12 @@ def test_a_costly_int8_warns():
         export._warn(report)
 
 
-def test_a_tighter_budget_keeps_more_layers_in_float():
-    model, x = export.fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), torch.randn(64, 1, 24, 24)
-    assert len(choose_layers(model, x, 0)) < len(choose_layers(model, x, 1)) == len(candidates(model))
+def test_a_tighter_budget_keeps_more_layers_in_float(digits):
+    model, x = (
+        export.fused_copy(timm.create_model("ceit_nano_24", pretrained=True)),
+        torch.tensor(digits[0][:64, None]) / 127.5 - 1,
+    )
+    assert len(choose_layers(model, x, 1e-6)) < len(choose_layers(model, x, 1)) == len(candidates(model))
 
 
 def test_compensated_rounding_beats_the_nearest_step():

@@ -168,7 +168,7 @@ def export(
         expects = replace(known, mean=(0.0,) * known.channels, std=(1.0,) * known.channels)
     calibrating = (1024 if max(known.size) <= 64 else 128) * (precision == "int8")
     calibration, measured = _choose_rows(data, calibrating) if data else (np.arange(0),) * 2
-    samples = decode(data, measured[:4], known) if data and precision == "int8" else sample_images(known, 4)
+    samples = decode(data, measured[:4], known) if data else sample_images(known, 4)
 
     with staged_file(out, force) as draft:
         layers = {"int8_layers": 0, "layers": len(candidates(fused))}
