@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, adapt, contract, optimize, save
 from timm_hybrids.deploy import export
-from timm_hybrids.deploy.rounding import round_weights
+from timm_hybrids.deploy.rounding import PEAK, round_weights
 from timm_hybrids.deploy.sensitivity import candidates, choose_layers
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
@@ -129,7 +129,17 @@ def test_compensated_rounding_beats_the_nearest_step():
     for images in (None, x):
         rounded = copy.deepcopy(layer)
         round_weights(rounded, [rounded], images)
-        steps = 127 * rounded.weight / rounded.weight.abs().amax(1, keepdim=True)
+        steps = PEAK * rounded.weight / rounded.weight.abs().amax(1, keepdim=True)
         assert_close(steps, steps.round(), atol=1e-3, rtol=0)
         errors.append((rounded(x) - layer(x)).std())
     assert errors[1] < errors[0] / 2
+
+
+def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3))).requires_grad_(False).eval()
+    for layer in model:
+        layer.weight.uniform_(0.9, 1)  # Large weights on large inputs: the worst case for a 16-bit sum.
+    x = torch.rand(16, 4, 32)
+    expected = model(x)
+    assert export.write_int8(model, x, tmp_path / "model.onnx", None) == 1
+    assert_close(export.Runtime(tmp_path / "model.onnx")(x), expected, atol=0, rtol=0.02)

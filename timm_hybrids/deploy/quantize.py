@@ -7,6 +7,8 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 from torch import Tensor
 
+from .rounding import PEAK
+
 
 class _Batches(CalibrationDataReader):
     def __init__(self, images: Tensor) -> None:
@@ -19,7 +21,7 @@ class _Batches(CalibrationDataReader):
 
 def _on_grid(node: onnx.NodeProto, weight: np.ndarray) -> bool:
     rows = weight.reshape(len(weight), -1) if node.op_type == "Conv" else weight.reshape(-1, weight.shape[-1]).T
-    steps = 127 * rows / np.abs(rows).max(1, keepdims=True).clip(1e-20)
+    steps = PEAK * rows / np.abs(rows).max(1, keepdims=True).clip(1e-20)
     return bool(np.abs(steps - steps.round()).max() < 0.01)
 
 
@@ -60,6 +62,7 @@ def quantize(path: Path, images: Tensor) -> int:
         op_types_to_quantize=["Conv", "MatMul", "Relu"],
         nodes_to_quantize=chosen,
         per_channel=True,
+        reduce_range=True,
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
         # ONNX Runtime has a matrix product from int8 straight to float, which spares one rounding.

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .sensitivity import watching
 
+# Weights stay within ±64: x86 CPUs without VNNI add pairs of products in 16 bits, which ±127 would overflow.
+PEAK = 64
 _BLOCK, _ROWS_PER_BATCH = 128, 1024
 
 
@@ -34,7 +36,7 @@ def _round(weight: Tensor, step: Tensor, moments: Tensor) -> Tensor:
     for start in range(0, len(spread), _BLOCK):
         end, errors = min(start + _BLOCK, len(spread)), []
         for index in range(start, end):
-            rounded = (columns[index] / step).round().clamp(-127, 127) * step
+            rounded = (columns[index] / step).round().clamp(-PEAK, PEAK) * step
             # Each row keeps its peak, from which the quantiser finds the same step again.
             rounded = torch.where(peak_at == index, weight[:, index], rounded)
             errors.append((columns[index] - rounded) / spread[index, index])
@@ -58,6 +60,6 @@ def round_weights(model: nn.Module, layers: Sequence[Any], images: Tensor | None
             model(batch)
     for layer in layers:
         weight = layer.weight.flatten(1)
-        step = weight.abs().amax(1).clamp(min=1e-20) / 127
+        step = weight.abs().amax(1).clamp(min=1e-20) / PEAK
         rounded = _round(weight, step, moments[layer]) if layer in moments else (weight.T / step).round().mul(step).T
         layer.weight.copy_(rounded.reshape(layer.weight.shape))
