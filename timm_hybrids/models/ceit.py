@@ -57,6 +57,8 @@ class LeFF(nn.Module):
         grid = self.act1(self.bn1(self.conv1(grid)))
         grid = self.act2(self.bn2(self.conv2(grid)))
         grid = self.drop(self.act3(self.bn3(self.conv3(grid))))
+        if self.training:
+            grid = grid * 1.0  # Makes cat's sliced gradient dense: BatchNorm's backward pass is far slower on a slice.
         return torch.cat([x[:, :1], grid.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
 
     def fuse(self) -> Self:

@@ -89,6 +89,6 @@ def hybrid_vit_r50_224(pretrained: bool = False, **kwargs: Any) -> HybridViT:
 
 @register_model
 def hybrid_vit_nano_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    stem = dict(stem_widths=(32, 48, 64, 96, 96), stem_strides=(1, 2, 1, 2, 1), stem_norm=True)
-    args = dict(embed_dim=64, depth=3, num_heads=2, mlp_ratio=1.5)
+    stem = dict(stem_widths=(32, 32, 64, 64, 96, 64), stem_strides=(1, 1, 2, 1, 2, 1), stem_norm=True)
+    args = dict(patch_size=2, embed_dim=64, depth=3, num_heads=2, mlp_ratio=2.0)
     return _create("hybrid_vit_nano_24", pretrained, stem | args | kwargs)
