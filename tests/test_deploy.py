@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, adapt, contract, optimize, save
 from timm_hybrids.deploy import export
+from timm_hybrids.deploy.relayout import relayout
 from timm_hybrids.deploy.rounding import PEAK, round_weights
 from timm_hybrids.deploy.sensitivity import candidates, choose_layers
 
@@ -107,6 +108,13 @@ def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
     assert report["accuracy_change"] >= -0.01 and report["agreement"] >= 0.98 and report["images"] == 2500 - 1024
     assert report["int8_layers"] >= report["layers"] / 2
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
+
+
+@pytest.mark.parametrize("name", NANOS)
+def test_the_layout_for_int8_is_exact(name):
+    model = scrambled(timm.create_model(name))
+    relayout(rewritten := export.fused_copy(model))
+    assert_close(rewritten(X), model(X), atol=1e-4, rtol=1e-4)
 
 
 def test_a_costly_int8_warns():

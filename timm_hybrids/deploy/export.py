@@ -25,6 +25,7 @@ from ..inference import logits, relative_error, sample_images
 from ..weights.origin import origin_of
 from ..weights.reading import require_finite
 from .optimize import fused_copy
+from .relayout import relayout
 from .rounding import round_weights
 from .sensitivity import candidates, choose_layers
 
@@ -69,6 +70,7 @@ def write_int8(model: nn.Module, images: Tensor, path: Path, max_disagreement: f
     """
     from .quantize import quantize
 
+    relayout(model)
     if max_disagreement is None:
         round_weights(model, candidates(model), None)
     else:

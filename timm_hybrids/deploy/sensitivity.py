@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..data.preprocess import batch_size
 
 Range = tuple[float, float]
-# The rounded weights add about this much to the variance that the rounded activations cause.
-_WEIGHT_NOISE = 1.3
+# The rounded weights multiply the variance that the rounded activations cause by about this much.
+_WEIGHT_NOISE = 2.2
 
 
 @contextmanager
@@ -23,9 +23,8 @@ def watching(layers: Iterable[nn.Module], hook: Callable[..., Any], *, before: b
 
 
 def candidates(model: nn.Module) -> list[nn.Module]:
-    """Not the first layer, the last, or EdgeViT's position encodings, which carry the residual stream."""
-    layers = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)]
-    return [layer for name, layer in layers[1:-1] if not name.endswith("pos_embed")]
+    """Every convolution and linear layer but the first and the last."""
+    return [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)][1:-1]
 
 
 def _to_bytes(x: Tensor, limits: Range) -> Tensor:
