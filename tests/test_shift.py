@@ -81,6 +81,11 @@ def test_the_batch_norm_heuristic(resnet18, images):
     assert (far.shifted, causes(far)) == (True, {"heuristic", "channels", "scale", "domain"})
 
 
+def test_grey_images_are_no_proven_mismatch_for_a_model_of_unknown_domain(images):
+    report = check(timm.create_model("ceit_nano_24", in_chans=3), images[:32])
+    assert any("if ceit_nano_24 learnt from colour" in finding for finding in report.findings)
+
+
 def test_references_hold_statistics_and_no_image():
     for name in NANOS:
         stored = safetensors.torch.load_file(RECORDS[f"{name}.fashion_mnist"].folder / "reference.safetensors")

@@ -57,7 +57,11 @@ def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray) -> l
     width, height = np.median([data.image(int(row), "white").size for row in rows[:8]], axis=0).astype(int)
     # Shrinking a large image to the model's size is ordinary preprocessing.
     size = (height, width) if max(height, width) < max(contract.preprocessing.size) else contract.preprocessing.size
-    findings = contract_mismatches(contract, (1 if grey else 3, *size))
+    # Three input channels do not show that the training images had colour.
+    unsure = grey and contract.preprocessing.channels == 3 and contract.domain != PHOTOS
+    findings = contract_mismatches(contract, (1 if grey and not unsure else 3, *size))
+    if unsure:
+        findings.append(f"channels: these images are grey, which is a shift if {contract.name} learnt from colour.")
     if grey and contract.domain == PHOTOS:
         findings.append(f"domain: {contract.name} knows {PHOTOS}, and these are grey; try `timm-hybrids probe`.")
     if contract.status in ("untrained", "new-head"):
