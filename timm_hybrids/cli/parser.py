@@ -51,17 +51,17 @@ def _force(parser: Parser) -> None:
     parser.add_argument("--force", action="store_true", help="replace existing output")
 
 
-def _reading(parser: Parser) -> None:
+def _reading(parser: Parser, background: str) -> None:
     parser.add_argument(
         "--group", metavar="COLUMN", help="the column whose groups stay together (default: scene_id etc.)"
     )
-    parser.add_argument("--background", metavar="COLOUR", help="behind transparency (default: the model's, or white)")
+    parser.add_argument("--background", metavar="COLOUR", help=f"behind transparency (default: {background})")
 
 
 def _learning(parser: Parser, data_nargs: str | None = None) -> None:
     parser.add_argument("data", metavar="DATA", nargs=data_nargs, help=DATA)
     _output(parser, "DIR")
-    _reading(parser)
+    _reading(parser, "white")
     parser.add_argument("--seed", type=SEED, default=0, help="for the splits and for training (default: 0)")
     parser.add_argument("--max-labels", type=COUNT, metavar="N", help="learn from at most N training images")
     parser.add_argument("--img-size", type=SIDE, nargs="+", metavar="PX", help="a side, or height and width")
@@ -93,7 +93,7 @@ def _model_and_data(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("data", metavar="DATA", help=DATA)
     parser.add_argument("--split", help="only this split of DATA")
-    _reading(parser)
+    _reading(parser, "the model's")
 
 
 def _model_kwargs(parser: Parser) -> None:
