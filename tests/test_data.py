@@ -240,6 +240,7 @@ def test_made_splits_are_seeded_stratified_and_keep_groups_whole(seed):
     )
     data = Dataset("scenes", labels, None, labels, [None] * len(labels), groups)
     rows = make_splits(data, seed).rows
+    assert rows["test"].tolist() == make_splits(data, seed, need_val=False).rows["test"].tolist()
     assert sorted(np.concatenate(list(rows.values()))) == list(range(len(labels)))
     assert sum(len({groups[row] for row in part}) for part in rows.values()) == 300
     for name in ("val", "test"):

@@ -101,7 +101,8 @@ def make_splits(
     made = []
     wanted = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
     missing = [] if "test" in rows or ("val" in rows and not need_test) else ["test"]
-    for name in (["val"] if need_val and "val" not in rows else []) + missing:
+    # Test first, so that it is the same with and without validation: fit may start from probe's result.
+    for name in missing + (["val"] if need_val and "val" not in rows else []):
         if len(drawn := draw(data, rows["train"], wanted, seed)):
             rows["train"], rows[name] = np.setdiff1d(rows["train"], drawn), drawn
             made.append(name)
