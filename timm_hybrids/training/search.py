@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ..analysis.costs import count_macs
@@ -51,8 +53,15 @@ def linear_head(features: int) -> Pipeline:
     return make_pipeline(StandardScaler(), LogisticRegression(C=20 / features, max_iter=200, tol=1e-3))
 
 
+@contextmanager
+def _solving() -> Iterator[None]:
+    # NumPy and SciPy each bring a BLAS whose idle threads spin; taking turns, they are many times slower than one.
+    with threadpool_limits(1, "blas"), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        yield
+
+
 def fit_head(features: Tensor, targets: Tensor) -> Pipeline:
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with _solving():
         return linear_head(features.shape[1]).fit(features.numpy(), targets.numpy())
 
 
@@ -98,7 +107,7 @@ class Search:
         self.folds = list(folds.split(groups, targets.numpy(), groups))
 
     def score(self, setting: Setting | None, features: Tensor, macs: int) -> Trial:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with _solving():
             head = linear_head(features.shape[1])
             scores = cross_val_score(head, features.numpy(), self.targets.numpy(), cv=self.folds, error_score="raise")
         error = scores.std(ddof=1) / len(scores) ** 0.5
