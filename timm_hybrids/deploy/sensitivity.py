@@ -24,7 +24,8 @@ def watching(layers: Iterable[nn.Module], hook: Callable[..., Any], *, before: b
 
 def candidates(model: nn.Module) -> list[nn.Module]:
     """Every convolution and linear layer but the first and the last."""
-    return [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)][1:-1]
+    layers: list[nn.Module] = [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)]
+    return layers[1:-1]
 
 
 def _to_bytes(x: Tensor, limits: Range) -> Tensor:
