@@ -5,7 +5,7 @@ from pathlib import Path
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.resolve import contract
 from timm_hybrids.models import ARCHITECTURES
-from timm_hybrids.weights.records import records_of
+from timm_hybrids.weights.registry import records_of
 
 FOLDER = Path(__file__).parent.parent / "MODEL_CARDS"
 

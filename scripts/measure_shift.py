@@ -14,9 +14,9 @@ from timm_hybrids import check, contract
 from timm_hybrids.data.corruptions import blur, noise
 from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import read_data
-from timm_hybrids.inference import accuracy, logits
+from timm_hybrids.inference.run import accuracy, logits
 from timm_hybrids.markup import table
-from timm_hybrids.weights.records import GREY_24
+from timm_hybrids.weights.registry import GREY_24
 
 MODELS = ("edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24")
 SHIFTS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -8,8 +8,8 @@ from pathlib import Path
 from timm_hybrids.contracts import read_contract
 from timm_hybrids.files import staged_folder
 from timm_hybrids.hub.folder import write_json
-from timm_hybrids.weights.records import SHIPPED
-from timm_hybrids.weights.sources import CONTRACT, REFERENCE, WEIGHTS
+from timm_hybrids.weights.fetch import CONTRACT, REFERENCE, WEIGHTS
+from timm_hybrids.weights.registry import SHIPPED
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -14,7 +14,7 @@ from PIL import Image
 from timm_hybrids.cli.main import main
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.errors import HybridsError
-from timm_hybrids.weights.sources import hub_file
+from timm_hybrids.weights.fetch import hub_file
 
 # Tests run in parallel processes.
 torch.set_num_threads(1)

@@ -8,11 +8,11 @@ from conftest import ROOT
 from helpers import NANOS
 from timm.layers import set_fused_attn
 
-from timm_hybrids.analysis.costs import model_sheet
-from timm_hybrids.analysis.inside import attention_weights
-from timm_hybrids.analysis.intervals import bootstrap_interval, paired_difference
-from timm_hybrids.training import compare
-from timm_hybrids.weights.records import GREY_24
+from timm_hybrids.inference.costs import model_sheet
+from timm_hybrids.studies import compare
+from timm_hybrids.studies.inside import attention_weights
+from timm_hybrids.studies.intervals import bootstrap_interval, paired_difference
+from timm_hybrids.weights.registry import GREY_24
 
 # Input, kernel, stride, width; tokens, values per patch, parameters, MACs, pairs.
 WORKED = [

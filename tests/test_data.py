@@ -20,7 +20,7 @@ from timm_hybrids.data.dataset import Dataset, folder_name, label_name, natural_
 from timm_hybrids.data.preprocess import decode, normalize
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.data.splits import make_splits
-from timm_hybrids.weights.records import GREY_24
+from timm_hybrids.weights.registry import GREY_24
 
 GREY = np.random.RandomState(0).randint(0, 256, (24, 24), np.uint8)
 STACK = np.stack([GREY, GREY.T, GREY[::-1], 255 - GREY])

@@ -19,7 +19,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 import timm_hybrids
 from timm_hybrids import HybridsError, contract, save
-from timm_hybrids.weights.records import RECORDS
+from timm_hybrids.weights.registry import RECORDS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = torch.linspace(-1, 1, 2 * 24 * 24).sin().view(2, 1, 24, 24)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import timm_hybrids
 from timm_hybrids import HybridsError
-from timm_hybrids.weights.records import RECORDS
+from timm_hybrids.weights.registry import RECORDS
 
 NAME = "hybrid_vit_lab_24"
 X = torch.zeros(1)

@@ -12,7 +12,7 @@ from sklearn.datasets import load_sample_images
 
 from timm_hybrids import HybridsError, check
 from timm_hybrids.data.preprocess import decode
-from timm_hybrids.weights.records import GREY_24, RECORDS
+from timm_hybrids.weights.registry import GREY_24, RECORDS
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import numpy as np
 import timm_hybrids
 from timm_hybrids.cli.parser import make_parser
 from timm_hybrids.models import ARCHITECTURES
-from timm_hybrids.weights.records import RECORDS
+from timm_hybrids.weights.registry import RECORDS
 
 SURFACE = json.loads((Path(__file__).parent / "surface.json").read_text())
 

@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 # Python imports this file at start-up, so it loads nothing heavy, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .analysis.shift import ShiftReport, check
     from .contracts import Contract
+    from .conversion.convert import load_checkpoint
     from .deploy.optimize import optimize
+    from .drift.batch import ShiftReport, check
     from .errors import DomainShiftWarning, HybridsError
-    from .hub.convert import load_checkpoint
     from .hub.folder import save
     from .hub.resolve import contract
     from .training.adapt import adapt
@@ -20,11 +20,11 @@ _HOMES = {
     "Contract": "contracts",
     "DomainShiftWarning": "errors",
     "HybridsError": "errors",
-    "ShiftReport": "analysis.shift",
+    "ShiftReport": "drift.batch",
     "adapt": "training.adapt",
-    "check": "analysis.shift",
+    "check": "drift.batch",
     "contract": "hub.resolve",
-    "load_checkpoint": "hub.convert",
+    "load_checkpoint": "conversion.convert",
     "optimize": "deploy.optimize",
     "save": "hub.folder",
 }

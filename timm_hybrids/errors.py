@@ -1,7 +1,11 @@
 """The error and warning types."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
+
+ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
+_FLAGS = {"balance": "--no-balance", "private": "--public", "model_args": "--model-kwargs", "label_column": "--label"}
 
 
 class HybridsError(ValueError, RuntimeError):
@@ -10,6 +14,14 @@ class HybridsError(ValueError, RuntimeError):
 
 class DomainShiftWarning(UserWarning):
     """The input differs from what the weights were trained on."""
+
+
+def option(keyword: str, value: object = None) -> str:
+    """An option as the reader would type it: `max_labels=5` in Python, `--max-labels 5` on the command line."""
+    if not ON_COMMAND_LINE.get():
+        return f"{keyword}={'' if value is None else repr(value)}"
+    flag = _FLAGS.get(keyword, "--" + keyword.replace("_", "-"))
+    return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

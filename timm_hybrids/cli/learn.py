@@ -10,7 +10,7 @@ from .output import Result, result, scores, table
 
 
 def fit(args: Namespace) -> Result:
-    from ..training.fit import fit
+    from ..api.fit import fit
 
     report = fit(
         read_data(args.data, args.group),
@@ -30,7 +30,7 @@ def fit(args: Namespace) -> Result:
 
 
 def prepare(args: Namespace) -> Result:
-    from ..training.prepare import prepare
+    from ..api.prepare import prepare
 
     choice = options.choice(args, args.model, options.keywords(args.model_kwargs))
     data = read_data(args.data, args.group)
@@ -41,7 +41,7 @@ def prepare(args: Namespace) -> Result:
 
 
 def probe(args: Namespace) -> Result:
-    from ..training.probe import probe
+    from ..api.probe import probe
 
     report = probe(
         read_data(args.data, args.group),

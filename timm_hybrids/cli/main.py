@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any
 
-from ..errors import HybridsError
+from ..errors import ON_COMMAND_LINE, HybridsError
 from .parser import make_parser
 
 
@@ -43,6 +43,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    token = ON_COMMAND_LINE.set(True)
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
@@ -54,3 +55,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (HybridsError, OSError) as error:
         _complain("error", error)
         return 2
+    finally:
+        ON_COMMAND_LINE.reset(token)

@@ -10,17 +10,17 @@ from typing import Any
 import yaml
 
 from .. import markup, plots
-from ..analysis.costs import model_sheet, patch_plot, patch_sheet
-from ..analysis.inside import pictures
 from ..data.glyphs import write_glyphs
 from ..data.preprocess import decode
 from ..data.reader import read_data
 from ..errors import HybridsError, first_line
 from ..files import check_output, staged_file, staged_folder
 from ..hub.resolve import contract, open_model, require_weights
-from ..training.compare import compare as run_comparison
+from ..inference.costs import model_sheet, patch_plot, patch_sheet
+from ..studies.compare import compare as run_comparison
+from ..studies.inside import pictures
+from ..studies.report import accuracy_table, difference_table
 from ..training.job import ModelChoice
-from ..training.report import accuracy_table, difference_table
 from . import options
 from .output import Result, result, table
 from .parser import make_parser

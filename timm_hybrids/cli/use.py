@@ -7,10 +7,10 @@ from itertools import chain
 from typing import Any
 
 from .. import plots
-from ..analysis.predict import Predictions
-from ..analysis.shift import check_data
-from ..analysis.shift_plot import shift_plot
+from ..api.predict import Predictions
 from ..data.reader import read_data
+from ..drift.batch import check_data
+from ..drift.plot import shift_plot
 from ..files import check_output, staged_file
 from ..hub.resolve import open_model, require_weights
 from ..markup import write_csv

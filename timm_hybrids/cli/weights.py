@@ -6,13 +6,13 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from ..conversion.convert import convert as convert_file
 from ..data.dataset import nfc
 from ..errors import HybridsError
-from ..hub.convert import convert as convert_file
 from ..hub.resolve import contract
 from ..models import ARCHITECTURES
-from ..weights.records import Record, imagenet_labels, records_of
-from ..weights.sources import WEIGHTS, download_path, local_folder
+from ..weights.fetch import WEIGHTS, download_path, local_folder
+from ..weights.registry import Record, imagenet_labels, records_of
 from . import options
 from .output import Result, result, table
 

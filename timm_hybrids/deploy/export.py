@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..analysis.predict import true_outputs
+from ..api.predict import true_outputs
 from ..contracts import Contract, Preprocessing
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, normalize, stream
 from ..errors import HybridsError, first_line
 from ..files import staged_file
-from ..inference import logits, relative_error, sample_images
-from ..weights.origin import origin_of
-from ..weights.reading import require_finite
+from ..inference.run import logits, relative_error, sample_images
+from ..weights.checkpoint import require_finite
+from ..weights.provenance import origin_of
 from .optimize import fused_copy
 from .relayout import relayout
 from .rounding import round_weights

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import HybridsError
 from ..hub.resolve import is_ours
 from ..models.folding import fold_cnn, is_fused, mark_fused
-from ..weights.origin import bare, origin_of, stamp
+from ..weights.provenance import bare, origin_of, stamp
 from .packed import pack
 
 

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from ..contracts import Contract, Preprocessing
 from ..errors import HybridsError
 from ..files import staged_folder
-from ..inference import logits, relative_error, sample_images
+from ..inference.run import logits, relative_error, sample_images
 from ..models.folding import is_fused
-from ..weights.origin import bare, origin_of, sync_cfg
-from ..weights.reading import require_finite, sha256
-from ..weights.sources import CONTRACT, REFERENCE, WEIGHTS
+from ..weights.checkpoint import require_finite, sha256
+from ..weights.fetch import CONTRACT, REFERENCE, WEIGHTS
+from ..weights.provenance import bare, origin_of, sync_cfg
 from .cards import card
 from .push import FOLDER_FILES, upload
 from .resolve import open_model

@@ -7,7 +7,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ..contracts import read_contract
 from ..errors import HybridsError, first_line
-from ..weights.sources import CONTRACT, REFERENCE, WEIGHTS
+from ..weights.fetch import CONTRACT, REFERENCE, WEIGHTS
 from .cards import card
 
 PICTURES = ("learning_curve.png", "confusion_matrix.png")

@@ -14,11 +14,11 @@ from ..contracts import PHOTOS, Contract, Preprocessing, derive
 from ..errors import HybridsError, first_line, suggest
 from ..models import ARCHITECTURES
 from ..models.builder import load_weights
-from ..weights.layouts import from_transformers_dinov2
-from ..weights.origin import contract_from_cfg, origin_of, stamp
-from ..weights.reading import read_checkpoint
-from ..weights.records import RECORDS
-from ..weights.sources import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
+from ..weights.checkpoint import read_checkpoint
+from ..weights.fetch import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
+from ..weights.key_maps import from_transformers_dinov2
+from ..weights.provenance import contract_from_cfg, origin_of, stamp
+from ..weights.registry import RECORDS
 
 Spec = str | os.PathLike[str]
 

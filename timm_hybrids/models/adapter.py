@@ -12,7 +12,7 @@ from timm.models import FeatureListNet, register_model
 from torch import Tensor, nn
 
 from ..errors import HybridsError
-from ..weights.records import GREY_24
+from ..weights.registry import GREY_24
 from .builder import Loadable, build, make_cfgs
 from .folding import fold_cnn, mark_fused
 from .guard import InputGuard

@@ -11,13 +11,13 @@ from torch import nn
 
 from ..contracts import Contract, Preprocessing, cfg_fields, derive
 from ..errors import DomainShiftWarning
-from ..weights.fitting import head_weight, input_weight, load_into
+from ..weights.checkpoint import require_finite
+from ..weights.fetch import WEIGHTS, Weights, find_weights
 from ..weights.graft import graft
-from ..weights.layouts import find_layout, translate
-from ..weights.origin import stamp, sync_cfg
-from ..weights.reading import require_finite
-from ..weights.records import GREY_24, Record, records_of
-from ..weights.sources import WEIGHTS, Weights, find_weights
+from ..weights.key_maps import find_layout, translate
+from ..weights.load_state import head_weight, input_weight, load_into
+from ..weights.provenance import stamp, sync_cfg
+from ..weights.registry import GREY_24, Record, records_of
 from .guard import InputGuard, contract_mismatches
 
 

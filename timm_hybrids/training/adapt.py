@@ -16,7 +16,7 @@ from ..errors import DomainShiftWarning, HybridsError
 from ..hub.resolve import Spec, open_model
 from ..models.adapter import RAW_GREY_24, Adapter, Pool, grey_adapter, has_tokens
 from ..models.guard import InputGuard, contract_mismatches
-from ..weights.origin import bare, origin_of, stamp, sync_cfg
+from ..weights.provenance import bare, origin_of, stamp, sync_cfg
 
 # Up to this side, a backbone was made for small images and is used at its own size.
 SMALL = 64

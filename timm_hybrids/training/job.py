@@ -12,7 +12,7 @@ from ..contracts import Contract, Metric, Preprocessing, derive, parent_terms
 from ..data.splits import Splits
 from ..errors import DomainShiftWarning
 from ..hub.resolve import config_of, contract, is_ours, open_model, require_weights, timm_name
-from ..inference import require_input
+from ..inference.run import require_input
 from ..progress import say
 
 

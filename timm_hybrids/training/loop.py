@@ -17,7 +17,7 @@ from ..contracts import Preprocessing
 from ..data.corruptions import jitter
 from ..data.preprocess import normalize
 from ..errors import HybridsError
-from ..inference import accuracy, logits
+from ..inference.run import accuracy, logits
 from ..progress import progress, say
 
 Labelled = tuple[Tensor, Tensor]

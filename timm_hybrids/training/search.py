@@ -17,13 +17,13 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from ..analysis.costs import count_macs
 from ..data.preprocess import batch_size, unit
 from ..deploy.optimize import optimize
 from ..errors import HybridsError
+from ..inference.costs import count_macs
 from ..models.adapter import Pool, has_tokens, pool_features
 from ..progress import progress
-from ..weights.origin import origin_of
+from ..weights.provenance import origin_of
 from .adapt import SMALL, adapt, levels, patch_stride
 
 MOST_FEATURES, MOST_DEPTHS, FOLDS = 5000, 6, 5

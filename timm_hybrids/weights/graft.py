@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from ..errors import HybridsError
-from .layouts import Tensors
-from .reading import read_checkpoint
-from .records import Record
-from .sources import WEIGHTS, CacheDir, Weights, hub_file
+from .checkpoint import read_checkpoint
+from .fetch import WEIGHTS, CacheDir, Weights, hub_file
+from .key_maps import Tensors
+from .registry import Record
 
 
 def graft(model: nn.Module, record: Record, cache_dir: CacheDir = None) -> Weights:

@@ -16,10 +16,10 @@ import torch
 from ..contracts import UNKNOWN, Contract, Preprocessing, read_contract
 from ..errors import HybridsError, first_line
 from ..files import staged_file
-from .layouts import Tensors
-from .origin import contract_from_cfg
-from .reading import Checkpoint, read_checkpoint, sha256, unwrap
-from .records import RECORDS, Record
+from .checkpoint import Checkpoint, read_checkpoint, sha256, unwrap
+from .key_maps import Tensors
+from .provenance import contract_from_cfg
+from .registry import RECORDS, Record
 
 WEIGHTS, CONTRACT, REFERENCE = "model.safetensors", "contract.json", "reference.safetensors"
 CacheDir = str | Path | None

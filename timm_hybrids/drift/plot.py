@@ -12,7 +12,7 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode
 from ..data.splits import one_per_group
 from ..plots import figure
-from ..weights.origin import origin_of
+from ..weights.provenance import origin_of
 from .statistics import MOST_IMAGES, pixel_statistics
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import HybridsError
+from ..hub.resolve import config_of, create
 from ..models import ARCHITECTURES
-from ..weights.fitting import head_weight, input_weight
-from .resolve import config_of, create
+from ..weights.load_state import head_weight, input_weight
 
 
 def stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from torch import nn
 from ..contracts import Contract, Preprocessing
 from ..errors import HybridsError
 from ..files import check_output
+from ..hub.folder import described, write_folder
+from ..hub.resolve import config_of, create, open_model, timm_name
 from ..models.builder import load_weights
-from ..weights.origin import origin_of
-from ..weights.reading import Checkpoint, read_checkpoint
-from ..weights.records import records_of
-from ..weights.sources import WEIGHTS, Weights, file_contract, store
-from .folder import described, write_folder
+from ..weights.checkpoint import Checkpoint, read_checkpoint
+from ..weights.fetch import WEIGHTS, Weights, file_contract, store
+from ..weights.provenance import origin_of
+from ..weights.registry import records_of
 from .identify import identify, stored_arguments, stored_size
-from .resolve import config_of, create, open_model, timm_name
 from .train_run import Run, find_run, run_arguments, run_contract, run_labels
 
 

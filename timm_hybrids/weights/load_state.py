@@ -8,7 +8,7 @@ from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from ..errors import HybridsError, some
-from .layouts import Tensors
+from .key_maps import Tensors
 
 
 def head_weight(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> Tensor | None:

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..analysis.statistics import make_reference
 from ..data.dataset import Dataset, require_memory
 from ..data.preprocess import decode
 from ..data.splits import draw, group_ids, make_splits
+from ..drift.statistics import make_reference
 from ..files import check_output
 from ..hub.folder import write_folder, write_json
 from ..hub.resolve import open_model, require_weights
-from ..inference import accuracy, logits
+from ..inference.run import accuracy, logits
 from ..models.adapter import RAW_GREY_24
-from .job import announce, trained_contract
-from .search import Search, Setting, Trial, cheapest_near_best, embed, fit_head, quiet_adapter, usual_recipe
+from ..training.job import announce, trained_contract
+from ..training.search import Search, Setting, Trial, cheapest_near_best, embed, fit_head, quiet_adapter, usual_recipe
 
 MOST_SEARCHED = 3000
 

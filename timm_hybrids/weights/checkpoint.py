@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..errors import HybridsError, first_line, some
-from .layouts import Tensors, find_layout, translate
+from .key_maps import Tensors, find_layout, translate
 
 _PLAIN = ("state_dict", "model", "model_state_dict", "state", "net")
 _EMA = ("state_dict_ema", "model_ema", "ema_state_dict")

@@ -15,8 +15,8 @@ from timm.data.readers.reader_image_folder import find_images_and_targets
 from ..contracts import UNKNOWN, Contract, Preprocessing, derive, parent_terms
 from ..data.dataset import label_name
 from ..errors import HybridsError, first_line
-from ..weights.reading import Checkpoint
-from .resolve import contract
+from ..hub.resolve import contract
+from ..weights.checkpoint import Checkpoint
 
 Run = Mapping[str, Any]
 

@@ -11,11 +11,11 @@ from torch import nn
 
 from ..data.dataset import Dataset, natural_order, nfc
 from ..data.preprocess import stream
+from ..drift.batch import check_data
 from ..errors import DomainShiftWarning, HybridsError, some
 from ..hub.resolve import require_weights
-from ..inference import logits
-from ..weights.records import imagenet_labels
-from .shift import check_data
+from ..inference.run import logits
+from ..weights.registry import imagenet_labels
 
 
 def true_outputs(labels: tuple[str, ...] | None, data: Dataset, rows: np.ndarray) -> dict[str, int] | None:

@@ -15,8 +15,8 @@ from ..errors import HybridsError
 from ..files import check_output, staged_folder
 from ..hub.resolve import timm_name
 from ..progress import progress
-from .job import ModelChoice, announce
-from .loop import Recipe, best_device
+from ..training.job import ModelChoice, announce
+from ..training.loop import Recipe, best_device
 
 
 def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> None:

@@ -9,7 +9,7 @@ from ..contracts import Preprocessing
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
 from ..data.splits import one_per_group
-from ..inference import logits
+from ..inference.run import logits
 
 MOST_IMAGES, MOST_OUTPUTS = 1000, 32
 

@@ -9,7 +9,7 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from ..contracts import Preprocessing
-from ..inference import logits
+from ..inference.run import logits
 from ..models.ceit import LastTokenAttention
 from ..models.edgevit import SparseAttention
 from ..plots import figure, plain

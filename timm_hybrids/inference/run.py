@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .contracts import Preprocessing
-from .data.preprocess import batch_size, normalize
-from .errors import HybridsError, first_line
+from ..contracts import Preprocessing
+from ..data.preprocess import batch_size, normalize
+from ..errors import HybridsError, first_line
 
 
 @contextmanager

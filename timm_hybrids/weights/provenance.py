@@ -11,8 +11,8 @@ from torch import nn
 
 from ..contracts import UNKNOWN, Contract, Preprocessing, cfg_fields, derive
 from ..errors import HybridsError
-from .layouts import Tensors
-from .records import IMAGENET_FACTS, imagenet_labels
+from .key_maps import Tensors
+from .registry import IMAGENET_FACTS, imagenet_labels
 
 _ATTRIBUTE = "_hybrids_origin"
 

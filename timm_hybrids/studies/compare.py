@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..analysis.costs import count_macs
-from ..analysis.intervals import paired_difference, summarise
 from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.dataset import Dataset
@@ -23,13 +21,15 @@ from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
 from ..files import check_output, staged_file, staged_folder
 from ..hub.folder import write_json
-from ..inference import logits
+from ..inference.costs import count_macs
+from ..inference.run import logits
 from ..progress import say
-from ..weights.origin import fingerprint
-from .job import ModelChoice, announce
-from .loop import Recipe, train
+from ..training.job import ModelChoice, announce
+from ..training.loop import Recipe, train
+from ..training.search import fit_head
+from ..weights.provenance import fingerprint
+from .intervals import paired_difference, summarise
 from .report import write_report
-from .search import fit_head
 
 Parts = dict[str, tuple[Tensor, Tensor]]
 CORRUPTED = "test_corrupted"

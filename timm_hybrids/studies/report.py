@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .. import plots
-from ..analysis.intervals import NO_DIFFERENCE
 from ..files import staged_file
 from ..hub.folder import write_json
 from ..markup import table, text
+from .intervals import NO_DIFFERENCE
 
 Report = dict[str, Any]
 

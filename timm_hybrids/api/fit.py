@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from .. import plots
-from ..analysis.statistics import make_reference
 from ..data.dataset import Dataset, require_memory
 from ..data.preprocess import decode, is_grey
 from ..data.splits import make_splits
+from ..drift.statistics import make_reference
 from ..files import check_output
 from ..hub.folder import write_folder
 from ..hub.push import PICTURES
-from ..inference import accuracy, logits
+from ..inference.run import accuracy, logits
 from ..progress import say
-from ..weights.origin import bare
-from .job import ModelChoice, announce, trained_contract
-from .loop import Recipe, train
+from ..training.job import ModelChoice, announce, trained_contract
+from ..training.loop import Recipe, train
+from ..weights.provenance import bare
 
 
 def _unused_name(out: Path) -> Path:

@@ -21,9 +21,9 @@ from ..data.preprocess import decode, is_grey
 from ..data.splits import one_per_group
 from ..errors import HybridsError
 from ..hub.resolve import Spec, open_model
-from ..inference import logits
+from ..inference.run import logits
 from ..models.guard import contract_mismatches, range_problem
-from ..weights.origin import bare, origin_of
+from ..weights.provenance import bare, origin_of
 from .statistics import MOST_IMAGES, output_statistics, pixel_statistics
 
 FEWEST_IMAGES = 16

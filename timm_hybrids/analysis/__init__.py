@@ -1,1 +1,0 @@
-"""Predictions, domain shift, costs, intervals and plots."""

@@ -1,0 +1,1 @@
+"""From any trainer's checkpoint to a Hub folder."""

@@ -1,0 +1,1 @@
+"""Running a model over images: outputs, features, scores and costs."""

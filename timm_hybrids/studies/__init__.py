@@ -1,0 +1,1 @@
+"""Choosing between models: cost sheets, controlled comparisons and attention plots."""
