@@ -1,0 +1,133 @@
+"""Scores that a rare class or a small sample cannot flatter, and the words for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import some
+
+_Z = 1.959964  # Of a two-sided 95% interval.
+FEWEST_SCORED = 5
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """One class: `recall` is None if it has no scored image, and `precision` if it was never predicted."""
+
+    recall: float | None
+    precision: float | None
+    images: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How well one split was classified. Every score is a fraction.
+
+    Args:
+        accuracy: The share of images that were right.
+        balanced_accuracy: The mean recall of the classes that have scored images.
+        interval: The 95% confidence interval of `balanced_accuracy`.
+        majority_accuracy: The accuracy of always guessing the commonest class.
+        images: How many images were scored.
+        per_class: Recall, precision and images, by class name.
+
+    Example:
+        >>> low, high = timm_hybrids.fit("digits").scores["test"].interval
+    """
+
+    accuracy: float
+    balanced_accuracy: float
+    interval: tuple[float, float]
+    majority_accuracy: float
+    images: int
+    per_class: dict[str, ClassScores] = field(repr=False)
+
+
+def _design_effect(right: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> float:
+    """How many images count as one, when those of a group tend to be right or wrong together."""
+    from scipy.special import stdtrit
+
+    groups = np.unique(groups, return_inverse=True)[1]
+    count, weights = groups.max() + 1, 1 / np.bincount(targets)[targets]
+    if count == len(groups):
+        return 1.0
+    residuals = weights * (right - np.average(right, weights=weights))
+    if count == 1 or not residuals.any():  # Nothing shows how alike they are, so a class counts once a group.
+        return len(groups) / len(np.unique(groups * (targets.max() + 1) + targets))
+    ratio = np.square(np.bincount(groups, residuals)).sum() / np.square(residuals).sum()
+    # Few groups measure that ratio badly (Korn and Graubard, 1998).
+    return float(max(1.0, ratio) * (stdtrit(count - 1, 0.975) / _Z) ** 2)
+
+
+def _interval(recalls: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """The wider of two intervals on each side, since each fails where the other holds.
+
+    Clopper-Pearson on the pooled images holds for many small classes, and misses one uncertain class among sure
+    ones. The classes' own Wilson intervals, added in squares (Zou and Donner, 2008), do the reverse.
+    """
+    from scipy.special import betaincinv
+
+    mean, pooled = recalls.mean(), len(counts) ** 2 / (1 / counts).sum()
+    low = betaincinv(mean * pooled, (1 - mean) * pooled + 1, 0.025) if mean > 0 else 0.0
+    high = betaincinv(mean * pooled + 1, (1 - mean) * pooled, 0.975) if mean < 1 else 1.0
+    centres = (counts * recalls + _Z**2 / 2) / (counts + _Z**2)
+    radii = _Z * np.sqrt(counts * recalls * (1 - recalls) + _Z**2 / 4) / (counts + _Z**2)
+    below, above = (np.linalg.norm(centres + side - recalls) / len(counts) for side in (-radii, radii))
+    return float(max(0.0, min(low, mean - below))), float(min(1.0, max(high, mean + above)))
+
+
+def score(targets: ArrayLike, predicted: ArrayLike, classes: Sequence[str], groups: ArrayLike | None = None) -> Scores:
+    """Scores one or more images. `targets` and `predicted` index `classes`; `groups` widen the interval."""
+    targets, predicted = np.asarray(targets), np.asarray(predicted)
+    right = targets == predicted
+    counts, guesses, hits = (np.bincount(part, minlength=len(classes)) for part in (targets, predicted, targets[right]))
+    present = counts > 0
+    recalls = hits[present] / counts[present]
+    effect = 1.0 if groups is None else _design_effect(right, targets, np.asarray(groups))
+    return Scores(
+        accuracy=int(right.sum()) / len(right),
+        balanced_accuracy=float(recalls.mean()),
+        interval=_interval(recalls, counts[present] / effect),
+        majority_accuracy=int(counts.max()) / len(right),
+        images=len(right),
+        per_class={
+            name: ClassScores(hit / count if count else None, hit / guessed if guessed else None, count)
+            for name, hit, count, guessed in zip(classes, hits.tolist(), counts.tolist(), guesses.tolist(), strict=True)
+        },
+    )
+
+
+def headline(scores: Scores) -> str:
+    low, high = scores.interval
+    return (
+        f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {scores.images} "
+        f"images; accuracy {scores.accuracy:.2%}, against {scores.majority_accuracy:.1%} for always guessing the "
+        "commonest class"
+    )
+
+
+def worst_classes(scores: Scores, most: int = 3) -> str:
+    """The classes with the lowest recall, in words; empty if no image was wrong."""
+    missed = [(own.recall, name, own.images) for name, own in scores.per_class.items() if own.recall is not None]
+    missed.sort(key=lambda entry: entry[0])
+    return ", ".join(f"{name} {recall:.0%} of {images}" for recall, name, images in missed[:most] if recall < 1)
+
+
+def cautions(scores: Scores, split: str) -> list[str]:
+    """Why these scores say less than they seem to: one warning each."""
+    counts = {name: own.images for name, own in scores.per_class.items()}
+    present = sum(count > 0 for count in counts.values())
+    messages = []
+    if present > 1 and scores.interval[0] <= 1 / present:
+        messages.append(
+            f"The model is not clearly better than always guessing the commonest class: its {split} balanced "
+            f"accuracy may be as low as {scores.interval[0]:.1%}, and that guess gets {1 / present:.1%}. "
+            "Check the labels, or add more."
+        )
+    # A rare class moves the mean as much as a common one, so it is held to twice the number.
+    enough = min(2 * FEWEST_SCORED, max(FEWEST_SCORED, scores.images / present / 2))
+    if few := [f"{name} ({count})" for name, count in counts.items() if count < enough]:
+        messages.append(f"Too few {split} images to tell how well these classes are recognised: {some(few)}.")
+    return messages
