@@ -1,12 +1,15 @@
-"""A progress bar on a terminal's stderr, and nothing elsewhere."""
+"""A progress bar on a terminal's stderr or in a notebook, and nothing elsewhere."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
+
+_WANTED = ContextVar("progress_wanted", default=True)
 
 
 def say(message: str) -> None:
@@ -14,9 +17,29 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(title), total=total)
-        yield lambda steps: bar.advance(task, steps)
+def showing_progress(wanted: bool) -> Iterator[None]:
+    """False hides every bar inside, whatever an inner call asks for."""
+    token = _WANTED.set(wanted and _WANTED.get())
+    try:
+        yield
+    finally:
+        _WANTED.reset(token)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function that advances the bar. Only the outermost bar shows."""
+    console, wanted = Console(stderr=True), _WANTED.get()
+    with showing_progress(False):
+        if wanted and console.is_jupyter:
+            # Rich draws nothing in a notebook that lacks ipywidgets; the Hub's bar falls back to text.
+            from huggingface_hub.utils.tqdm import tqdm
+
+            with tqdm(desc=title, total=total, leave=False) as counter:
+                yield counter.update
+        elif wanted and console.is_terminal:
+            with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+                task = bar.add_task(escape(title), total=total)
+                yield lambda steps: bar.advance(task, steps)
+        else:
+            yield lambda steps: None

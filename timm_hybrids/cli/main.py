@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from importlib import import_module
 from typing import Any
 
 from ..errors import ON_COMMAND_LINE, HybridsError
@@ -33,8 +32,7 @@ def _run(argv: Sequence[str]) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         with redirect_stdout(sys.stderr):  # Libraries print, too.
-            module, function = args.run.split(".")
-            result = getattr(import_module(f"{__package__}.{module}"), function)(args)
+            result = args.run(args)
         if args.json:
             print(json.dumps(result.document(), indent=1))
         else:

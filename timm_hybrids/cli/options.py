@@ -1,21 +1,30 @@
 """From parsed flags to the library's arguments."""
 
+from __future__ import annotations
+
 import ast
 import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from PIL import ImageColor
-
-from ..data.dataset import Dataset, standard_split
 from ..errors import HybridsError, some
-from ..hub.push import upload
-from ..training.job import ModelChoice
-from ..training.loop import Recipe
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ..data.dataset import Dataset
+    from ..training.job import ModelChoice
+    from ..training.loop import Recipe
+
+
+def data(args: Namespace) -> Dataset:
+    """DATA, read with --group and --label."""
+    from ..data.reader import read_data
+
+    return read_data(args.data, args.group)
 
 
 def keywords(pairs: Iterable[str]) -> dict[str, Any]:
@@ -44,6 +53,8 @@ def size(sides: Sequence[int] | None) -> tuple[int, int] | None:
 
 
 def background(args: Namespace) -> str | None:
+    from PIL import ImageColor
+
     try:
         ImageColor.getrgb(args.background or "white")
     except ValueError:
@@ -52,6 +63,8 @@ def background(args: Namespace) -> str | None:
 
 
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
+    from ..training.job import ModelChoice
+
     if own := {"num_classes", "in_chans", "img_size", "pretrained"} & set(model_args):
         raise HybridsError(f"{some(own)} comes from the data or from a flag of its own, not from KEY=VALUE.")
     return ModelChoice(
@@ -60,11 +73,17 @@ def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoic
 
 
 def recipe(args: Namespace) -> Recipe:
+    from ..training.loop import Recipe
+
     fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
     return Recipe(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
 
 
 def rows(data: Dataset, split: str | None) -> np.ndarray:
+    import numpy as np
+
+    from ..data.dataset import standard_split
+
     if split is None:
         return np.arange(len(data))
     chosen = np.flatnonzero([own == (standard_split(split) or split) for own in data.splits])
@@ -81,4 +100,6 @@ def command_line(args: Namespace) -> str:
 
 
 def push(args: Namespace, folder: Path) -> list[str]:
+    from ..hub.push import upload
+
     return [f"pushed to {upload(folder, args.push, private=not args.public)}"] if args.push else []

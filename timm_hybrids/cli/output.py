@@ -1,13 +1,15 @@
 """A command's result, and tables for a terminal."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 
 @dataclass
@@ -19,18 +21,40 @@ class Result:
     status: int = 0
 
 
+def to_document(value: Any) -> Any:
+    """A result as JSON's types. A dataclass gives its fields, but those named _* or with `metadata={"json": False}`."""
+    if is_dataclass(value):
+        names = [field.name for field in fields(value) if field.metadata.get("json", not field.name.startswith("_"))]
+        return {name: to_document(getattr(value, name)) for name in names}
+    if isinstance(value, Mapping):
+        return {str(key): to_document(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_document(item) for item in value]
+    if hasattr(value, "tolist"):  # Arrays, tensors and NumPy's scalars.
+        return to_document(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, PurePath) else value
+
+
 def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
     def show() -> None:
+        from rich.console import Console
+
         console = Console(highlight=False, markup=False, emoji=False)
         if not console.is_terminal:
             console.width = 1000  # A pipe gets whole rows.
         for line in lines:
             console.print(line, soft_wrap=isinstance(line, str))
 
-    return Result(lambda: document, show, status)
+    return Result(lambda: to_document(document), show, status)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
         grid.add_column(Text(heading), overflow="fold")

@@ -1,5 +1,6 @@
 """Running a model over images, without leaving a trace on it."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,7 +9,29 @@ from torch import Tensor, nn
 
 from ..contracts import Preprocessing
 from ..data.preprocess import batch_size, normalize
-from ..errors import HybridsError, first_line
+from ..errors import HybridsError, first_line, option
+
+Device = str | torch.device | None
+
+
+def pick_device(device: Device) -> torch.device:
+    """A device that works here. None is the CPU, and "auto" a GPU where there is one."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device="cpu" if device is None else device)
+        probe.cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = first_line(error).partition(". ")[0].rstrip(".")
+        raise HybridsError(f"{option('device', str(device))} cannot be used: {cause}. Try cpu or auto.") from error
+    return probe.device
+
+
+def on_device(model: nn.Module, device: Device) -> nn.Module:
+    """The model if it is there already or no device is named; otherwise a copy, so that the caller's stays put."""
+    if device is None or (target := pick_device(device)) == next(model.parameters()).device:
+        return model
+    return copy.deepcopy(model).to(target)
 
 
 @contextmanager

@@ -1,0 +1,87 @@
+"""Flags that several commands share."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+DATA = "class folders, images, .npz, IDX files, images.npy with metadata.csv, or digits, fashion-mnist or glyphs"
+MODEL = "a registry name, a Hub folder or hf-hub:REPO"
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not low <= (value := kind(text)) < high:
+            limit = f" and under {high:g}" if high < math.inf else ""
+            raise ArgumentTypeError(f"{text} must be at least {low:g}{limit}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+COUNT, SEED, SIDE = number(int, 1), number(int, 0, 2**32), number(int, 1, 4097)
+
+
+def output(parser: ArgumentParser, what: str, required: bool = True) -> None:
+    parser.add_argument("--out", type=Path, required=required, metavar=what, help=f"the {what.lower()} to write")
+    force(parser)
+
+
+def force(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace existing output")
+
+
+def device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda, cuda:N, mps, or auto for the best there is (default: cpu)")
+
+
+def reading(parser: ArgumentParser, background: str) -> None:
+    parser.add_argument(
+        "--group", metavar="COLUMN", help="the column whose groups stay together (default: scene_id etc.)"
+    )
+    parser.add_argument("--label", metavar="COLUMN", help="the table's column of labels (default: label etc.)")
+    parser.add_argument("--background", metavar="COLOUR", help=f"behind transparency (default: {background})")
+
+
+def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
+    parser.add_argument("data", metavar="DATA", nargs=data_nargs, help=DATA)
+    output(parser, "DIR")
+    reading(parser, "white")
+    parser.add_argument("--seed", type=SEED, default=0, help="for the splits and for training (default: 0)")
+    parser.add_argument("--max-labels", type=COUNT, metavar="N", help="learn from at most N training images")
+    parser.add_argument("--img-size", type=SIDE, nargs="+", metavar="PX", help="a side, or height and width")
+
+
+def recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("--pretrained", action="store_true", help="start from the model's weights")
+    parser.add_argument("--in-chans", type=int, choices=(1, 3), help="grey or RGB (default: the model's own)")
+    parser.add_argument("--epochs", type=COUNT, metavar="N", help="default: 30, falling to 5 for large data sets")
+    parser.add_argument("--batch-size", type=number(int, 2), metavar="N", help="default: 64, or 32")
+    parser.add_argument("--lr", type=number(float, 1e-9), help="default: 3e-3, or 3e-4 from a million parameters")
+    parser.add_argument("--flip", action="store_true", help="mirror images at random; wrong for most glyphs")
+
+
+def loop(parser: ArgumentParser) -> None:
+    recipe(parser)
+    parser.add_argument("--shift", type=number(int, 0), metavar="PX", help="random shifts (default: side / 12)")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is faster where native")
+    parser.add_argument("--optimizer", choices=("adamw", "muon"), default="adamw", help="default: adamw")
+
+
+def publishing(parser: ArgumentParser) -> None:
+    parser.add_argument("--license", help="the licence of the weights (default: the parent's, or unknown)")
+    parser.add_argument("--push", metavar="REPO", help="upload the folder to the Hub, privately")
+    parser.add_argument("--public", action="store_true", help="with --push: make it public")
+
+
+def model_and_data(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument("data", metavar="DATA", help=DATA)
+    parser.add_argument("--split", help="only this split of DATA")
+    reading(parser, "the model's")
+
+
+def model_kwargs(parser: ArgumentParser) -> None:
+    parser.add_argument("--model-kwargs", nargs="+", default=[], metavar="KEY=VALUE", help="constructor arguments")
