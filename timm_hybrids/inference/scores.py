@@ -1,5 +1,6 @@
 """Scores that a rare class or a small sample cannot flatter, and the words for them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -62,20 +63,22 @@ def _design_effect(right: np.ndarray, targets: np.ndarray, groups: np.ndarray) -
 
 
 def _interval(recalls: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """The wider of two intervals on each side, since each fails where the other holds.
+    """Exact (Clopper-Pearson) intervals for classes of like size, joined in squares (Zou and Donner, 2008).
 
-    Clopper-Pearson on the pooled images holds for many small classes, and misses one uncertain class among sure
-    ones. The classes' own Wilson intervals, added in squares (Zou and Donner, 2008), do the reverse.
+    Pooling every class would hide one uncertain rare class among sure ones; pooling none fails for many tiny ones.
     """
     from scipy.special import betaincinv
 
-    mean, pooled = recalls.mean(), len(counts) ** 2 / (1 / counts).sum()
-    low = betaincinv(mean * pooled, (1 - mean) * pooled + 1, 0.025) if mean > 0 else 0.0
-    high = betaincinv(mean * pooled + 1, (1 - mean) * pooled, 0.975) if mean < 1 else 1.0
-    centres = (counts * recalls + _Z**2 / 2) / (counts + _Z**2)
-    radii = _Z * np.sqrt(counts * recalls * (1 - recalls) + _Z**2 / 4) / (counts + _Z**2)
-    below, above = (np.linalg.norm(centres + side - recalls) / len(counts) for side in (-radii, radii))
-    return float(max(0.0, min(low, mean - below))), float(min(1.0, max(high, mean + above)))
+    octaves, below, above = np.log2(counts / counts.min()).astype(int), [], []
+    for octave in np.unique(octaves):
+        own = octaves == octave
+        mean, images = recalls[own].mean(), own.sum() ** 2 / (1 / counts[own]).sum()
+        low = betaincinv(mean * images, (1 - mean) * images + 1, 0.025) if mean > 0 else 0.0
+        high = betaincinv(mean * images + 1, (1 - mean) * images, 0.975) if mean < 1 else 1.0
+        below.append(own.mean() * (mean - low))
+        above.append(own.mean() * (high - mean))
+    mean = float(recalls.mean())
+    return max(0.0, mean - math.hypot(*below)), min(1.0, mean + math.hypot(*above))
 
 
 def score(targets: ArrayLike, predicted: ArrayLike, classes: Sequence[str], groups: ArrayLike | None = None) -> Scores:
