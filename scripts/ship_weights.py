@@ -1,4 +1,4 @@
-"""Copies a folder that `fit` wrote into the package, as a weight tag."""
+"""Copies a Hub folder into the package, as a weight tag."""
 
 import argparse
 import shutil
@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from timm_hybrids.contracts import read_contract
-from timm_hybrids.files import staged_folder
-from timm_hybrids.hub.folder import write_json
+from timm_hybrids.hub.folder import write_json, write_tensors
+from timm_hybrids.weights.checkpoint import read_checkpoint, sha256
 from timm_hybrids.weights.fetch import CONTRACT, REFERENCE, WEIGHTS
 from timm_hybrids.weights.registry import SHIPPED
 
@@ -15,9 +15,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tag")
+    parser.add_argument("--half", action="store_true", help="store matrices and kernels in float16")
+    parser.add_argument("--force", action="store_true", help="replace the tag if it exists")
     args = parser.parse_args()
     contract = replace(read_contract(args.folder / CONTRACT), tag=args.tag, source="shipped with timm_hybrids")
-    with staged_folder(SHIPPED / contract.name, force=False) as target:
-        for name in (WEIGHTS, REFERENCE):
-            shutil.copyfile(args.folder / name, target / name)
-        write_json(target / CONTRACT, contract.to_dict())
+    tensors = read_checkpoint(args.folder / WEIGHTS).tensors
+    if args.half:
+        # Vectors are few, and BatchNorm's variances may not fit float16's range.
+        tensors = {key: value.half() if value.ndim > 1 else value for key, value in tensors.items()}
+    target = SHIPPED / contract.name
+    target.mkdir(exist_ok=args.force)
+    write_tensors(target / WEIGHTS, tensors)
+    (target / REFERENCE).unlink(missing_ok=True)
+    if (args.folder / REFERENCE).is_file():
+        shutil.copyfile(args.folder / REFERENCE, target / REFERENCE)
+    write_json(target / CONTRACT, replace(contract, checksum=sha256(target / WEIGHTS)).to_dict())

@@ -2,18 +2,21 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from .errors import HybridsError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
+CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
+LabelType = Literal["text", "integer"]
 
 
 def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -22,7 +25,24 @@ def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize and crop as timm does, scale to `value_range`, subtract `mean`, divide by `std`."""
+    """How an image becomes a model's input: resize and crop as timm does, scale, subtract `mean`, divide by `std`.
+
+    Args:
+        channels: 1 for grey, 3 for RGB.
+        size: Height and width in pixels.
+        mean: One value for each channel.
+        std: One value for each channel.
+        interpolation: The resampling filter, by timm's name for it.
+        crop_pct: The share of the resized image's side that is kept.
+        crop_mode: "center" crops the longer side, "border" pads the shorter one, "squash" stretches.
+        value_range: What black and white are scaled to, before `mean` and `std` apply.
+        background: The colour behind transparent pixels.
+        assumed: Whether this is a guess, because the weights' source does not state it.
+
+    Example:
+        >>> contract("ceit_nano_24").preprocessing.input_size
+        (1, 24, 24)
+    """
 
     channels: int = 3
     size: tuple[int, int] = (224, 224)
@@ -43,20 +63,23 @@ class Preprocessing:
 
     @property
     def input_size(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
         return (self.channels, *self.size)
 
     def for_input(self, channels: int | None = None, size: Sequence[int] | None = None) -> Self:
+        """The same steps for other channels or another size."""
         channels = channels or self.channels
         height, width = size or self.size
         mean, std = _per_channel(self.mean, channels), _per_channel(self.std, channels)
         return replace(self, channels=channels, size=(height, width), mean=mean, std=std)
 
     def to_cfg(self) -> dict[str, Any]:
-        fields = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
-        return {name: getattr(self, name) for name in fields}
+        """The fields that timm's `pretrained_cfg` and `create_transform` know."""
+        return {name: getattr(self, name) for name in CFG_FIELDS}
 
     @classmethod
     def from_cfg(cls, cfg: Mapping[str, Any]) -> Self:
+        """From timm's fields, with timm's defaults for those that are absent."""
         channels, height, width = cfg.get("input_size") or (3, 224, 224)
         return cls(
             channels=channels,
@@ -66,20 +89,92 @@ class Preprocessing:
             **{name: cfg[name] for name in ("interpolation", "crop_pct", "crop_mode") if cfg.get(name)},
         )
 
+    def with_cfg(self, cfg: Mapping[str, Any]) -> Self:
+        """With those of timm's fields that `cfg` gives. Stating both mean and std ends the guessing."""
+        given = {name: cfg[name] for name in CFG_FIELDS if cfg.get(name) is not None}
+        return replace(
+            self.from_cfg(self.to_cfg() | given),
+            value_range=self.value_range,
+            background=self.background,
+            assumed=self.assumed and not {"mean", "std"} <= given.keys(),
+        )
+
 
 @dataclass(frozen=True)
 class Metric:
-    """A score as a fraction: `reported` by the publisher, or `measured` by this package."""
+    """One score of a set of weights.
+
+    Args:
+        name: What was scored, such as "accuracy".
+        value: The score, as a fraction.
+        data: The images that it was scored on.
+        origin: "reported" by the publisher, or "measured" by this package.
+        interval: Its 95% confidence interval, where one is known.
+        details: Scores on the same images that put this one in context, such as the balanced accuracy.
+
+    Example:
+        >>> contract("edgevit_xs").metrics[0].name
+        'top-1 accuracy'
+    """
 
     name: str
     value: float
     data: str
     origin: Literal["reported", "measured"]
+    interval: tuple[float, float] | None = None
+    details: tuple["Metric", ...] = ()
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One part of an embedding: a feature map, averaged to a grid, flattened and scaled to a fixed length.
+
+    Args:
+        level: The map's index in the model's `forward_intermediates`.
+        pool: The side of the grid.
+        weight: The part's Euclidean length.
+
+    Example:
+        >>> Tap(level=1, pool=2)
+        Tap(level=1, pool=2, weight=1.0)
+    """
+
+    level: int
+    pool: int
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
 class Contract:
-    """Text that is not known says "unknown"; labels that are not known are None."""
+    """What a set of weights expects, where it came from and what may be done with it.
+
+    Text that is not known says "unknown".
+
+    Args:
+        architecture: The model's name in timm's registry.
+        preprocessing: How an image becomes the model's input.
+        num_classes: The number of outputs; 0 without a classifier.
+        tag: The name of these weights in the registry, if they have one.
+        status: "trained", "untrained", "new-head" (a random classifier), "changed" (since loading) or "unknown".
+        labels: The classes' names in the order of the outputs, or None if they are not known.
+        training_data: The name of the data that the weights learnt from.
+        domain: The images that they are meant for.
+        license: The licence of the weights.
+        data_terms: The terms of the training data.
+        source: Where the weights came from.
+        parent: The weights that training started from.
+        checksum: The SHA-256 of the weights' file.
+        metrics: The scores of exactly these weights under this preprocessing.
+        notes: Remarks for the model card.
+        command: The command that trained the weights.
+        label_type: "integer" if the labels stand for whole numbers, which `predict` then returns.
+        embedding: The feature maps that `embed` joins; empty for the pre-logits.
+
+    Example:
+        >>> known = contract("ceit_nano_24")
+        >>> known.name, known.labels[1]
+        ('ceit_nano_24.fashion_mnist', 'Trouser')
+    """
 
     architecture: str
     preprocessing: Preprocessing
@@ -97,13 +192,20 @@ class Contract:
     metrics: tuple[Metric, ...] = ()
     notes: tuple[str, ...] = ()
     command: str | None = None
+    label_type: LabelType = "text"
+    embedding: tuple[Tap, ...] = ()
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != self.num_classes:
             raise HybridsError(f"{len(self.labels)} labels were given for a head of {self.num_classes} classes.")
+        if not self.labels:
+            object.__setattr__(self, "label_type", "text")
+        elif self.label_type == "integer" and not all(re.fullmatch(r"-?[0-9]+", label) for label in self.labels):
+            raise HybridsError("label_type is integer, but some labels are no whole numbers.")
 
     @property
     def name(self) -> str:
+        """The architecture, with the tag if there is one."""
         return f"{self.architecture}.{self.tag}" if self.tag else self.architecture
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,7 +218,22 @@ def derive(contract: Contract, **changes: Any) -> Contract:
     on_hub = contract.source.startswith("hf-hub:")
     parent = contract.source if on_hub else contract.parent or (contract.name if contract.tag else None)
     fresh = {"tag": None, "source": UNKNOWN, "checksum": UNKNOWN, "metrics": (), "notes": (), "command": None}
-    return replace(contract, **{"parent": parent, **fresh, **changes})
+    return replace(contract, **{"parent": parent, "embedding": (), **fresh, **changes})
+
+
+def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:
+    """The contract of the same weights behind other preprocessing, which their tag and scores do not describe.
+
+    A drift reference holds only while `same_input(before, after)`.
+    """
+    changed = replace(contract, preprocessing=preprocessing)
+    if same_input(contract, changed):
+        return changed
+    return derive(changed, notes=contract.notes, embedding=contract.embedding)
+
+
+def same_input(first: Contract, second: Contract) -> bool:
+    return replace(first.preprocessing, assumed=False) == replace(second.preprocessing, assumed=False)
 
 
 def parent_terms(parent: Contract) -> tuple[str, ...]:
@@ -137,20 +254,31 @@ def cfg_fields(contract: Contract) -> dict[str, Any]:
     }
 
 
-def _tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+def _arguments(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored values that a dataclass has fields for, with tuples for lists. Others may add keys of their own."""
+    names = {field.name for field in fields(kind)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items() if name in names}
+
+
+def _metric(stored: Mapping[str, Any]) -> Metric:
+    return Metric(**_arguments(Metric, stored) | {"details": tuple(map(_metric, stored.get("details", ())))})
 
 
 def read_contract(path: Path) -> Contract:
+    """Format 1 lacks only fields that have defaults, so one reader serves both versions."""
     try:
-        fields = _tuples(json.loads(path.read_bytes()))
-        version = fields.pop("format_version")
-        if version == FORMAT_VERSION:
-            fields["preprocessing"] = Preprocessing(**_tuples(fields["preprocessing"]))
-            fields["metrics"] = tuple(Metric(**metric) for metric in fields["metrics"])
-            return Contract(**fields)
+        stored = json.loads(path.read_bytes())
+        version = stored["format_version"]
+        if version in range(1, FORMAT_VERSION + 1):
+            parts = {
+                "preprocessing": Preprocessing(**_arguments(Preprocessing, stored["preprocessing"])),
+                "metrics": tuple(map(_metric, stored["metrics"])),
+                "embedding": tuple(Tap(**_arguments(Tap, tap)) for tap in stored.get("embedding", ())),
+            }
+            return Contract(**_arguments(Contract, stored) | parts)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HybridsError(f"{path} is not a valid contract ({error!r}); restore it from its source.") from error
     raise HybridsError(
-        f"{path} has format_version {version!r}, and this timm_hybrids reads {FORMAT_VERSION}; upgrade timm_hybrids."
+        f"{path} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
+        "upgrade timm_hybrids."
     )

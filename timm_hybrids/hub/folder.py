@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from ..contracts import Contract, Preprocessing
+from ..contracts import CFG_FIELDS, Contract
 from ..errors import HybridsError
 from ..files import staged_folder
 from ..inference.run import logits, relative_error, sample_images
@@ -77,6 +77,7 @@ def write_folder(
     *,
     force: bool = False,
     extras: Extras | None = None,
+    inputs: Iterable[Path] = (),
 ) -> Contract:
     """Write aside, reload and compare, then move into place. `extras` maps more file names to their writers."""
     if is_fused(model):
@@ -109,7 +110,7 @@ def described(contract: Contract, labels: Sequence[str] | None = None, **facts: 
     if labels is not None:
         if isinstance(labels, str) or len(set(labels)) != len(labels):
             raise HybridsError("labels must be a list of distinct names, one for each output.")
-        contract = replace(contract, labels=tuple(map(str, labels)))
+        contract = replace(contract, labels=tuple(map(str, labels)), label_type="text")
     stated: dict[str, Any] = {name: value for name, value in facts.items() if value}
     return replace(contract, **stated)
 
@@ -131,19 +132,12 @@ def save(
     `data_config` states the preprocessing that training used, in timm's fields, where it is not the model's own.
     """
     origin = origin_of(model)
-    contract, reference = (
-        described(origin.contract, labels, license=license, training_data=training_data),
-        origin.reference,
-    )
     if data_config:
-        known = contract.preprocessing.to_cfg()
-        if strays := sorted(set(data_config) - set(known)):
-            raise HybridsError(f"data_config has no field {strays[0]}; its fields are {', '.join(known)}.")
-        stated = Preprocessing.from_cfg({**known, **data_config})
-        if stated.to_cfg() != known:
-            contract, reference = replace(contract, metrics=()), None
-        contract = replace(contract, preprocessing=stated)
-    write_folder(bare(model), Path(folder), contract, reference, force=force)
+        if strays := sorted(set(data_config) - set(CFG_FIELDS)):
+            raise HybridsError(f"data_config has no field {strays[0]}; its fields are {', '.join(CFG_FIELDS)}.")
+        origin = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(data_config))
+    contract = described(origin.contract, labels, license=license, training_data=training_data)
+    write_folder(bare(model), Path(folder), contract, origin.reference, force=force)
     if push:
         upload(Path(folder), push, private)
     return Path(folder)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.layers import to_2tuple
 from torch import nn
 
@@ -17,10 +18,11 @@ from ..models.builder import load_weights
 from ..weights.checkpoint import read_checkpoint
 from ..weights.fetch import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
 from ..weights.key_maps import from_transformers_dinov2
-from ..weights.provenance import contract_from_cfg, origin_of, stamp
+from ..weights.provenance import bare, contract_from_cfg, origin_of, stamp
 from ..weights.registry import RECORDS
 
 Spec = str | os.PathLike[str]
+ModelLike = Spec | nn.Module
 
 # Published in transformers' layout, with no timm config.
 _DINOV2 = {f"hf-hub:facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
@@ -130,6 +132,28 @@ def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
         known = derive(known, num_classes=model.num_classes, labels=None, status="new-head")
     stamp(model, known)
     return model.eval()
+
+
+def as_model(model: ModelLike) -> Any:
+    """The timm model for a registry name, a folder, `hf-hub:REPO` or a live model.
+
+    A name gives its pretrained weights in eval mode. A live model is unwrapped, not copied: it is still the caller's.
+    """
+    if isinstance(model, nn.Module):
+        return bare(model)
+    if not isinstance(model, str | os.PathLike):
+        hint = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise HybridsError(f"A model is a name, a folder or a timm model, not a {type(model).__name__}.{hint}")
+    with torch.random.fork_rng(devices=[]):  # Building draws the random weights that loading replaces.
+        return open_model(model)
+
+
+def model_sources(model: ModelLike) -> list[Path]:
+    """The local folder that a model is read from, if any, for the guard against overwriting an input."""
+    if isinstance(model, nn.Module):
+        return []
+    kind, _, place = timm_name(model).partition(":")
+    return [Path(place)] if kind == "local-dir" else []
 
 
 def _dinov2_tensors(name: str) -> dict[str, Any]:

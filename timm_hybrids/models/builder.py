@@ -9,7 +9,7 @@ from timm.layers import to_2tuple
 from timm.models import build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
 from torch import nn
 
-from ..contracts import Contract, Preprocessing, cfg_fields, derive
+from ..contracts import Contract, Preprocessing, cfg_fields, derive, same_input, with_preprocessing
 from ..errors import DomainShiftWarning
 from ..weights.checkpoint import require_finite
 from ..weights.fetch import WEIGHTS, Weights, find_weights
@@ -65,12 +65,11 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     stored = _stored_contract(weights, cfg)
     has_head = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
     wanted = stored.preprocessing.for_input(model.in_chans, size)
-    contract = stored
-    if wanted != stored.preprocessing:
-        contract = derive(contract, preprocessing=wanted, notes=stored.notes)
+    contract = stored if wanted == stored.preprocessing else with_preprocessing(stored, wanted)
     if not has_head and (model.num_classes or stored.num_classes):
         status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
-        contract = derive(contract, status=status, num_classes=model.num_classes, labels=None, notes=stored.notes)
+        contract = derive(contract, status=status, num_classes=model.num_classes, labels=None)
+        contract = replace(contract, notes=stored.notes, embedding=stored.embedding)
     stamp(model, contract, weights.reference if contract is stored else None)
     if stored.status == "untrained":
         warnings.warn(f"These {stored.architecture} weights were saved untrained: they are random.", stacklevel=6)
@@ -92,9 +91,8 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
     found = find_weights(cfg, cache_dir) if pretrained else None
     if isinstance(found, Weights):
         # What the caller states about the preprocessing outranks the contract.
-        known = found.contract.preprocessing
-        if stated := {name: value for name, value in overlay.items() if name in known.to_cfg()}:
-            found.contract = replace(found.contract, preprocessing=Preprocessing.from_cfg(known.to_cfg() | stated))
+        stated = with_preprocessing(found.contract, found.contract.preprocessing.with_cfg(overlay))
+        found = Weights(found.tensors, stated, found.reference if same_input(stated, found.contract) else None)
         stored = _stored_contract(found, cfg)
         kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **kwargs}
         resolved = replace(resolved, input_size=stored.preprocessing.input_size)

@@ -24,6 +24,7 @@ def _names(names: Any, default: str) -> tuple[str, ...]:
 
 
 def _fit_channels(weight: Tensor, channels: int) -> Tensor:
+    weight = weight.float()
     if weight.shape[1] == 3:
         return adapt_input_conv(channels, weight)
     return weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
@@ -39,7 +40,7 @@ def _fit_positions(model: Any, table: Tensor, size: tuple[int, int]) -> Tensor:
         old = new if count == new[0] * new[1] else (side, side)
     if old[0] * old[1] != count:
         raise HybridsError(f"pos_embed has {count} positions, which is no square grid; give the size with --img-size.")
-    return resample_abs_pos_embed(table, list(new), list(old), num_prefix_tokens=prefix)
+    return resample_abs_pos_embed(table.float(), list(new), list(old), num_prefix_tokens=prefix)
 
 
 def require_same_keys(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:

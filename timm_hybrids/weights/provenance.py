@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
 from torch import nn
 
-from ..contracts import UNKNOWN, Contract, Preprocessing, cfg_fields, derive
+from ..contracts import UNKNOWN, Contract, Preprocessing, cfg_fields, derive, same_input, with_preprocessing
 from ..errors import HybridsError
 from .key_maps import Tensors
 from .registry import IMAGENET_FACTS, imagenet_labels
@@ -23,6 +23,12 @@ class Origin:
     fingerprint: str | None
     head_fingerprint: str | None
     reference: Tensors | None = None
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        contract = with_preprocessing(self.contract, preprocessing)
+        return replace(
+            self, contract=contract, reference=self.reference if same_input(contract, self.contract) else None
+        )
 
 
 def fingerprint(module: nn.Module) -> str | None:
@@ -107,10 +113,7 @@ def origin_of(model: Any) -> Origin:
     if classes != contract.num_classes:
         contract = derive(contract, num_classes=classes, labels=None)
     # Users set the cfg's preprocessing by hand, and `set_input_size` changes the size.
-    stated, live = Preprocessing.from_cfg(model.pretrained_cfg), timm.models.get_model_input_config(model)
+    stated, live = contract.preprocessing.with_cfg(model.pretrained_cfg), timm.models.get_model_input_config(model)
     stated = stated.for_input(live["input_size"][0], live["input_size"][1:] if live["fixed_input_size"] else None)
-    known = contract.preprocessing
-    if stated.to_cfg() != known.to_cfg():
-        contract = replace(contract, preprocessing=replace(stated, background=known.background), metrics=())
-        origin = replace(origin, reference=None)
-    return replace(origin, contract=contract)
+    origin = replace(origin, contract=contract)
+    return origin if stated.to_cfg() == contract.preprocessing.to_cfg() else origin.with_preprocessing(stated)

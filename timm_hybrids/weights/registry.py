@@ -16,6 +16,13 @@ IMAGENET_FACTS: dict[str, Any] = {
     "data_terms": "ImageNet's terms allow non-commercial research and education only",
 }
 GREY_24 = Preprocessing(channels=1, size=(24, 24), mean=(0.5,), std=(0.5,), crop_pct=1.0, crop_mode="border")
+# What a name without a tag loads. Programs rely on it, so a new tag never displaces one.
+DEFAULT_TAGS = {
+    "ceit_nano_24": "fashion_mnist",
+    "edgevit_nano_24": "fashion_mnist",
+    "hybrid_vit_nano_24": "fashion_mnist",
+    "hybrid_vit_micro_24": "synthetic",
+}
 
 _EASYCV = "https://pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
 _CEIT_DRIVE = "https://drive.google.com/file/d/1S19SQUic9ILBGNkcJTOy74MGoj-JRM4x"
@@ -106,4 +113,8 @@ RECORDS = {
 
 
 def records_of(architecture: str) -> list[Record]:
-    return [record for record in RECORDS.values() if record.summary.architecture == architecture]
+    """The default comes first, which is how timm knows it."""
+    records = [record for record in RECORDS.values() if record.summary.architecture == architecture]
+    if len(records) > 1:
+        records.sort(key=lambda record: record.summary.tag != DEFAULT_TAGS[architecture])
+    return records
