@@ -77,17 +77,53 @@ def _texts(values: np.ndarray, count: int, what: str) -> list[str]:
     return [nfc(value.decode() if isinstance(value, bytes) else str(value)) for value in values.tolist()]
 
 
+@dataclass(frozen=True)
+class ArrayImages:
+    """The images of a Dataset, from N×H×W×C arrays that begin at the rows `starts`."""
+
+    arrays: Sequence[np.ndarray]
+    starts: Sequence[int]
+    white: float
+
+    def _bytes(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels if self.white == 255 and pixels.dtype == np.uint8 else to_bytes(pixels, self.white)
+
+    def __call__(self, index: int, background: str) -> Image.Image:
+        part = bisect_right(self.starts, index) - 1
+        pixels = self._bytes(self.arrays[part][index - self.starts[part]])
+        return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), background)
+
+    def shape(self) -> tuple[int, ...] | None:
+        """H×W×C, if all images share it."""
+        shapes = {array.shape[1:] for array in self.arrays}
+        return shapes.pop() if len(shapes) == 1 else None
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """N×H×W×C bytes, of images that share one shape."""
+        pixels = np.empty((len(rows), *self.arrays[0].shape[1:]), np.uint8)
+        parts = np.searchsorted(self.starts, rows, side="right") - 1
+        for part in np.unique(parts):
+            pixels[parts == part] = self._bytes(self.arrays[part][rows[parts == part] - self.starts[part]])
+        return pixels
+
+
+def square_images(rows: np.ndarray, what: str) -> np.ndarray:
+    """Flat rows of square grey images as N×H×W."""
+    side = math.isqrt(rows.shape[1])
+    if side * side != rows.shape[1] or side <= 4:
+        raise HybridsError(
+            f"{what} has rows of {rows.shape[1]} values, which are no square grey images; "
+            "reshape them to N×H×W, N×C×H×W or N×H×W×C."
+        )
+    return rows.reshape(len(rows), side, side)
+
+
 def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | None = None) -> Dataset:
     arrays = [_channels_last(part.images, title) for part in parts]
     if any(array.shape[1] * array.shape[2] > MAX_PIXELS for array in arrays):
         raise HybridsError(f"The images of {title} are over the limit of {MAX_PIXELS:,} pixels; shrink them.")
-    white, starts = _white(arrays, title), [0, *accumulate(map(len, arrays))]
-
-    def image(index: int, background: str) -> Image.Image:
-        part = bisect_right(starts, index) - 1
-        pixels = arrays[part][index - starts[part]]
-        pixels = pixels if white == 255 and pixels.dtype == np.uint8 else to_bytes(pixels, white)
-        return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), background)
+    starts = [0, *accumulate(map(len, arrays))]
+    image = ArrayImages(arrays, starts, _white(arrays, title))
 
     labels: list[str | None] = []
     for part in parts:
@@ -102,7 +138,11 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
             )
         labels = [by_number[label] for label in labels]
     splits = [part.split for part in parts for _ in range(len(part.images))]
-    return Dataset(title, [str(index) for index in range(starts[-1])], image, labels, splits, class_order=class_names)
+    data = Dataset(title, [str(index) for index in range(starts[-1])], image, labels, splits, class_order=class_names)
+    kinds = {part.labels.dtype.kind for part in parts if part.labels is not None}
+    if kinds and kinds <= set("iuf") and class_names is None:
+        data.label_type = "integer"
+    return data
 
 
 @contextmanager
@@ -121,6 +161,7 @@ def read_npy(path: Path, group: str | None) -> Dataset:
     with _reading(path):
         images = np.lib.format.open_memmap(path, mode="r")
     data, table = from_arrays(path.name, [Part(np.asarray(images))]), path.with_name("metadata.csv")
+    data.sources = (path, table)
     if path.name != "images.npy" or not table.is_file():
         return data
     rows = read_metadata(table, len(data), group)
@@ -156,7 +197,7 @@ def read_npz(path: Path, group: str | None) -> Dataset:
         raise HybridsError(f"{path} has {some(arrays)}; name the arrays images and labels, or x_train and y_train.")
     names = _first(("class_names", "classes", "label_names", "target_names"), arrays.get)
     class_names = None if names is None or names.dtype.kind not in "US" else _texts(names, names.size, "class_names")
-    data = from_arrays(path.name, parts, class_names)
+    data = replace(from_arrays(path.name, parts, class_names), sources=(path,))
     if (splits := _first(("split", "splits"), arrays.get)) is not None:
         data.splits = [standard_split(split) or split for split in _texts(splits, len(data), f"split in {path}")]
     if (groups := _first((group.lower(),) if group else ("groups", *GROUP_COLUMNS), arrays.get)) is not None:
@@ -187,4 +228,4 @@ def read_idx(title: str, files: Sequence[Path], class_names: Sequence[str] | Non
         prefix = _IDX_IMAGES.sub(r"\1", file.name).strip("-_.")
         split = (standard_split(re.split("[-_.]", prefix)[-1]) or prefix) if len(files) > 1 else None
         parts.append(Part(_idx(file), _idx(labels) if labels.is_file() else None, split))
-    return from_arrays(title, parts, class_names)
+    return replace(from_arrays(title, parts, class_names), sources=tuple(files))

@@ -4,12 +4,15 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
+import numpy as np
 from PIL import Image
 
 from ..contracts import UNKNOWN
-from ..errors import HybridsError
+from ..errors import HybridsError, some
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 4 * 2**30
@@ -21,9 +24,23 @@ _SPLIT_NAMES = {
 }
 
 
+LabelType = Literal["text", "integer"]
+
+
+class DamagedImageError(HybridsError):
+    """One image cannot be decoded, though the others may be. `name` is its entry in `Dataset.names`."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 @dataclass
 class Dataset:
-    """`image(index, background)` gives an 8-bit L or RGB image. The lists run in parallel; None is not given."""
+    """`image(index, background)` gives an 8-bit L or RGB image. The lists run in parallel; None is not given.
+
+    Labels are always text; `label_type` says how the user gave them. `sources` are the files that are read.
+    """
 
     title: str
     names: Sequence[str]
@@ -33,9 +50,23 @@ class Dataset:
     groups: Sequence[str] | None = None
     class_order: Sequence[str] | None = None
     terms: str = UNKNOWN
+    label_type: LabelType = "text"
+    sources: tuple[Path, ...] = ()
 
     def __len__(self) -> int:
         return len(self.names)
+
+
+def select_rows(data: Dataset, split: str | None) -> np.ndarray:
+    """The rows of one split, or all rows."""
+    if split is None:
+        return np.arange(len(data))
+    wanted = {split, standard_split(split) or split.lower()}
+    chosen = np.flatnonzero([own in wanted for own in data.splits])
+    if not len(chosen):
+        given = sorted({own for own in data.splits if own})
+        raise HybridsError(f"{data.title} has no split {split}; it has {some(given) or 'none'}.")
+    return chosen
 
 
 def require_memory(size: int, what: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import HybridsError, some
 from .dataset import Dataset, label_name, standard_split
-from .images import is_image, read_image
+from .images import ImageFiles, is_image
 
 _SYSTEM = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
@@ -21,7 +21,7 @@ def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]
 
 def _dataset(title: str, paths: list[Path], labels: list[str | None], splits: list[str | None]) -> Dataset:
     names = [str(path) for path in paths]
-    return Dataset(title, names, lambda index, background: read_image(paths[index], background), labels, splits)
+    return Dataset(title, names, ImageFiles(paths, names), labels, splits, sources=tuple(paths))
 
 
 def read_one(path: Path) -> Dataset:

@@ -1,6 +1,9 @@
 """One image file to 8-bit pixels, as a person sees it."""
 
 import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageColor, ImageOps
 
 from ..errors import HybridsError, first_line
-from .dataset import MAX_PIXELS
+from .dataset import MAX_PIXELS, DamagedImageError
 
 # Pillow names these but needs other programs to decode them.
 _UNREADABLE = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
@@ -49,7 +52,7 @@ def flatten(image: Image.Image, background: str) -> Image.Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def _eight_bit(image: Image.Image, path: Path, background: str) -> Image.Image:
+def _eight_bit(image: Image.Image, path: str, background: str) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return flatten(ImageOps.exif_transpose(image), background)
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
@@ -65,19 +68,35 @@ def _eight_bit(image: Image.Image, path: Path, background: str) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def read_image(path: Path, background: str) -> Image.Image:
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path, formats=_formats())
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                warnings.warn(f"{path} has several frames; only the first is read.", stacklevel=2)
-            return _eight_bit(image, path, background)
-    except Image.DecompressionBombError:
-        raise HybridsError(f"{path} is over the limit of {MAX_PIXELS:,} pixels; shrink it.") from None
-    except HybridsError:
-        raise
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise HybridsError(f"Cannot read the image {path} ({first_line(error)}); mend or remove it.") from error
+def _read(item: Path | Image.Image, name: str, background: str) -> Image.Image:
+    with ExitStack() as opened:
+        if isinstance(item, Image.Image):
+            image = item
+        else:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = opened.enter_context(Image.open(item, formats=_formats()))
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            warnings.warn(f"{name} has several frames; only the first is read.", stacklevel=2)
+        return _eight_bit(image, name, background)
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """The images of a Dataset, from files or as Pillow holds them."""
+
+    items: Sequence[Path | Image.Image]
+    names: Sequence[str]
+
+    def __call__(self, index: int, background: str) -> Image.Image:
+        name = self.names[index]
+        try:
+            return _read(self.items[index], name, background)
+        except Image.DecompressionBombError:
+            raise DamagedImageError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; shrink it.", name) from None
+        except HybridsError as error:
+            raise DamagedImageError(str(error), name) from None
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            message = f"Cannot read the image {name} ({first_line(error)}); repair or remove it."
+            raise DamagedImageError(message, name) from error

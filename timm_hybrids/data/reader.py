@@ -5,12 +5,13 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import HybridsError, suggest
+from ..errors import HybridsError, option, suggest
 from .arrays import Part, from_arrays, idx_files, read_idx, read_npy, read_npz
 from .dataset import Dataset
 from .folders import read_folders, read_one
 from .glyphs import glyphs
-from .images import is_image
+from .images import ImageFiles, is_image
+from .memory import Images, Values, annotated, from_memory
 
 _FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
@@ -60,8 +61,46 @@ def _read(source: str, group: str | None) -> Dataset:
     return read_one(path)
 
 
-def read_data(source: str, group: str | None = None) -> Dataset:
+def read_data(source: str, group: str | None = None, label_column: str | None = None) -> Dataset:
     data = _read(source, group)
     if group and data.groups is None:
-        raise HybridsError(f"{source} has no column or array named {group}; leave out --group.")
+        raise HybridsError(f"{source} has no column or array named {group}; leave out {option('group', group)}.")
     return data
+
+
+def as_dataset(
+    images: Images,
+    labels: Values | None = None,
+    *,
+    groups: Values | None = None,
+    group: str | None = None,
+    label_column: str | None = None,
+) -> Dataset:
+    """Any form of images as a Dataset.
+
+    Args:
+        images: A path or a built-in name, an array or tensor, a Pillow image, a list of those, or a Dataset.
+        labels: One for each image, in place of the data's own; None or NaN is unlabelled.
+        groups: One for each image; images of one group stay in one split.
+        group: The column or array of a file that holds the groups.
+        label_column: The column or array of a file that holds the labels.
+    """
+    for given, values, chosen, column in (
+        ("labels", labels, "label_column", label_column),
+        ("groups", groups, "group", group),
+    ):
+        if isinstance(values, str):
+            raise HybridsError(f"{given}= takes one value for each image; a column is named with {chosen}=.")
+        if column is not None and values is not None:
+            raise HybridsError(f"Give {given}= or {chosen}=, not both.")
+        if column is not None and not isinstance(images, str | os.PathLike):
+            raise HybridsError(f"{chosen}= names a column of a file; images in memory come with {given}=.")
+    if isinstance(images, str | os.PathLike):
+        data = read_data(os.fspath(images), group, label_column)
+        if (labels is not None or groups is not None) and isinstance(data.image, ImageFiles) and Path(images).is_dir():
+            raise HybridsError(
+                f"The files in {images} have no order that labels= or groups= could follow; pass a list of paths."
+            )
+    else:
+        data = images if isinstance(images, Dataset) else from_memory(images, labels)
+    return annotated(data, labels, groups)

@@ -1,0 +1,97 @@
+"""Images as a Python program holds them: arrays, tensors, Pillow images and lists of paths."""
+
+import os
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor
+
+from ..errors import HybridsError, some
+from .arrays import Part, from_arrays, square_images
+from .dataset import Dataset
+from .images import ImageFiles
+from .labels import as_groups, as_texts
+
+Images = str | os.PathLike[str] | Dataset | Image.Image | Tensor | ArrayLike | Iterable[Any]
+Values = ArrayLike | Tensor | Iterable[Any]
+
+TITLE = "images in memory"
+
+
+def to_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.is_floating_point() else values).numpy()  # numpy has no bfloat16.
+    return np.asarray(values)
+
+
+def _from_array(array: np.ndarray, labels: Any) -> Dataset:
+    if array.ndim == 2:
+        if not hasattr(labels, "__len__") or len(labels) != len(array):
+            raise HybridsError(
+                f"An array of {array.shape[0]}×{array.shape[1]} could be one image or flat rows; pass array[None] for "
+                "one image, or reshape the rows to N×H×W."
+            )
+        array = square_images(array, "The array")
+    return replace(from_arrays("The array", [Part(array)]), title=TITLE)
+
+
+def _from_files(items: list[Any]) -> Dataset:
+    items = [item if isinstance(item, Image.Image) else Path(item) for item in items]
+    paths = [item for item in items if isinstance(item, Path)]
+    if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113, which raises on a long name.
+        raise HybridsError(f"No such image file: {some(missing)}.")
+    names = [str(item if isinstance(item, Path) else index) for index, item in enumerate(items)]
+    opened = [Path(os.fsdecode(name)) for item in items if (name := getattr(item, "filename", ""))]
+    title, nothing = "image files" if paths else TITLE, [None] * len(items)
+    return Dataset(title, names, ImageFiles(items, names), nothing, list(nothing), sources=(*paths, *opened))
+
+
+def _from_items(items: list[Any], labels: Any) -> Dataset:
+    if not items:
+        raise HybridsError("There are no images: the list is empty.")
+    if all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
+        return _from_files(items)
+    try:
+        arrays = [to_array(item) for item in items]
+    except ValueError:
+        arrays = []
+    if not arrays or any(array.dtype.kind not in "buif" for array in arrays):
+        kinds = some(sorted({type(item).__name__ for item in items}))
+        raise HybridsError(
+            f"The list holds {kinds}; give paths, Pillow images or arrays, and any labels apart from them, as labels=."
+        )
+    if len({(array.shape, array.dtype.kind) for array in arrays}) == 1:
+        return _from_array(np.stack(arrays), labels)
+    return replace(from_arrays("The list", [Part(array[None]) for array in arrays]), title=TITLE)
+
+
+def from_memory(images: Any, labels: Values | None = None) -> Dataset:
+    """The images alone. `labels` only tell flat rows from one image."""
+    if isinstance(images, Image.Image):
+        return _from_files([images])
+    if hasattr(images, "__array__"):
+        array = to_array(images)
+        if array.dtype.kind not in "OUT" or not array.ndim:
+            return _from_array(array, labels)
+        return _from_items(array.tolist(), labels)
+    if isinstance(images, Mapping | Set | bytes) or not isinstance(images, Iterable):
+        raise HybridsError(
+            f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list of images or paths."
+        )
+    return _from_items(list(images), labels)
+
+
+def annotated(data: Dataset, labels: Values | None, groups: Values | None) -> Dataset:
+    """The data with the labels and groups that a caller gives."""
+    if labels is not None:
+        texts, label_type = as_texts(labels, len(data), "The labels")
+        data = replace(data, labels=texts, label_type=label_type, class_order=None)
+    if groups is not None:
+        data = replace(data, groups=as_groups(groups, len(data), "The groups"))
+    return data
