@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from ..contracts import CFG_FIELDS, Contract
 from ..errors import HybridsError
-from ..files import staged_folder
+from ..files import Inputs, staged_folder
 from ..inference.run import logits, relative_error, sample_images
 from ..models.folding import is_fused
 from ..weights.checkpoint import require_finite, sha256
-from ..weights.fetch import CONTRACT, REFERENCE, WEIGHTS
+from ..weights.filenames import CONTRACT, FOLDER, REFERENCE, WEIGHTS
 from ..weights.provenance import bare, origin_of, sync_cfg
 from .cards import card
-from .push import FOLDER_FILES, upload
+from .push import upload
 from .resolve import open_model
 
 Extras = Mapping[str, Callable[[Path], object]]
@@ -77,7 +77,7 @@ def write_folder(
     *,
     force: bool = False,
     extras: Extras | None = None,
-    inputs: Iterable[Path] = (),
+    inputs: Inputs = (),
 ) -> Contract:
     """Write aside, reload and compare, then move into place. `extras` maps more file names to their writers."""
     if is_fused(model):
@@ -86,7 +86,7 @@ def write_folder(
         raise HybridsError("A features_only model has no Hub form; save the whole model, or its state dict.")
     require_finite(model.state_dict())
     model, extras = deepcopy(model).to("cpu", torch.float32), extras or {}
-    with staged_folder(out, force, stale=FOLDER_FILES) as folder:
+    with staged_folder(out, force, FOLDER, inputs=inputs) as folder:
         write_tensors(folder / WEIGHTS, model.state_dict())
         contract = replace(contract, checksum=sha256(folder / WEIGHTS))
         try:

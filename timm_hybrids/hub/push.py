@@ -7,12 +7,8 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ..contracts import read_contract
 from ..errors import HybridsError, first_line
-from ..weights.fetch import CONTRACT, REFERENCE, WEIGHTS
+from ..weights.filenames import CONTRACT, FOLDER_FILES, PICTURES
 from .cards import card
-
-PICTURES = ("learning_curve.png", "confusion_matrix.png")
-# What describes one set of weights, and so must not outlive it.
-FOLDER_FILES = (WEIGHTS, CONTRACT, REFERENCE, "config.json", "README.md", "pytorch_model.bin", "probe.json", *PICTURES)
 
 
 def _open_repository(api: HfApi, repo: str, private: bool) -> tuple[str, list[str]]:

@@ -17,6 +17,7 @@ from ..models import ARCHITECTURES
 from ..models.builder import load_weights
 from ..weights.checkpoint import read_checkpoint
 from ..weights.fetch import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
+from ..weights.filenames import FOLDER, SHARD_INDEX, WEIGHT_SUFFIXES
 from ..weights.key_maps import from_transformers_dinov2
 from ..weights.provenance import bare, contract_from_cfg, origin_of, stamp
 from ..weights.registry import RECORDS
@@ -148,12 +149,23 @@ def as_model(model: ModelLike) -> Any:
         return open_model(model)
 
 
-def model_sources(model: ModelLike) -> list[Path]:
-    """The local folder that a model is read from, if any, for the guard against overwriting an input."""
-    if isinstance(model, nn.Module):
-        return []
-    kind, _, place = timm_name(model).partition(":")
-    return [Path(place)] if kind == "local-dir" else []
+def model_sources(model: ModelLike) -> tuple[Path, ...]:
+    """The local files that a model is read from, for the guard against overwriting an input."""
+    if not isinstance(model, str | os.PathLike):
+        return ()
+    kind, _, place = (name := timm_name(model)).partition(":")
+    if kind == "local-dir":
+        folder: Path | None = Path(place)
+    else:
+        cfg = None if place else timm.get_pretrained_cfg(name)
+        record = cfg and RECORDS.get(f"{name.partition('.')[0]}.{cfg.tag}")
+        folder = local_folder(record) if record else None
+    if folder is None:
+        return ()
+    known = [folder / file for file in FOLDER.renews if (folder / file).is_file()]
+    if folder / WEIGHTS in known:
+        return tuple(known)
+    return (*known, *(file for file in folder.iterdir() if file.name.endswith((*WEIGHT_SUFFIXES, SHARD_INDEX))))
 
 
 def _dinov2_tensors(name: str) -> dict[str, Any]:
