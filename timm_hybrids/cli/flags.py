@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-DATA = "class folders, images, .npz, IDX files, images.npy with metadata.csv, or digits, fashion-mnist or glyphs"
+DATA = "class folders, images, a table, .npz, .npy, IDX files, or digits, fashion-mnist or glyphs"
 MODEL = "a registry name, a Hub folder or hf-hub:REPO"
 
 
@@ -74,6 +74,10 @@ def publishing(parser: ArgumentParser) -> None:
     parser.add_argument("--license", help="the licence of the weights (default: the parent's, or unknown)")
     parser.add_argument("--push", metavar="REPO", help="upload the folder to the Hub, privately")
     parser.add_argument("--public", action="store_true", help="with --push: make it public")
+
+
+def false_alarm_rate(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument("--false-alarm-rate", type=float, default=0.01, metavar="P", help=f"{what} (default: 0.01)")
 
 
 def model_and_data(parser: ArgumentParser) -> None:

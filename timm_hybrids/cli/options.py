@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 def data(args: Namespace) -> Dataset:
     """DATA, read with --group and --label."""
-    from ..data.reader import read_data
+    from ..data.reader import as_dataset
 
-    return read_data(args.data, args.group)
+    return as_dataset(args.data, group=args.group, label_column=args.label)
 
 
 def keywords(pairs: Iterable[str]) -> dict[str, Any]:
@@ -80,17 +80,9 @@ def recipe(args: Namespace) -> Recipe:
 
 
 def rows(data: Dataset, split: str | None) -> np.ndarray:
-    import numpy as np
+    from ..data.dataset import select_rows
 
-    from ..data.dataset import standard_split
-
-    if split is None:
-        return np.arange(len(data))
-    chosen = np.flatnonzero([own == (standard_split(split) or split) for own in data.splits])
-    if not len(chosen):
-        given = sorted({own for own in data.splits if own})
-        raise HybridsError(f"{data.title} has no split {split}; it has {some(given) or 'none'}.")
-    return chosen
+    return select_rows(data, split)
 
 
 def command_line(args: Namespace) -> str:

@@ -11,6 +11,7 @@ COMMANDS = (
     "list",
     "fit",
     "predict",
+    "embed",
     "prepare",
     "convert",
     "check",

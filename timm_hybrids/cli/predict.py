@@ -1,12 +1,18 @@
 """The predict command."""
 
+from __future__ import annotations
+
 import sys
 from argparse import ArgumentParser, Namespace
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import flags, options
-from .output import Result, scores
+from .output import Result, printable, to_document
+
+if TYPE_CHECKING:
+    from ..inference.predictions import Predictions
 
 SUMMARY = "one row per image, and scores where DATA has labels"
 
@@ -14,31 +20,77 @@ SUMMARY = "one row per image, and scores where DATA has labels"
 def add_flags(parser: ArgumentParser) -> None:
     flags.model_and_data(parser)
     parser.add_argument("--format", choices=("table", "csv"), default="table")
+    parser.add_argument("--top-k", type=flags.COUNT, default=1, metavar="K", help="list the K likeliest classes")
+    flags.false_alarm_rate(parser, "the share of usual images that may be called unfamiliar")
+    parser.add_argument("--skip-damaged", action="store_true", help="leave out and name images that cannot be read")
+    parser.add_argument(
+        "--plot", type=Path, metavar="PNG", help="draw the most confident errors, or else the least sure images"
+    )
+    flags.force(parser)
+    flags.device(parser)
+
+
+def _csv_rows(found: Predictions) -> Iterator[list[object]]:
+    ranks = range(2, len(found.predictions[0].top) + 1)
+    others = [f"{name}_{rank}" for rank in ranks for name in ("label", "probability")]
+    yield ["image", "label", "probability", "true_label", "unfamiliar", "novelty", *others]
+    for row in found.predictions:
+        flagged = None if row.unfamiliar is None else str(row.unfamiliar).lower()
+        guesses = [cell for guess in row.top[1:] for cell in (guess.label, guess.probability)]
+        yield [row.image, row.label, row.probability, row.true_label, flagged, row.novelty, *guesses]
+
+
+def _table_lines(found: Predictions) -> Iterator[str]:
+    # Not a rich table, which takes a millisecond a row.
+    rows = [("image", "probability", "label", "")]
+    for row in found.predictions:
+        remarks = [f"true: {row.true_label}"] if found.scores and row.true_label not in (None, row.label) else []
+        if row.unfamiliar:
+            remarks.append(f"unfamiliar (novelty {row.novelty:.1f})")
+        remarks += [f"or {guess.label} {guess.probability:.3f}" for guess in row.top[1:]]
+        rows.append((printable(row.image), f"{row.probability:.3f}", printable(row.label), "; ".join(remarks)))
+    names, labels = (max(len(cells[column]) for cells in rows) for column in (0, 2))
+    for image, probability, label, remark in rows:
+        yield f"{image:{names}}  {probability:>11}  {label:{labels}}  {printable(remark)}".rstrip()
+
+
+def _summary(found: Predictions) -> Iterator[str]:
+    from ..inference.scores import headline, worst_classes
+
+    for split, scores in found.scores.items():
+        yield f"{split}: {headline(scores)}"
+        if worst := worst_classes(scores):
+            yield f"  lowest recall: {worst}"
+    if len(found.scores) > 1:
+        yield f"overall accuracy {found.accuracy:.2%}"
+    yield found.note
+    yield from (f"skipped {name}" for name in found.skipped)
 
 
 def run(args: Namespace) -> Result:
-    from ..api.predict import Predictions
-    from ..hub.resolve import open_model
+    from ..api.predict import predict
     from ..markup import write_csv
-    from ..progress import say
 
-    data = options.data(args)
-    found = Predictions(open_model(args.model), data, options.rows(data, args.split), options.background(args))
-
-    def document() -> dict[str, Any]:
-        rows = list(found)
-        totals = {"accuracy": found.accuracy, "accuracy_by_split": found.accuracy_by_split}
-        return {"predictions": rows, **totals, "shifted": found.shift.shifted}
+    found = predict(
+        args.model,
+        options.data(args),
+        split=args.split,
+        top_k=args.top_k,
+        false_alarm_rate=args.false_alarm_rate,
+        skip_damaged=args.skip_damaged,
+        background=args.background,
+        keep_probabilities=False,
+        plot=args.plot,
+        force=args.force,
+        device=args.device,
+    )
 
     def show() -> None:
         if args.format == "csv":
-            write_csv(sys.stdout, chain([("image", "label", "probability")], (list(row.values()) for row in found)))
+            write_csv(sys.stdout, _csv_rows(found))
         else:
-            width = max(5, *(len(data.names[row]) for row in found.rows))
-            print(f"{'image':{width}}  probability  label")
-            for row in found:
-                print(f"{row['image']:{width}}  {row['probability']:11.3f}  {row['label']}")
-        if found.accuracy is not None:
-            (say if args.format == "csv" else print)(scores({"overall": found.accuracy} | found.accuracy_by_split))
+            sys.stdout.writelines(f"{line}\n" for line in _table_lines(found))
+        for line in [*_summary(found), *([f"wrote {args.plot}"] if args.plot else [])]:
+            print(printable(line), file=sys.stderr if args.format == "csv" else sys.stdout)
 
-    return Result(document, show)
+    return Result(lambda: to_document(found), show)

@@ -2,6 +2,7 @@
 
 One two-sample Kolmogorov-Smirnov test a statistic, with Bonferroni's correction: the univariate
 test of "Failing Loudly" (Rabanser et al., arXiv 1810.11953), on the logits and on pixel statistics.
+One more test counts the unfamiliar images, which finds a batch with a few odd ones among many usual ones.
 """
 
 import warnings
@@ -11,32 +12,43 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from scipy.stats import ks_2samp
 from torch import Tensor, nn
 
 from ..contracts import PHOTOS, Contract, Preprocessing
-from ..data.arrays import Part, from_arrays
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, is_grey
 from ..data.splits import one_per_group
-from ..errors import HybridsError
-from ..hub.resolve import Spec, open_model
+from ..errors import HybridsError, option, some
 from ..inference.run import logits
-from ..models.guard import contract_mismatches, range_problem
-from ..weights.provenance import bare, origin_of
-from .statistics import MOST_IMAGES, output_statistics, pixel_statistics
+from ..models.guard import contract_mismatches
+from .novelty import how_to_get_a_reference
+from .statistics import FEWEST_IMAGES, MOST_IMAGES
+from .watch import Watch
 
-FEWEST_IMAGES = 16
 BATCH_NORM_LIMIT = 0.25
+# The count's share of the false-alarm rate, and the rate for one image at which it counts.
+COUNT_SHARE, COUNT_RATE = 0.25, 0.01
 
 Statistics = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class ShiftReport:
-    """`shifted` is False only when a statistical test ran and found nothing; None means that none could tell.
+    """What `check` found.
 
-    Each finding starts with its cause and a colon. `p_value` is corrected for the number of statistics.
+    Args:
+        shifted: False only when a statistical test ran and found nothing; None means that none could tell.
+        findings: Sentences, each of which starts with its cause and a colon.
+        method: What the images were compared with.
+        images: How many images were tested: at most 1,000, and one of each group.
+        p_value: Corrected for the number of tests.
+        score: That of the BatchNorm heuristic.
+        unfamiliar: The names of all unfamiliar images, oddest first; None if single images cannot be judged.
+        note: How many are unfamiliar and how many are expected by chance, or why they cannot be judged.
+
+    Example:
+        >>> timm_hybrids.check("ceit_nano_24", "digits").shifted
+        True
     """
 
     shifted: bool | None
@@ -45,11 +57,32 @@ class ShiftReport:
     images: int
     p_value: float | None = None
     score: float | None = None
+    unfamiliar: tuple[str, ...] | None = None
+    note: str = ""
 
     def __str__(self) -> str:
         verdict = {True: "Shift found", False: "No shift found", None: "Cannot tell"}[self.shifted]
         chance = "" if self.p_value is None else f" (p = {self.p_value:.2g})"
-        return "\n".join([f"{verdict} in {self.images} images{chance}.", *(f"- {line}" for line in self.findings)])
+        lines = [f"{verdict} in {self.images} images{chance}.", *(f"- {line}" for line in self.findings)]
+        oddest = f"The oddest: {some(self.unfamiliar)}." if self.unfamiliar else ""
+        return "\n".join(filter(None, [*lines, self.note, oddest]))
+
+    def __repr__(self) -> str:
+        causes = ", ".join(finding.partition(":")[0] for finding in self.findings)
+        flagged = "" if self.unfamiliar is None else f", {len(self.unfamiliar)} unfamiliar"
+        return (
+            f"<ShiftReport: shifted={self.shifted}, {self.images} images tested{flagged}, causes: {causes or 'none'}>"
+        )
+
+
+def require_rate(rate: float) -> None:
+    if not 0 < rate < 1:
+        raise HybridsError(f"{option('false_alarm_rate', rate)} must lie between 0 and 1.")
+
+
+def _is_general(contract: Contract) -> bool:
+    """Whether these are features for images of any subject, as the foundation weights are."""
+    return bool(contract.embedding) and not contract.num_classes
 
 
 def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray) -> list[str]:
@@ -57,6 +90,8 @@ def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray) -> l
     width, height = np.median([data.image(int(row), "white").size for row in rows[:8]], axis=0).astype(int)
     # Shrinking a large image to the model's size is ordinary preprocessing.
     size = (height, width) if max(height, width) < max(contract.preprocessing.size) else contract.preprocessing.size
+    if _is_general(contract):
+        size = contract.preprocessing.size
     # Three input channels do not show that the training images had colour.
     unsure = grey and contract.preprocessing.channels == 3 and contract.domain != PHOTOS
     findings = contract_mismatches(contract, (1 if grey and not unsure else 3, *size))
@@ -69,7 +104,9 @@ def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray) -> l
     return findings
 
 
-def _causes(images: Tensor, found: Statistics, reference: Statistics, moved: list[str]) -> list[str]:
+def _causes(found: Statistics, reference: Statistics, moved: list[str], brightest: int) -> list[str]:
+    from scipy.stats import ks_2samp
+
     def distance(statistics: Statistics) -> float:
         return sum(ks_2samp(statistics[name], reference[name]).statistic for name in ("brightness", "centre"))
 
@@ -79,11 +116,11 @@ def _causes(images: Tensor, found: Statistics, reference: Statistics, moved: lis
     def figures(name: str) -> str:
         return f"median {name} {found[name].median():.3g}, against {reference[name].median():.3g} in the reference"
 
-    causes = []
-    if {"brightness", "centre"} & set(moved) and distance(pixel_statistics(255 - images)) < distance(found) / 2:
+    causes, inverted = [], {"brightness": 1 - found["brightness"], "centre": -found["centre"]}
+    if {"brightness", "centre"} & set(moved) and distance(inverted) < distance(found) / 2:
         causes.append(f"polarity: the images look inverted ({figures('brightness')}). Try 1 - x.")
-    elif images.max() <= 16:
-        causes.append(f"range: no pixel is above {images.max() / 255:.3g}. Were they divided by 255 twice?")
+    elif brightest <= 16:
+        causes.append(f"range: no pixel is above {brightest / 255:.3g}. Were they divided by 255 twice?")
     elif "brightness" in moved:
         causes.append(f"brightness: {figures('brightness')}.")
     if "noise" in moved and ratio("noise") > 1.5:
@@ -97,14 +134,25 @@ def _causes(images: Tensor, found: Statistics, reference: Statistics, moved: lis
     return causes or ["content: the images differ in another way, such as other classes or another mix of them."]
 
 
-def _test(model: nn.Module, images: Tensor, known: Preprocessing, reference: Statistics, rate: float) -> ShiftReport:
-    found = pixel_statistics(images) | (output_statistics(model, images, known) if "output 0" in reference else {})
+def _test(watch: Watch, positions: np.ndarray, rate: float) -> ShiftReport:
+    from scipy.stats import ks_2samp
+
+    found, reference, detector = watch.statistics(positions), watch.reference, watch.detector
     names = [name for name in found if name in reference]
+    correction = len(names) / (1 - COUNT_SHARE if detector else 1)
     with warnings.catch_warnings(action="ignore"):  # SciPy announces its switch to the asymptotic p-value.
-        chances = {name: min(1.0, ks_2samp(found[name], reference[name]).pvalue * len(names)) for name in names}
+        chances = {name: ks_2samp(found[name], reference[name]).pvalue * correction for name in names}
         moved = [name for name, chance in chances.items() if chance < rate]
-        causes = _causes(images, found, reference, moved) if moved else []
-    return ShiftReport(bool(moved), tuple(causes), "reference", len(images), float(min(chances.values())))
+        causes = _causes(found, reference, moved, watch.brightest) if moved else []
+    if detector:
+        flagged = int(detector.unfamiliar(watch.novelty()[positions], COUNT_RATE).sum())
+        chances["count"] = detector.chance_of(flagged, len(positions), COUNT_RATE) / COUNT_SHARE
+        if chances["count"] < rate:
+            causes.append(
+                f"unfamiliar: {flagged} of the {len(positions)} images tested are unlike the reference, where about "
+                f"{detector.rate_that_holds(COUNT_RATE) * len(positions):.1f} would be by chance."
+            )
+    return ShiftReport(bool(causes), tuple(causes), "reference", len(positions), float(min(1, *chances.values())))
 
 
 def batch_norm_score(model: nn.Module, images: Tensor, known: Preprocessing) -> float | None:
@@ -130,6 +178,9 @@ def batch_norm_score(model: nn.Module, images: Tensor, known: Preprocessing) -> 
 
 
 def _heuristic(model: nn.Module, images: Tensor, contract: Contract) -> ShiftReport:
+    if _is_general(contract):  # Their BatchNorm statistics are of generated images, which nobody is expected to have.
+        finding = "untested: these weights are for small grey images of any subject, so no subject is a shift."
+        return ShiftReport(None, (finding,), "none", len(images))
     score = None if contract.status == "untrained" else batch_norm_score(model, images, contract.preprocessing)
     if score is None:
         finding = "untested: these weights have no reference and no trained BatchNorm statistics to compare with."
@@ -142,38 +193,45 @@ def _heuristic(model: nn.Module, images: Tensor, contract: Contract) -> ShiftRep
     return ShiftReport(far or None, (finding,), "batch-norm", len(images), score=score)
 
 
-def check_data(
-    model: nn.Module, data: Dataset, rows: np.ndarray, rate: float = 0.01, background: str | None = None
+def _note(watch: Watch, flagged: int, images: int, rate: float) -> str:
+    if watch.detector:
+        holds = watch.detector.rate_that_holds(rate)
+        limit = ", the lowest that the reference's few images allow" if holds > rate else ""
+        return (
+            f"Unfamiliar images: {flagged} of {images}. Up to {holds * images:.1f} are expected by chance, at a "
+            f"false-alarm rate of {100 * holds:.3g}%{limit}."
+        )
+    lack = "a reference for single images" if watch.reference else "a reference"
+    return f"Unfamiliar images cannot be flagged, since these weights lack {lack}; {how_to_get_a_reference()}."
+
+
+def tested_rows(data: Dataset, rows: np.ndarray) -> np.ndarray:
+    """The sample of `rows` on which a batch is tested."""
+    return np.sort(one_per_group(data, rows, MOST_IMAGES))
+
+
+def judge(
+    model: nn.Module, contract: Contract, data: Dataset, rows: np.ndarray, watch: Watch, rate: float, batch_rate: float
 ) -> ShiftReport:
-    if not 0 < rate < 1:
-        raise HybridsError(f"The false-alarm rate must lie between 0 and 1, got {rate}.")
-    model, origin = bare(model), origin_of(model)
-    known, reference = origin.contract.preprocessing, origin.reference
-    known = replace(known, background=background or known.background)
-    rows = one_per_group(data, rows, MOST_IMAGES if reference else 64)
-    findings = _contract_findings(origin.contract, data, rows)
-    stored = len(reference["brightness"]) if reference else FEWEST_IMAGES
-    if min(len(rows), stored) < FEWEST_IMAGES:
-        what = f"{len(rows)} independent images" if len(rows) < stored else f"the reference's {stored} images"
-        report = ShiftReport(None, (f"untested: {what} are too few; a test needs {FEWEST_IMAGES}.",), "none", len(rows))
-    elif reference:
-        report = _test(model, decode(data, rows, known), known, reference, rate)
+    """The report on these ascending rows, which `watch` has seen if there is a reference. `rate` is for one image."""
+    sample = tested_rows(data, rows) if watch.reference else one_per_group(data, rows, 64)
+    stored = len(watch.reference["brightness"]) if watch.reference else FEWEST_IMAGES
+    if min(len(sample), stored) < FEWEST_IMAGES:
+        what = f"{len(sample)} independent images" if len(sample) < stored else f"the reference's {stored} images"
+        finding = f"untested: {what} are too few; a test needs {FEWEST_IMAGES}."
+        report = ShiftReport(None, (finding,), "none", len(sample))
+    elif watch.reference:
+        report = _test(watch, np.searchsorted(rows, sample), batch_rate)
     else:
-        report = _heuristic(model, decode(data, rows, known), origin.contract)
-    return replace(report, findings=(*findings, *report.findings))
-
-
-def check(model: Spec | nn.Module, images: Tensor | np.ndarray, *, false_alarm_rate: float = 0.01) -> ShiftReport:
-    """Compare N×C×H×W images in 0..1 (or bytes) with the model's contract and its training distribution."""
-    net = model if isinstance(model, nn.Module) else open_model(model)
-    batch = torch.as_tensor(images).detach().cpu()
-    if batch.ndim != 4 or not batch.numel() or batch.shape[1] not in (1, 3):
-        raise HybridsError(f"check takes N×C×H×W images with 1 or 3 channels, got shape {tuple(batch.shape)}.")
-    if batch.dtype != torch.uint8:
-        batch = batch.float()
-        if not batch.isfinite().all():
-            raise HybridsError("The images hold NaN or infinite values.")
-        if problem := range_problem(float(batch.min()), float(batch.max())):
-            return ShiftReport(True, (problem,), "range", len(batch))
-        batch = batch.clamp(0, 1)
-    return check_data(net, from_arrays("the batch", [Part(batch.numpy())]), np.arange(len(batch)), false_alarm_rate)
+        report = _heuristic(model, decode(data, sample, watch.preprocessing, warn=False), contract)
+    unfamiliar = None
+    if watch.detector:
+        novelty, order = watch.novelty().sort(descending=True, stable=True)
+        unfamiliar = tuple(data.names[row] for row in rows[order[watch.detector.unfamiliar(novelty, rate)].numpy()])
+    note = _note(watch, len(unfamiliar or ()), len(rows), rate)
+    return replace(
+        report,
+        findings=(*_contract_findings(contract, data, sample), *report.findings),
+        unfamiliar=unfamiliar,
+        note="" if _is_general(contract) and not watch.reference else note,
+    )

@@ -1,57 +1,68 @@
-"""The per-image numbers that a drift reference stores. No image can be rebuilt from them."""
+"""The few numbers of an image that the test of a batch compares. No image can be rebuilt from them."""
+
+from functools import cache
+from hashlib import blake2b
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..contracts import Preprocessing
-from ..data.dataset import Dataset
-from ..data.preprocess import decode, unit
-from ..data.splits import one_per_group
-from ..inference.run import logits
+from ..data.preprocess import unit
 
-MOST_IMAGES, MOST_OUTPUTS = 1000, 32
+FEWEST_IMAGES, MOST_IMAGES, MOST_OUTPUTS = 16, 1000, 32
+LEARNT = "learnt hashes"
 
 
-def _pixel_statistics(images: Tensor) -> dict[str, Tensor]:
-    grey = unit(images).mean(1).double()
-    margin = max(1, min(grey.shape[1:]) // 8)
-    across = (grey.diff(dim=2)[:, 1:] + grey.diff(dim=2)[:, :-1]) / 2
-    down = (grey.diff(dim=1)[:, :, 1:] + grey.diff(dim=1)[:, :, :-1]) / 2
-    energy = (across**2 + down**2).mean((1, 2)) + 1e-9
+def _mean_product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.einsum("nij,nij->n", first, second) / first[0].size
+
+
+def _pixel_statistics(images: Tensor) -> dict[str, np.ndarray]:
+    # In NumPy, whose sort and small sums are several times quicker: this runs beside every prediction.
+    grey = (unit(images[:, 0]) if images.shape[1] == 1 else unit(images).mean(1)).double().numpy()
+    margin, brightness = max(1, min(grey.shape[1:]) // 8), grey.mean((1, 2))
+    centred = grey - brightness[:, None, None]
+    variance = _mean_product(centred, centred) * grey[0].size / (grey[0].size - 1)
+    right, below = np.diff(grey, axis=2), np.diff(grey, axis=1)
+    across, down = right[:, 1:] + right[:, :-1], below[:, :, 1:] + below[:, :, :-1]
+    horizontal, vertical = _mean_product(across, across) / 4, _mean_product(down, down) / 4
+    energy = horizontal + vertical + 1e-9
     # Second differences in both directions cancel edges and shading, and leave the noise.
-    residue = grey.diff(n=2, dim=1).diff(n=2, dim=2).abs().flatten(1)
+    residue = np.sort(np.abs(np.diff(np.diff(below, axis=1), n=2, axis=2)).reshape(len(grey), -1))
+    quartile, fraction = divmod(residue.shape[1] - 1, 4)
     return {
-        "brightness": grey.mean((1, 2)),
-        "contrast": grey.std((1, 2)),
-        "centre": grey[:, margin:-margin, margin:-margin].mean((1, 2)) - grey.mean((1, 2)),
-        "detail": energy / (grey.var((1, 2)) + 1e-6),
-        "noise": residue.quantile(0.25, dim=1),
-        "upright": (across**2 - down**2).mean((1, 2)) / energy,
-        "slant": (2 * across * down).mean((1, 2)).abs() / energy,
+        "brightness": brightness,
+        "contrast": np.sqrt(variance),
+        "centre": centred[:, margin:-margin, margin:-margin].mean((1, 2)),
+        "detail": energy / (variance + 1e-6),
+        "noise": residue[:, quartile] + np.ptp(residue[:, quartile : quartile + 2], axis=1) * fraction / 4,
+        "upright": (horizontal - vertical) / energy,
+        "slant": np.abs(_mean_product(across, down)) / 2 / energy,
     }
 
 
 def pixel_statistics(images: Tensor) -> dict[str, Tensor]:
     batches = [_pixel_statistics(batch) for batch in images.split(64)]
+    joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     # Rounded, so that equal values tie on every machine.
-    return {name: torch.cat([batch[name] for batch in batches]).round(decimals=6).float() for name in batches[0]}
+    return {name: torch.from_numpy(values.round(6)).float() for name, values in joined.items()}
 
 
-def output_statistics(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> dict[str, Tensor]:
+@cache
+def _projection(outputs: int) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).standard_normal((MOST_OUTPUTS, outputs))).float()
+
+
+def output_statistics(logits: Tensor) -> dict[str, Tensor]:
     """Centred logits; for many classes, a fixed random projection of them."""
-    scores = logits(model, images, preprocessing).flatten(1)
+    scores = logits.flatten(1)
     scores = scores - scores.mean(1, keepdim=True)
     if scores.shape[1] > MOST_OUTPUTS:
-        projection = np.random.RandomState(0).standard_normal((MOST_OUTPUTS, scores.shape[1]))
-        scores = F.linear(scores, torch.from_numpy(projection).float())
+        scores = scores @ _projection(scores.shape[1]).T
     return {f"output {index}": column for index, column in enumerate(scores.T)}
 
 
-def make_reference(
-    model: nn.Module | None, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing
-) -> dict[str, Tensor]:
-    """Statistics of held-out rows. Without a model, of their pixels alone."""
-    images = decode(data, one_per_group(data, rows, MOST_IMAGES), preprocessing)
-    return pixel_statistics(images) | (output_statistics(model, images, preprocessing) if model else {})
+def image_hashes(images: Tensor) -> Tensor:
+    """Eight bytes an image, by which an exact copy is known again."""
+    digests = b"".join(blake2b(image, digest_size=8).digest() for image in images.contiguous().numpy())
+    return torch.from_numpy(np.frombuffer(digests, "<i8").astype(np.int64))

@@ -1,0 +1,86 @@
+"""What `predict` gives."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .scores import Scores
+
+_COLUMN = {"json": False}  # The JSON has these row by row.
+
+
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """One of an image's likeliest classes."""
+
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """One image's row, as in the command's JSON: labels are text, and what is not known is None."""
+
+    image: str
+    label: str
+    probability: float
+    true_label: str | None
+    unfamiliar: bool | None
+    novelty: float | None
+    top: tuple[Guess, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictions:
+    """The predictions for N images and K classes, as columns and as rows.
+
+    Args:
+        labels: The likeliest class of each image: text or integers, as `fit` was given them.
+        probabilities: N×K, in the order of `classes`.
+        classes: The model's classes, of the type of `labels`; the outputs' numbers if it has no class names.
+        names: Each image's path, or its place in the array.
+        unfamiliar: For each image, whether it is unlike the training data; None without a reference that can tell.
+        novelty: How unlike, to rank by; None as `unfamiliar` is.
+        predictions: A row for each image: `image`, `label`, `probability`, `true_label`, `unfamiliar`, `novelty`, and
+            `top`, the `label` and `probability` of its `top_k` likeliest classes.
+        accuracy: On all labelled images; None if there are none.
+        accuracy_by_split: For each split that the data names.
+        shifted: `check`'s verdict on the whole batch.
+        scores: For each split, or under "all" where the data has none.
+        false_alarm_rate: The rate that holds for `unfamiliar`: the one asked for, unless the reference is too small.
+        skipped: The names of the damaged images that were left out.
+        note: How many are unfamiliar and how many are expected by chance, or why they cannot be judged.
+
+    Example:
+        >>> found = timm_hybrids.predict("ceit_nano_24", "digits")
+        >>> oddest = [found.names[index] for index in found.novelty.argsort()[-3:]]
+    """
+
+    labels: np.ndarray = field(metadata=_COLUMN)
+    probabilities: np.ndarray = field(metadata=_COLUMN)
+    classes: np.ndarray = field(metadata=_COLUMN)
+    names: list[str] = field(metadata=_COLUMN)
+    unfamiliar: np.ndarray | None = field(metadata=_COLUMN)
+    novelty: np.ndarray | None = field(metadata=_COLUMN)
+    predictions: list[Prediction]
+    accuracy: float | None
+    accuracy_by_split: dict[str, float]
+    shifted: bool | None
+    scores: dict[str, Scores]
+    false_alarm_rate: float | None
+    skipped: list[str]
+    note: str
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self.names)} images", f"{len(self.classes)} classes"]
+        for split, scores in list(self.scores.items())[-3:]:
+            parts.append(f"balanced accuracy {scores.balanced_accuracy:.1%} ({split})")
+        if self.unfamiliar is None or self.false_alarm_rate is None:
+            parts.append("no flags for unfamiliar images (see .note)")
+        else:
+            parts.append(f"{self.unfamiliar.sum()} unfamiliar at a rate of {100 * self.false_alarm_rate:.3g}%")
+        if self.shifted:
+            parts.append("shifted")
+        if self.skipped:
+            parts.append(f"{len(self.skipped)} skipped")
+        return f"<Predictions: {', '.join(parts)}>"

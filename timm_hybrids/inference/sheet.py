@@ -1,0 +1,35 @@
+"""A sheet of images with captions."""
+
+import math
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from matplotlib.figure import Figure, FigureBase
+from torch import Tensor
+
+COLUMNS, _WIDTH = 8, 20
+
+
+def short_name(name: str) -> str:
+    """The end of a path, which tells files apart."""
+    name = "/".join(PurePath(name).parts[-2:])
+    return name if len(name) <= _WIDTH else "…" + name[1 - _WIDTH :]
+
+
+def draw_images(canvas: FigureBase, images: Tensor, captions: Sequence[str], title: str) -> None:
+    """Draws N×C×H×W bytes in rows. Captions are plain text, whatever they hold."""
+    panels = canvas.subplots(math.ceil(len(images) / COLUMNS), COLUMNS, squeeze=False).ravel()
+    for axes in panels[len(images) :]:
+        axes.set_axis_off()
+    for axes, image, caption in zip(panels, images, captions, strict=False):
+        axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0), interpolation="nearest")
+        lines = ("".join(sign if sign.isprintable() else "?" for sign in line) for line in caption.split("\n"))
+        axes.set_xlabel("\n".join(lines), fontsize=7, parse_math=False)
+        axes.set(xticks=[], yticks=[])
+    canvas.suptitle(title)
+
+
+def image_sheet(images: Tensor, captions: Sequence[str], title: str) -> Figure:
+    canvas = Figure(figsize=(1.5 * COLUMNS, 0.4 + 2 * math.ceil(len(images) / COLUMNS)), layout="constrained")
+    draw_images(canvas, images, captions, title)
+    return canvas
