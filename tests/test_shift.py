@@ -89,7 +89,11 @@ def test_grey_images_are_no_proven_mismatch_for_a_model_of_unknown_domain(images
 def test_references_hold_statistics_and_no_image():
     for name in NANOS:
         stored = safetensors.torch.load_file(RECORDS[f"{name}.fashion_mnist"].folder / "reference.safetensors")
-        assert len(stored) == 17 and {tensor.shape for tensor in stored.values()} == {(1000,)}
+        batch = [tensor for key, tensor in stored.items() if "/" not in key and key != "learnt hashes"]
+        assert len(batch) == 17 and {tensor.shape for tensor in batch} == {(1000,)}
+        assert all(torch.equal(tensor, tensor.sort().values) for tensor in batch)
+        assert all(tensor.ndim < 2 or max(tensor.shape) <= 384 for tensor in stored.values())
+        assert sum(tensor.nbytes for tensor in stored.values()) < 300_000
 
 
 def test_the_commands(images, tmp_path, cli):

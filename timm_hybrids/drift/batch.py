@@ -196,9 +196,10 @@ def _heuristic(model: nn.Module, images: Tensor, contract: Contract) -> ShiftRep
 def _note(watch: Watch, flagged: int, images: int, rate: float) -> str:
     if watch.detector:
         holds = watch.detector.rate_that_holds(rate)
+        expected = f"{holds * images:.{0 if holds * images >= 10 else 2}f}"
         limit = ", the lowest that the reference's few images allow" if holds > rate else ""
         return (
-            f"Unfamiliar images: {flagged} of {images}. Up to {holds * images:.1f} are expected by chance, at a "
+            f"Unfamiliar images: {flagged} of {images}. About {expected} are expected by chance, at a "
             f"false-alarm rate of {100 * holds:.3g}%{limit}."
         )
     lack = "a reference for single images" if watch.reference else "a reference"
@@ -235,3 +236,9 @@ def judge(
         unfamiliar=unfamiliar,
         note="" if _is_general(contract) and not watch.reference else note,
     )
+
+
+def __getattr__(name: str) -> Any:  # Until the package exports check from api.
+    if name != "check":
+        raise AttributeError(name)
+    return __import__("timm_hybrids.api.check", fromlist=["check"]).check

@@ -39,12 +39,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients; each module gets its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        if any(mode for _, mode in modes):  # Switching takes as long as a small batch.
+            model.eval()
         with torch.no_grad():
             yield
     finally:
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:
+                module.training = mode
 
 
 def logits(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> Tensor:

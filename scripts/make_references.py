@@ -1,0 +1,22 @@
+"""Rewrites the references of the shipped Fashion-MNIST classifiers, from the images that `fit` trained and chose on."""
+
+import timm
+
+from timm_hybrids import contract
+from timm_hybrids.data.reader import read_data
+from timm_hybrids.data.splits import make_splits
+from timm_hybrids.drift.reference import make_reference
+from timm_hybrids.files import staged_file
+from timm_hybrids.hub.folder import write_tensors
+from timm_hybrids.weights.filenames import REFERENCE
+from timm_hybrids.weights.registry import SHIPPED
+
+if __name__ == "__main__":
+    data = read_data("fashion-mnist")
+    rows = make_splits(data, seed=0).rows
+    for folder in sorted(SHIPPED.glob("*.fashion_mnist")):
+        model, preprocessing = timm.create_model(folder.name, pretrained=True), contract(folder.name).preprocessing
+        reference = make_reference(model, data, preprocessing, learnt=rows["train"], held_out=rows["val"])
+        with staged_file(folder / REFERENCE, force=True) as draft:
+            write_tensors(draft, reference)
+        print(f"{folder.name}: {(folder / REFERENCE).stat().st_size:,} bytes")
