@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from timm_hybrids import optimize, plots
 from timm_hybrids.deploy.export import Runtime, write_int8, write_onnx
-from timm_hybrids.deploy.optimize import fused_copy
+from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.markup import table
 
 BIRDER, DEIT = "birder edgevit_xs", "deit_tiny_patch16_224"

@@ -24,7 +24,7 @@ from ..files import staged_file
 from ..inference.run import logits, relative_error, sample_images
 from ..weights.checkpoint import require_finite
 from ..weights.provenance import origin_of
-from .optimize import fused_copy
+from .fuse import fused_copy
 from .relayout import relayout
 from .rounding import round_weights
 from .sensitivity import candidates, choose_layers

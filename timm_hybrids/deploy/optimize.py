@@ -1,27 +1,15 @@
 """A faster copy of a model, for inference."""
 
-from copy import deepcopy
 from typing import Any, Literal
 
 import torch
-from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
 from ..errors import HybridsError
-from ..hub.resolve import is_ours
-from ..models.folding import fold_cnn, is_fused, mark_fused
-from ..weights.provenance import bare, origin_of, stamp
+from ..process import as_found
+from ..weights.provenance import origin_of, stamp
+from .fuse import fused_copy
 from .packed import pack
-
-
-def fused_copy(model: nn.Module) -> nn.Module:
-    """Every exact rewrite, in stock layers."""
-    model = deepcopy(bare(model)).eval()
-    reparameterize_model(model, inplace=True)
-    if not is_fused(model) and not is_ours(origin_of(model).contract.architecture):
-        fold_cnn(model)
-    mark_fused(model)
-    return model.eval().requires_grad_(False)
 
 
 def _to_bfloat16(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -35,22 +23,28 @@ def _to_float32(_: nn.Module, __: Any, output: Any) -> Any:
 def optimize(model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", compile: bool = False) -> nn.Module:
     """A copy for inference, with norms folded and weights packed for the CPU. The outputs stay the same.
 
-    `precision="bf16"` trades exactness for speed, and still takes and gives float32. `compile` applies
-    `torch.compile`, which needs a C++ compiler. The copy cannot be trained or saved.
+    The copy cannot be trained or saved. Layers that were altered, such as by LoRA, stay as they are.
+
+    Args:
+        model: Any timm model, which is left as it is.
+        precision: "bf16" trades exactness for speed, and still takes and gives float32.
+        compile: Apply `torch.compile` in place of the packing. It needs a C++ compiler.
+
+    Example:
+        >>> fast = optimize(timm.create_model("edgevit_nano_24", pretrained=True))
     """
     if precision not in ("fp32", "bf16"):
-        raise HybridsError(
-            f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use `timm-hybrids export`."
-        )
+        raise HybridsError(f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use export.")
     origin = origin_of(model)
-    fast: Any = fused_copy(model)
-    fast.to(memory_format=torch.channels_last)
-    if precision == "bf16":
-        fast.bfloat16()
-        fast.register_forward_pre_hook(_to_bfloat16)
-        fast.register_forward_hook(_to_float32)
-    elif not compile:
-        pack(fast)
+    with as_found():
+        fast: Any = fused_copy(model)
+        fast.to(memory_format=torch.channels_last)
+        if precision == "bf16":
+            fast.bfloat16()
+            fast.register_forward_pre_hook(_to_bfloat16)
+            fast.register_forward_hook(_to_float32)
+        elif not compile:
+            pack(fast)
     stamp(fast, origin.contract, origin.reference)
     if compile:
         fast.compile()

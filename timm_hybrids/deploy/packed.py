@@ -12,8 +12,8 @@ from timm.layers import GELU, ConvMlp, Mlp
 from torch import Tensor, nn
 
 from ..models.ceit import LeFF
+from ..models.folding import is_plain
 
-_ONEDNN = torch.ops.mkldnn
 # A layer, what stands between it and its activation, and the activation.
 _CHAINS: dict[type, list[tuple[str, str | None, str]]] = {
     Mlp: [("fc1", None, "act")],
@@ -56,11 +56,11 @@ class _Packed(nn.Module):
 
 class PackedLinear(_Packed, nn.Linear):
     def _pack(self, x: Tensor) -> Tensor:
-        return _ONEDNN._reorder_linear_weight(self.weight, x.numel() // x.shape[-1])
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight, x.numel() // x.shape[-1])
 
     def forward(self, x: Tensor) -> Tensor:
         if self._usable(x):
-            return _ONEDNN._linear_pointwise(x, self._packed(x), self.bias, *self._activation())
+            return torch.ops.mkldnn._linear_pointwise(x, self._packed(x), self.bias, *self._activation())
         return self._finish(F.linear(x, self.weight, self.bias))
 
 
@@ -69,23 +69,40 @@ class PackedConv(_Packed, nn.Conv2d):
         return self.padding, self.stride, self.dilation, self.groups
 
     def _pack(self, x: Tensor) -> Tensor:
-        return _ONEDNN._reorder_convolution_weight(self.weight, *self._geometry(), x.shape)
+        return torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry(), x.shape)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._usable(x):
             x = x.contiguous(memory_format=torch.channels_last)
-            return _ONEDNN._convolution_pointwise(x, self._packed(x), self.bias, *self._geometry(), *self._activation())
+            return torch.ops.mkldnn._convolution_pointwise(
+                x, self._packed(x), self.bias, *self._geometry(), *self._activation()
+            )
         return self._finish(self._conv_forward(x, self.weight, self.bias))
 
 
-def pack(model: nn.Module) -> None:
-    """Switch a fused model's plain layers to their packed kinds, in place, where torch has oneDNN for x86."""
+def _works() -> bool:
+    """Whether this torch has oneDNN for x86, with operators that still do what they did: they are private."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
+    x = torch.ones(1, 2, 2, 2, **like)
+    for layer in (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like)):
+        try:
+            if not torch.allclose(layer.requires_grad_(False)(x), super(_Packed, layer).forward(x), atol=1e-5):
+                return False
+        except (AttributeError, RuntimeError, TypeError):
+            return False
+    return True
+
+
+def pack(model: nn.Module) -> None:
+    """Switch a fused model's plain layers to their packed kinds, in place. Without oneDNN they stay as they are."""
+    if not _works():
         return
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if is_plain(module, nn.Linear):
             module.__class__ = PackedLinear
-        elif type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
+        elif is_plain(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str):
             module.__class__ = PackedConv
     for module in list(model.modules()):
         for layer_name, norm_name, act_name in _CHAINS.get(type(module), ()):

@@ -118,7 +118,33 @@ class LayerAttention(nn.Module):
 
 
 class CeiT(TokenModel):
-    """`patch_size` is in pixels, stem included. Other arguments are those of timm's VisionTransformer."""
+    """A ViT with a convolutional stem, convolutions in its feed-forward layers and attention across its layers.
+
+    Args:
+        in_chans: Channels of the input.
+        patch_size: The side of a token in pixels, the stem's stride included.
+        embed_dim: Channels of a token.
+        num_heads: Attention heads.
+        mlp_ratio: Hidden channels of each feed-forward layer, as a multiple of `embed_dim`.
+        i2t: Whether there is a stem ("image to tokens"); False cuts plain patches on the same grid.
+        stem_chs: Channels of the stem. Descriptions of the paper say 32.
+        stem_kernel: The side of the stem's convolution.
+        stem_stride: Its stride.
+        stem_norm: Whether BatchNorm follows it.
+        stem_pool: Whether max-pooling with stride 2 follows that.
+        leff: Whether the feed-forward layers are locally enhanced (LeFF); False gives an ordinary MLP.
+        leff_kernel: The side of LeFF's depthwise convolution, which must be odd.
+        leff_norm: Whether BatchNorm follows each of LeFF's convolutions.
+        leff_last_act: Whether LeFF ends in a GELU, as the paper's equations do.
+        lca: Whether the last class token attends to those of all blocks; False keeps it as it is.
+        device: Where the parameters are made.
+        dtype: Their type.
+        **kwargs: Those of timm's VisionTransformer, such as `img_size`, `num_classes` and `depth`, but neither
+            `patch_drop_rate` nor `reg_tokens`.
+
+    Example:
+        >>> model = timm.create_model("ceit_tiny_patch16_224", img_size=(96, 160), lca=False)
+    """
 
     def __init__(
         self,
@@ -162,6 +188,11 @@ class CeiT(TokenModel):
         self.lca = LayerAttention(embed_dim, num_heads, mlp_ratio, *drops, **dd) if lca else None
         if self.lca is not None:
             named_apply(init_weights_vit_timm, self.lca)
+
+    def init_weights(self, mode: str = "", needs_reset: bool = True) -> None:
+        super().init_weights(mode, needs_reset)
+        if getattr(self, "pos_layer_embed", None) is not None:  # timm's constructor calls this before it exists.
+            nn.init.zeros_(self.get_parameter("pos_layer_embed"))
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:

@@ -5,92 +5,149 @@ Feature maps stay channels-last in memory, so moving between convolutions and to
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention, ConvMlp, DropPath, Mlp, calculate_drop_path_rates, trunc_normal_
-from timm.models import register_model
+from timm.models import register_model, register_notrace_function
 from torch import Tensor, nn
 
+from ..errors import HybridsError
 from .builder import build, make_cfgs
 from .folding import fold_into_next, fold_skip, mark_fused
+from .sizes import fixed_sides, pad_for_patches
 from .staged import StagedModel
+
+torch.fx.wrap("pad_for_patches")
 
 
 class Downsample(nn.Module):
-    """A patch embedding that pads the bottom and right, so that no pixel is dropped."""
+    """A patch embedding that pads the bottom and right, so that no pixel is dropped.
 
-    def __init__(self, in_chs: int, dim: int, stride: int, overlap: int = 0, **dd: Any) -> None:
+    With a `dilation`, it embeds the patch at every cell and the map keeps its size.
+    """
+
+    def __init__(self, in_chs: int, dim: int, stride: int, overlap: int = 0, dilation: int = 0, **dd: Any) -> None:
         super().__init__()
-        self.stride = stride
-        self.proj = nn.Conv2d(in_chs, dim, stride + 2 * overlap, stride, overlap, **dd)
+        self.stride, self.reach = stride, (stride - 1) * dilation
+        self.proj = nn.Conv2d(
+            in_chs, dim, stride + 2 * overlap, 1 if dilation else stride, overlap, dilation or 1, **dd
+        )
         self.norm = nn.LayerNorm(dim, **dd)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.proj(F.pad(x, (0, -x.shape[3] % self.stride, 0, -x.shape[2] % self.stride)))
-        return self.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        x = F.pad(x, (0, self.reach, 0, self.reach)) if self.reach else pad_for_patches(x, self.stride, self.stride)
+        return self.norm(self.proj(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class PositionEncoding(nn.Conv2d):
-    """Adds a depthwise 3×3 convolution of the map to the map."""
-
-    def __init__(self, dim: int, **dd: Any) -> None:
-        super().__init__(dim, dim, 3, padding=1, groups=dim, **dd)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + F.conv2d(x, self.weight, self.bias, padding=1, groups=self.groups)
-
-    def fuse(self) -> nn.Conv2d:
-        conv = nn.Conv2d(self.groups, self.groups, 3, padding=1, groups=self.groups, device="meta")
-        conv.weight, conv.bias = self.weight, self.bias
-        fold_skip(conv)
-        mark_fused(conv)
-        return conv.train(self.training)
+def _depthwise(dim: int, kernel: int, dilation: int, **dd: Any) -> nn.Conv2d:
+    return nn.Conv2d(dim, dim, kernel, padding=kernel // 2 * dilation, dilation=dilation, groups=dim, **dd)
 
 
-class LocalAggregation(nn.Module):
-    def __init__(self, dim: int, kernel: int, mlp_ratio: float, drop: float, drop_path: float, **dd: Any) -> None:
+class PositionEncoded(nn.Module):
+    """Half a block, which starts by adding a depthwise 3×3 convolution of the map to the map."""
+
+    def __init__(self, dim: int, dilation: int, **dd: Any) -> None:
         super().__init__()
-        self.pos_embed = PositionEncoding(dim, **dd)
+        self.pos_embed = _depthwise(dim, 3, dilation, **dd)
+        self.skip_folded = False
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.pos_embed(x) if self.skip_folded else x + self.pos_embed(x)
+
+    def fuse(self) -> Self:
+        if mark_fused(self):
+            self.skip_folded = fold_skip(self.pos_embed)
+        return self
+
+
+class LocalAggregation(PositionEncoded):
+    def __init__(
+        self, dim: int, kernel: int, dilation: int, mlp_ratio: float, drop: float, drop_path: float, **dd: Any
+    ) -> None:
+        super().__init__(dim, dilation, **dd)
         self.norm1: nn.Module = nn.BatchNorm2d(dim, **dd)
         self.conv1 = nn.Conv2d(dim, dim, 1, **dd)
-        self.conv_dw = nn.Conv2d(dim, dim, kernel, padding=kernel // 2, groups=dim, **dd)
+        self.conv_dw = _depthwise(dim, kernel, dilation, **dd)
         self.conv2 = nn.Conv2d(dim, dim, 1, **dd)
         self.norm2: nn.Module = nn.BatchNorm2d(dim, **dd)
         self.mlp = ConvMlp(dim, int(dim * mlp_ratio), act_layer=nn.GELU, drop=drop, **dd)
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.pos_embed(x)
+        x = self.encode(x)
         x = x + self.drop_path(self.conv2(self.conv_dw(self.conv1(self.norm1(x)))))
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
     def fuse(self) -> Self:
-        if mark_fused(self):
-            self.norm1 = fold_into_next(self.norm1, self.conv1)
-            self.norm2 = fold_into_next(self.norm2, self.mlp.fc1)
-        return self
+        self.norm1 = fold_into_next(self.norm1, self.conv1)
+        self.norm2 = fold_into_next(self.norm2, getattr(self.mlp, "fc1", None))
+        return super().fuse()
+
+
+@register_notrace_function
+def spread_tokens(tokens: Tensor, window: Tensor, bias: Tensor, height: int, width: int) -> Tensor:
+    """N×H×W×C: each token times the R×R×C window, side by side."""
+    rate, _, dim = window.shape
+    if fixed_sides(height, width)[0] == 0:  # A crop would tie the graph to sizes that need one, or that do not.
+        rows, columns = torch.arange(height, device=tokens.device), torch.arange(width, device=tokens.device)
+        tiled = window.index_select(0, rows % rate).index_select(1, columns % rate)
+        return tokens.index_select(1, rows // rate).index_select(2, columns // rate) * tiled + bias
+    x = tokens.reshape(-1, 1, tokens.shape[2], 1, dim) * window.unsqueeze(1) + bias
+    x = x.reshape(-1, tokens.shape[1] * rate, tokens.shape[2] * rate, dim)
+    if x.shape[1] > height:
+        x = x[:, :height]
+    return x[:, :, :width] if x.shape[2] > width else x
+
+
+torch.fx.wrap("spread_tokens")
 
 
 class LocalPropagation(nn.Module):
     """Spreads each token over its window: a depthwise transposed convolution, written as one broadcast product."""
 
-    def __init__(self, dim: int, rate: int, **dd: Any) -> None:
+    def __init__(self, dim: int, rate: int, dilation: int, **dd: Any) -> None:
         super().__init__()
-        self.rate = rate
-        self.weight = nn.Parameter(torch.empty(dim, 1, rate, rate, **dd).uniform_(-1 / rate, 1 / rate))
-        self.bias = nn.Parameter(torch.zeros(dim, **dd))
+        self.rate, self.dilation = rate, dilation
+        self.weight = nn.Parameter(torch.empty(dim, 1, rate, rate, **dd))
+        self.bias = nn.Parameter(torch.empty(dim, **dd))
         self.norm = nn.LayerNorm(dim, **dd)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -1 / self.rate, 1 / self.rate)
+        nn.init.zeros_(self.bias)
+
+    def window(self) -> Tensor:
+        window = self.weight.squeeze(1).permute(1, 2, 0).contiguous()
+        if self.dilation > 1:
+            window = window.repeat_interleave(self.dilation, 0).repeat_interleave(self.dilation, 1)
+        return window
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
-        batch, rows, columns, dim = x.shape
-        window = self.weight.permute(2, 1, 3, 0).contiguous()
-        x = torch.addcmul(self.bias, x.reshape(-1, 1, columns, 1, dim), window)
-        return self.norm(x.reshape(batch, rows * self.rate, columns * self.rate, dim)[:, :height, :width])
+        return self.norm(spread_tokens(x, self.window(), self.bias, height, width))
 
 
-class SparseAttention(nn.Module):
+class UnprojectedAttention(Attention):
+    """Attention whose projection comes later. An Identity named `proj` would trip peft's `target_modules`."""
+
+    def __init__(self, dim: int, heads: int, attn_drop: float, **dd: Any) -> None:
+        super().__init__(dim, heads, qkv_bias=True, attn_drop=attn_drop, **dd)
+        del self.proj, self.proj_drop
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
+        if self.fused_attn:
+            x = F.scaled_dot_product_attention(q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
+        else:
+            x = self.attn_drop((q * self.scale @ k.transpose(2, 3)).softmax(-1)) @ v
+        return x.transpose(1, 2).flatten(2)
+
+
+class SparseAttention(PositionEncoded):
     """Attention among one token of each window, then local propagation and an MLP."""
 
     def __init__(
@@ -98,19 +155,18 @@ class SparseAttention(nn.Module):
         dim: int,
         heads: int,
         rate: int,
+        dilation: int,
         mlp_ratio: float,
         drop: float,
         attn_drop: float,
         drop_path: float,
         **dd: Any,
     ) -> None:
-        super().__init__()
-        self.rate = rate
-        self.pos_embed = PositionEncoding(dim, **dd)
+        super().__init__(dim, dilation, **dd)
+        self.rate = rate * dilation if rate > 1 else 1
         self.norm1 = nn.LayerNorm(dim, eps=1e-6, **dd)
-        self.attn = Attention(dim, heads, qkv_bias=True, attn_drop=attn_drop, **dd)
-        self.attn.proj = nn.Identity()  # The projection comes after the propagation.
-        self.spread = LocalPropagation(dim, rate, **dd) if rate > 1 else None
+        self.attn = UnprojectedAttention(dim, heads, attn_drop, **dd)
+        self.spread = LocalPropagation(dim, rate, dilation, **dd) if rate > 1 else None
         self.proj = nn.Linear(dim, dim, **dd)
         self.proj_drop = nn.Dropout(drop)
         self.norm2 = nn.LayerNorm(dim, eps=1e-6, **dd)
@@ -118,9 +174,9 @@ class SparseAttention(nn.Module):
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.pos_embed(x).permute(0, 2, 3, 1)
-        y = self.norm1(x[:, :: self.rate, :: self.rate])
-        y = self.attn(y.flatten(1, 2)).reshape(y.shape)
+        x = self.encode(x).permute(0, 2, 3, 1)
+        y = self.norm1(x[:, :: self.rate, :: self.rate] if self.rate > 1 else x)
+        y = self.attn(y.flatten(1, 2)).reshape_as(y)
         if self.spread is not None:
             y = self.spread(y, x.shape[1], x.shape[2])
         x = x + self.drop_path(self.proj_drop(self.proj(y)))
@@ -129,7 +185,33 @@ class SparseAttention(nn.Module):
 
 
 class EdgeViT(StagedModel):
-    """Takes any height and width from `min_size` up; `img_size` only sets the size in the cfg."""
+    """A pyramid of blocks that mix locally, attend sparsely and spread the result. Takes any height and width.
+
+    Args:
+        in_chans: Channels of the input.
+        num_classes: Outputs of the head; 0 gives the pooled features.
+        global_pool: timm's name for the head's pooling.
+        img_size: Only sets the size in the cfg.
+        embed_dims: Channels of each stage.
+        depths: Blocks in each stage.
+        num_heads: Attention heads in each stage.
+        sample_rates: In each stage, the side of the window that one token stands for. At 1 a block has no local half.
+        strides: The patch size at the start of each stage.
+        stem_overlap: How many pixels the first patch embedding reaches past its patch.
+        local_kernel: The side of the local half's depthwise convolution.
+        mlp_ratio: Hidden channels of each MLP, as a multiple of its stage's.
+        min_size: The shortest side that is accepted, in pixels.
+        drop_rate: Dropout before the head.
+        proj_drop_rate: Dropout in the MLPs and after attention.
+        attn_drop_rate: Dropout on attention weights.
+        drop_path_rate: Stochastic depth in the last block; it rises from 0 in the first.
+        device: Where the parameters are made.
+        dtype: Their type.
+        output_stride: The most that a map is reduced. Later stages are dilated instead, with the same weights.
+
+    Example:
+        >>> encoder = timm.create_model("edgevit_xs", features_only=True, output_stride=16)
+    """
 
     def __init__(
         self,
@@ -152,28 +234,34 @@ class EdgeViT(StagedModel):
         drop_path_rate: float = 0.0,
         device: Any = None,
         dtype: Any = None,
+        output_stride: int | None = None,
     ) -> None:
         dd = {"device": device, "dtype": dtype}
         drop_paths = iter(calculate_drop_path_rates(drop_path_rate, sum(depths)))
 
-        def block(dim: int, heads: int, rate: int) -> nn.Module:
+        def block(dim: int, heads: int, rate: int, dilation: int) -> nn.Module:
             path, halves = next(drop_paths), OrderedDict[str, nn.Module]()
             if rate > 1:
-                halves["local"] = LocalAggregation(dim, local_kernel, mlp_ratio, proj_drop_rate, path, **dd)
-            halves["sparse"] = SparseAttention(dim, heads, rate, mlp_ratio, proj_drop_rate, attn_drop_rate, path, **dd)
+                halves["local"] = LocalAggregation(dim, local_kernel, dilation, mlp_ratio, proj_drop_rate, path, **dd)
+            drops = proj_drop_rate, attn_drop_rate, path
+            halves["sparse"] = SparseAttention(dim, heads, rate, dilation, mlp_ratio, *drops, **dd)
             return nn.Sequential(halves)
 
         stages: list[nn.Module] = []
-        in_chs = in_chans
+        in_chs, dilation, strided = in_chans, 1, _strided_stages(strides, output_stride)
         for dim, depth, heads, rate, stride in zip(embed_dims, depths, num_heads, sample_rates, strides, strict=True):
-            downsample = Downsample(in_chs, dim, stride, 0 if stages else stem_overlap, **dd)
-            blocks = nn.Sequential(*(block(dim, heads, rate) for _ in range(depth)))
+            if len(stages) < strided:
+                downsample = Downsample(in_chs, dim, stride, 0 if stages else stem_overlap, **dd)
+            else:
+                downsample = Downsample(in_chs, dim, stride, dilation=dilation, **dd)
+                dilation *= stride
+            blocks = nn.Sequential(*(block(dim, heads, rate, dilation) for _ in range(depth)))
             stages.append(nn.Sequential(OrderedDict(downsample=downsample, blocks=blocks)))
             in_chs = dim
         super().__init__(
             stages,
             embed_dims,
-            strides,
+            [stride if index < strided else 1 for index, stride in enumerate(strides)],
             nn.BatchNorm2d(in_chs, **dd),
             in_chans=in_chans,
             num_classes=num_classes,
@@ -182,10 +270,23 @@ class EdgeViT(StagedModel):
             min_size=min_size,
             **dd,
         )
+        self.init_weights(needs_reset=False)
+
+    def init_weights(self, needs_reset: bool = True) -> None:
+        super().init_weights(needs_reset)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 trunc_normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
+
+
+def _strided_stages(strides: Sequence[int], output_stride: int | None) -> int:
+    reductions = list(accumulate(strides, mul))
+    if output_stride is None or output_stride >= reductions[-1]:
+        return len(strides)
+    if output_stride not in reductions:
+        raise HybridsError(f"output_stride must be one of {reductions}, got {output_stride}.")
+    return reductions.index(output_stride) + 1
 
 
 default_cfgs = make_cfgs(

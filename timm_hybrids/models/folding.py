@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
@@ -19,9 +20,14 @@ def is_fused(model: nn.Module) -> bool:
     return any(getattr(module, "is_fused", False) for module in model.modules())
 
 
+def is_plain(module: nn.Module | None, *kinds: type) -> bool:
+    """Whether a layer does what its weights say. A subclass, a LoRA wrapper or a pruning hook may do anything."""
+    return module is not None and type(module) in kinds and not (module._forward_pre_hooks or module._forward_hooks)
+
+
 def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
     """Fold a BatchNorm into the convolution before it. Returns what takes the norm's place."""
-    if not isinstance(norm, nn.BatchNorm2d) or norm.running_mean is None or norm.running_var is None:
+    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d, BatchNormAct2d)) or norm.running_mean is None:
         return norm
     conv.weight, conv.bias = fuse_conv_bn_weights(
         conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
@@ -30,24 +36,28 @@ def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
 
 
 @torch.no_grad()
-def _absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
+def absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
     """Make `layer(x)` give what `layer(x * scale + shift)` gave. Padding would not be shifted, so 1×1 only."""
     matrix = layer.weight.view(len(layer.weight), len(scale))
     layer.bias = nn.Parameter(matrix @ shift + (0 if layer.bias is None else layer.bias))
     matrix *= scale
 
 
-def fold_into_next(norm: Any, layer: nn.Module) -> nn.Module:
+def fold_into_next(norm: Any, conv: nn.Module | None) -> nn.Module:
     """Fold a BatchNorm into the 1×1 convolution after it. Returns what takes the norm's place."""
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    _absorb(layer, scale, norm.bias - norm.running_mean * scale)
+    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d)) or norm.running_mean is None:
+        return norm
+    scale = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+    absorb(conv, scale, (0 if norm.bias is None else norm.bias) - norm.running_mean * scale)
     return nn.Identity()
 
 
 @torch.no_grad()
-def fold_skip(conv: nn.Conv2d) -> None:
-    """Make a depthwise `conv(x)` give `x + conv(x)`."""
-    conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += 1
+def fold_skip(conv: nn.Conv2d) -> bool:
+    """Make a depthwise `conv(x)` give `x + conv(x)`. Returns whether that could be done."""
+    if plain := is_plain(conv, nn.Conv2d):
+        conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += 1
+    return plain
 
 
 class _Tracer(torch.fx.Tracer):

@@ -37,6 +37,24 @@ def conv_layers(in_chs: int, widths: Sequence[int], strides: Sequence[int], norm
 
 
 class PlainCNN(StagedModel):
+    """3×3 convolutions with ReLU, then pooling and a linear head. Takes any height and width from 8 pixels.
+
+    Args:
+        in_chans: Channels of the input.
+        num_classes: Outputs of the head; 0 gives the pooled features.
+        global_pool: timm's name for the head's pooling.
+        img_size: Only sets the size in the cfg.
+        widths: Channels of each convolution.
+        strides: The stride of each convolution.
+        batch_norm: Whether BatchNorm follows each convolution.
+        drop_rate: Dropout before the head.
+        device: Where the parameters are made.
+        dtype: Their type.
+
+    Example:
+        >>> model = timm.create_model("plain_cnn_24", widths=(32, 64), strides=(2, 2))
+    """
+
     def __init__(
         self,
         in_chans: int = 1,

@@ -42,6 +42,12 @@ class StagedModel(Loadable):
             reduction *= stride
             self.feature_info.append({"num_chs": width, "reduction": reduction, "module": f"stages.{index}"})
 
+    def init_weights(self, needs_reset: bool = True) -> None:
+        """Fresh weights and statistics, as after `to_empty`. Layers that were just built need no reset."""
+        for module in self.modules():
+            if needs_reset and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         return set()

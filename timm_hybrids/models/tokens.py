@@ -4,7 +4,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.nn.functional as F
 from timm.layers import HybridEmbed, to_2tuple
 from timm.models import VisionTransformer, checkpoint, register_notrace_function
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from ..errors import HybridsError
 from .builder import Loadable
 from .folding import fold_cnn, mark_fused
 from .guard import InputGuard
+from .sizes import pad_for_patches
 
 
 @register_notrace_function
@@ -27,6 +27,7 @@ def require_size(x: Tensor, height: int, width: int) -> Tensor:
 
 
 torch.fx.wrap("require_size")
+torch.fx.wrap("pad_for_patches")
 
 
 def _with_prefixes(maps: list[Tensor], tokens: list[Tensor], count: int) -> Any:
@@ -68,15 +69,20 @@ class GridEmbed(HybridEmbed):
         like = self.proj.weight
         return self._grid_of(self._init_backbone(img_size, self.patch_size, device=like.device, dtype=like.dtype)[2])
 
-    def grid(self, x: Tensor) -> Tensor:
-        """The tokens as N×H×W×D."""
+    def checked(self, x: Tensor) -> Tensor:
+        """The images as the backbone takes them."""
         x = self.guard(x)
         if self.strict_img_size:
             x = require_size(x, self.img_size[0], self.img_size[1])
-        maps = self.backbone(x.contiguous(memory_format=torch.channels_last))
-        x = maps[-1] if isinstance(maps, list) else maps
-        x = F.pad(x, (0, -x.shape[3] % self.patch_size[1], 0, -x.shape[2] % self.patch_size[0]))
-        return self.proj(x).permute(0, 2, 3, 1)
+        return x.contiguous(memory_format=torch.channels_last)
+
+    def project(self, x: Tensor) -> Tensor:
+        """From the backbone's map to the tokens as N×H×W×D."""
+        return self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(0, 2, 3, 1)
+
+    def grid(self, x: Tensor) -> Tensor:
+        maps = self.backbone(self.checked(x))
+        return self.project(maps[-1] if isinstance(maps, list) else maps)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.grid(x)
@@ -98,11 +104,14 @@ class TokenModel(Loadable, VisionTransformer):
         VisionTransformer.__init__(self, embed_layer=embed, **({"fc_norm": False} | kwargs))
         self.in_chans = self.patch_embed.in_chans
 
+    def enter(self, grid: Tensor) -> Tensor:
+        """From the N×H×W×D grid to the tokens that enter the first block."""
+        return self.norm_pre(self._pos_embed(grid if self.dynamic_img_size else grid.flatten(1, 2)))
+
     def tokenize(self, x: Tensor) -> tuple[Tensor, int, int]:
         """The tokens that enter the first block, and the height and width of their grid."""
         grid = self.patch_embed.grid(x)
-        x = self._pos_embed(grid if self.dynamic_img_size else grid.flatten(1, 2))
-        return self.norm_pre(x), grid.shape[1], grid.shape[2]
+        return self.enter(grid), grid.shape[1], grid.shape[2]
 
     def run_blocks(self, x: Tensor, height: int, width: int, count: int) -> list[Tensor]:
         """The output of each of the first `count` blocks."""
