@@ -78,7 +78,7 @@ def test_labels_in_every_container(labels, texts, kind):
         ({"images": STACK, "labels": [0.5, 1, 1, 1]}, "fractions"),
         ({"images": STACK, "labels": "kind"}, "label_column="),
         ({"images": STACK, "group": "writer"}, "groups="),
-        ({"images": STACK, "groups": [1, None, 1, 2]}, "every image a group"),
+        ({"images": STACK, "groups": [1, None, 1, 2]}, "one for every image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from PIL import Image
+
 from .errors import HybridsError, option, some
 
 Inputs = Collection[Path]
@@ -34,6 +36,22 @@ class Layout:
 def json_with(name: str, *keys: str) -> Callable[[Path], bool]:
     """Recognises a folder by a JSON file of this name that has these keys."""
     return lambda folder: set(keys) <= json.loads((folder / name).read_bytes()).keys()
+
+
+def pictures_only(*names: str) -> Callable[[Path], bool]:
+    """Recognises a folder of plots by the program named in them. Release 0.1 left matplotlib's name there."""
+
+    def maker(path: Path) -> str:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get("Software", "")
+
+    def recognises(folder: Path) -> bool:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+        makers = [maker(entry) for entry in entries if entry.name in names]
+        ours = "timm_hybrids" if len(makers) < len(entries) else ("timm_hybrids", "Matplotlib")
+        return all(name.startswith(ours) for name in makers)
+
+    return recognises
 
 
 def _is_ours(folder: Path, layout: Layout) -> bool:

@@ -1,6 +1,7 @@
 """Users' text as text, in Markdown and CSV."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -23,7 +24,9 @@ def code(block: str, language: str = "") -> str:
 
 def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    live = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@\t\r]")
-    writer = csv.writer(file, lineterminator="\n")
+    live = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@\t\r]")
     for row in rows:
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and live.match(cell) else cell for cell in row)
+        # The writer quotes a carriage return only if its own line ending has one.
+        line = io.StringIO()
+        csv.writer(line).writerow(f"'{cell}" if isinstance(cell, str) and live.match(cell) else cell for cell in row)
+        file.write(line.getvalue().removesuffix("\r\n") + "\n")

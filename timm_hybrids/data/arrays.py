@@ -1,35 +1,46 @@
-"""Arrays of images: .npy, .npz and IDX files."""
+"""Arrays of images as a Dataset, whichever file they came from."""
 
-import gzip
 import math
-import re
-import struct
-import zipfile
-import zlib
+import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ..errors import HybridsError, first_line, some
-from .dataset import MAX_PIXELS, Dataset, nfc, require_memory, standard_split
-from .images import flatten, require_unit_range, to_bytes
-from .metadata import GROUP_COLUMNS, read_metadata
-
-_IDX_IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
-_IMAGE_KEYS, _LABEL_KEYS = ("images", "image", "x", "data", "arr_0"), ("labels", "label", "y", "target", "targets")
+from .dataset import MAX_PIXELS, Dataset, require_rows
+from .images import ImageFiles, flatten, require_unit_range, to_bytes
+from .labels import as_groups, as_texts, with_class_names
 
 
 @dataclass
 class Part:
-    images: np.ndarray
-    labels: np.ndarray | None = None
-    split: str | None = None
+    """Some of a data set's images: an array, or encoded files. `split` is one name for all, or one for each."""
+
+    images: np.ndarray | list[bytes]
+    labels: Any = None
+    split: str | Sequence[str] | None = None
+    groups: Any = None
+    class_names: Any = None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around a library's parser, which may raise anything on a damaged file."""
+    try:
+        yield
+    except HybridsError:
+        raise
+    except Exception as error:
+        # numpy's own message would advise unpickling.
+        reason = "it holds Python objects or is no array file" if "pickle" in str(error) else first_line(error)
+        raise HybridsError(f"Cannot read {path}: {reason}; get it again, or save it as plain arrays.") from error
 
 
 def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
@@ -63,18 +74,6 @@ def _white(arrays: Sequence[np.ndarray], what: str) -> float:
             "uint16 (white 65535) or floats in 0..1."
         )
     return 65535 if sixteen_bit else 255
-
-
-def _texts(values: np.ndarray, count: int, what: str) -> list[str]:
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    if values.shape != (count,):
-        raise HybridsError(f"{what} has shape {values.shape} for {count} images; give one value each, not one-hot.")
-    if values.dtype.kind == "f":
-        if not np.isfinite(values).all() or (values != values.round()).any():
-            raise HybridsError(f"{what} holds fractions or NaN; use whole numbers or names.")
-        values = values.astype(np.int64)
-    return [nfc(value.decode() if isinstance(value, bytes) else str(value)) for value in values.tolist()]
 
 
 @dataclass(frozen=True)
@@ -113,119 +112,66 @@ def square_images(rows: np.ndarray, what: str) -> np.ndarray:
     if side * side != rows.shape[1] or side <= 4:
         raise HybridsError(
             f"{what} has rows of {rows.shape[1]} values, which are no square grey images; "
-            "reshape them to N×H×W, N×C×H×W or N×H×W×C."
+            "expected N×H×W, N×C×H×W or N×H×W×C."
         )
     return rows.reshape(len(rows), side, side)
 
 
-def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | None = None) -> Dataset:
-    arrays = [_channels_last(part.images, title) for part in parts]
+def unflattened(images: np.ndarray, what: str, labelled: bool) -> np.ndarray:
+    """In a file, two axes are flat rows."""
+    if not images.ndim:
+        raise HybridsError(f"{what} holds one value; expected N×H×W images.")
+    if images.ndim != 2:
+        return images
+    squares = square_images(images, what)
+    if not labelled and images.shape[0] == images.shape[1]:
+        message = f"{what} is read as {len(images)} flat rows; if it is one image, save it as array[None]."
+        warnings.warn(message, stacklevel=2)
+    return squares
+
+
+def _images(title: str, parts: Sequence[Part], names: Sequence[str]) -> ArrayImages | ImageFiles:
+    arrays = [_channels_last(part.images, title) for part in parts if isinstance(part.images, np.ndarray)]
+    if not arrays:
+        return ImageFiles([file for part in parts for file in part.images], names)
     if any(array.shape[1] * array.shape[2] > MAX_PIXELS for array in arrays):
         raise HybridsError(f"The images of {title} are over the limit of {MAX_PIXELS:,} pixels; shrink them.")
-    starts = [0, *accumulate(map(len, arrays))]
-    image = ArrayImages(arrays, starts, _white(arrays, title))
+    return ArrayImages(arrays, [0, *accumulate(map(len, arrays))], _white(arrays, title))
 
+
+def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | None = None) -> Dataset:
+    """The parts one after another. An image's name is its position."""
+    total = sum(len(part.images) for part in parts)
+    require_rows(total, title)
+    names = [str(index) for index in range(total)]
+    image = _images(title, parts, names)
     labels: list[str | None] = []
+    splits: list[str | None] = []
+    groups: list[str] = []
+    types, order = set(), []
     for part in parts:
-        count = len(part.images)
-        labels += [None] * count if part.labels is None else _texts(part.labels, count, f"The labels of {title}")
-    if class_names is not None:
-        by_number: dict[str | None, str | None] = {None: None, **{name: name for name in class_names}}
-        by_number |= {str(number): name for number, name in enumerate(class_names)}
-        if strays := set(labels) - set(by_number):
-            raise HybridsError(
-                f"{title} has {len(class_names)} class names, but labels {some(sorted(map(str, strays)))}."
-            )
-        labels = [by_number[label] for label in labels]
-    splits = [part.split for part in parts for _ in range(len(part.images))]
-    data = Dataset(title, [str(index) for index in range(starts[-1])], image, labels, splits, class_order=class_names)
-    kinds = {part.labels.dtype.kind for part in parts if part.labels is not None}
-    if kinds and kinds <= set("iuf") and class_names is None:
-        data.label_type = "integer"
-    return data
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except HybridsError:
-        raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, struct.error) as error:
-        # numpy's own message would advise unpickling.
-        reason = "it holds Python objects or is no array file" if "pickle" in str(error) else first_line(error)
-        raise HybridsError(f"Cannot read {path}: {reason}; save it again as a plain numeric array.") from error
-
-
-def read_npy(path: Path, group: str | None) -> Dataset:
-    with _reading(path):
-        images = np.lib.format.open_memmap(path, mode="r")
-    data, table = from_arrays(path.name, [Part(np.asarray(images))]), path.with_name("metadata.csv")
-    data.sources = (path, table)
-    if path.name != "images.npy" or not table.is_file():
-        return data
-    rows = read_metadata(table, len(data), group)
-    title = path.resolve().parent.name
-    return replace(data, title=title, labels=rows.labels, splits=rows.splits or data.splits, groups=rows.groups)
-
-
-def _first(names: Sequence[str], find: Callable[[str], np.ndarray | None]) -> np.ndarray | None:
-    return next((array for array in map(find, names) if array is not None), None)
-
-
-def read_npz(path: Path, group: str | None) -> Dataset:
-    with _reading(path):
-        with zipfile.ZipFile(path) as archive:
-            require_memory(sum(member.file_size for member in archive.infolist()), str(path))
-        with np.load(path, allow_pickle=False) as stored:
-            arrays = {key.lower(): stored[key] for key in stored.files}
-
-    # x_train and train_images both become ("train", kind).
-    table: dict[str | None, dict[str, np.ndarray]] = {}
-    for key, array in arrays.items():
-        split, kind = None, key
-        for name in (*_IMAGE_KEYS, *_LABEL_KEYS):
-            if match := re.fullmatch(f"{name}_(.+)|(.+)_{name}", key):
-                split, kind = match[1] or match[2], name
-        table.setdefault(split and (standard_split(split) or split), {})[kind] = array
-    parts = [
-        Part(images, _first((*_LABEL_KEYS, "arr_1"), found.get), split)
-        for split, found in table.items()
-        if (images := _first(_IMAGE_KEYS, found.get)) is not None
-    ]
-    if not parts:
-        raise HybridsError(f"{path} has {some(arrays)}; name the arrays images and labels, or x_train and y_train.")
-    names = _first(("class_names", "classes", "label_names", "target_names"), arrays.get)
-    class_names = None if names is None or names.dtype.kind not in "US" else _texts(names, names.size, "class_names")
-    data = replace(from_arrays(path.name, parts, class_names), sources=(path,))
-    if (splits := _first(("split", "splits"), arrays.get)) is not None:
-        data.splits = [standard_split(split) or split for split in _texts(splits, len(data), f"split in {path}")]
-    if (groups := _first((group.lower(),) if group else ("groups", *GROUP_COLUMNS), arrays.get)) is not None:
-        data.groups = _texts(groups, len(data), f"The groups of {path}")
-    return data
-
-
-def _idx(path: Path) -> np.ndarray:
-    with _reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        zero, kind, rank = struct.unpack(">HBB", file.read(4))
-        if (zero, kind) != (0, 8):
-            raise HybridsError(f"{path} is no IDX file of unsigned bytes.")
-        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-        require_memory(math.prod(shape), str(path))
-        return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
-
-
-def idx_files(path: Path) -> list[Path]:
-    """The IDX image files at a path, training images first, and one of each packed and unpacked pair."""
-    files = sorted(path.iterdir(), reverse=True) if path.is_dir() else [path]
-    return list({match[1]: file for file in files if (match := _IDX_IMAGES.fullmatch(file.name))}.values())
-
-
-def read_idx(title: str, files: Sequence[Path], class_names: Sequence[str] | None = None) -> Dataset:
-    parts = []
-    for file in files:
-        labels = file.with_name(_IDX_IMAGES.sub(r"\1labels\2idx1-ubyte\3", file.name))
-        prefix = _IDX_IMAGES.sub(r"\1", file.name).strip("-_.")
-        split = (standard_split(re.split("[-_.]", prefix)[-1]) or prefix) if len(files) > 1 else None
-        parts.append(Part(_idx(file), _idx(labels) if labels.is_file() else None, split))
-    return replace(from_arrays(title, parts, class_names), sources=tuple(files))
+        count, start = len(part.images), len(splits)
+        splits += [part.split] * count if part.split is None or isinstance(part.split, str) else part.split
+        if part.groups is None:
+            groups += (f"image {name}" for name in names[start : start + count])
+        else:
+            groups += as_groups(part.groups, count, f"The groups of {title}")
+        texts, label_type = as_texts(
+            [None] * count if part.labels is None else part.labels, count, f"The labels of {title}"
+        )
+        if (listed := part.class_names if class_names is None else class_names) is not None:
+            texts, label_type, classes = with_class_names(texts, label_type, listed, title)
+            order += classes
+        labels += texts
+        if any(texts):
+            types.add(label_type)
+    return Dataset(
+        title,
+        names,
+        image,
+        labels,
+        splits,
+        groups=groups if any(part.groups is not None for part in parts) else None,
+        class_order=list(dict.fromkeys([*order, *filter(None, labels)])) if order else None,
+        label_type="integer" if types == {"integer"} else "text",
+    )

@@ -16,6 +16,7 @@ from ..errors import HybridsError, some
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 4 * 2**30
+MAX_ROWS = 10_000_000
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -77,8 +78,29 @@ def require_memory(size: int, what: str) -> None:
         )
 
 
+def require_rows(count: int, what: str) -> None:
+    if count > MAX_ROWS:
+        raise HybridsError(f"{what} is over the limit of {MAX_ROWS:,} rows; divide it.")
+
+
 def standard_split(name: str) -> str | None:
     return _SPLIT_NAMES.get(unicodedata.normalize("NFKC", name).strip(" .").lower())
+
+
+def words(name: str) -> list[str]:
+    """seg_train, Final-Training and trainLabels, each as two words in lower case."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a word of this name stands for."""
+    found = set(map(standard_split, words(name))) - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def readable(text: str) -> str:
+    """Text that can be printed and saved: a byte of a file name that is not UTF-8 becomes \\xe9 or the like."""
+    return re.sub("[\ud800-\udfff]", lambda match: f"\\x{ord(match[0]) & 255:02x}", text)
 
 
 def nfc(text: str) -> str:
@@ -89,7 +111,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
     """1, 2, 10, A, a, b: numbers by value, and a fixed order among names that differ only in case."""
 
     def key(name: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"([0-9]+)", name.casefold())
+        parts = re.split(r"([0-9]{1,100})", name.casefold())
         return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
     return sorted(set(names), key=key)

@@ -1,55 +1,135 @@
-"""Image files: one, a flat folder, class folders, or split folders of class folders."""
+"""What a folder holds, and the splits and classes that the places of its images stand for."""
 
-import warnings
-from collections.abc import Iterator
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import HybridsError, some
-from .dataset import Dataset, label_name, standard_split
-from .images import ImageFiles, is_image
+from .dataset import label_name, readable, split_in, standard_split
+from .images import has_image_suffix
 
-_SYSTEM = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_SYSTEM = re.compile(
+    r"__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|lost\+found|"
+    r"\._.*|\.(ipynb_checkpoints|git|hg|svn|dvc|cache|venv|thumbnails|trash.*|.*partial-.*)"
+)
 
-
-def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if folder.resolve() in above:  # A link back to a parent.
-        return
-    for entry in folder.iterdir():
-        if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM:
-            yield from _files(entry, above | {folder.resolve()}) if entry.is_dir() else [entry]
+Place = tuple[str, ...]
 
 
-def _dataset(title: str, paths: list[Path], labels: list[str | None], splits: list[str | None]) -> Dataset:
-    names = [str(path) for path in paths]
-    return Dataset(title, names, ImageFiles(paths, names), labels, splits, sources=tuple(paths))
+@dataclass
+class Listing:
+    """The files below a folder, and the hidden or empty entries that someone may have meant as data."""
+
+    files: list[Path] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)
+
+    def add(self, folder: Path, above: frozenset[Path] = frozenset()) -> None:
+        if folder.resolve() in above:  # A link back to a parent.
+            return
+        before = len(self.files)
+        for entry in folder.iterdir():
+            if _SYSTEM.fullmatch(entry.name.lower()):
+                continue
+            if entry.name.startswith("."):
+                inside = (name for _, _, names in os.walk(entry) for name in names)
+                if has_image_suffix(entry.name) or any(map(has_image_suffix, inside)):
+                    self.passed_over.append(entry)
+            elif entry.is_dir():
+                self.add(entry, above | {folder.resolve()})
+            else:
+                self.files.append(entry)
+        if above and len(self.files) == before:
+            self.passed_over.append(folder)
 
 
-def read_one(path: Path) -> Dataset:
-    return _dataset(path.name, [path], [None], [None])
+def listing(root: Path) -> Listing:
+    found = Listing()
+    try:
+        found.add(root)
+    except OSError as error:
+        raise HybridsError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return Listing(sorted(found.files, key=str), sorted(found.passed_over, key=str))
 
 
-def read_folders(root: Path) -> Dataset:
-    found = {path: is_image(path) for path in sorted(_files(root), key=str)}
-    places = {path: path.relative_to(root).parts[:-1] for path, image in found.items() if image}
-    if not places:
-        raise HybridsError(f"{root} holds no images, images.npy or IDX files.")
+@dataclass
+class Places:
+    """The split and class of each image that is in place, and what had to be assumed."""
 
-    tops = {standard_split(place[0]) for place in places.values() if place}
+    rows: dict[Path, tuple[str | None, str | None]]
+    notes: list[str]
+
+    @property
+    def has_classes(self) -> bool:
+        return len({label for _, label in self.rows.values() if label}) > 1
+
+
+def _split_folders(places: Collection[Place], notes: list[str]) -> dict[str, str]:
+    """The split that each top folder stands for, or nothing if they are classes."""
+    tops = sorted({place[0] for place in places if place})
+    nested = {place[0] for place in places if len(place) > 1}
     # A class may be called "train" too, but then it has no class folders inside.
-    nested = {standard_split(place[0]) for place in places.values() if len(place) > 1}
-    has_splits = "train" in nested or bool(tops) and None not in tops
-    rows: dict[Path, tuple[str | None, tuple[str, ...]]] = {}
-    for path, place in places.items():
-        if not has_splits:
-            rows[path] = None, place
-        elif place:
-            rows[path] = standard_split(place[0]) or place[0], place[1:]
-    labelled = {split for split, place in rows.values() if place}
-    rows = {path: (split, place) for path, (split, place) in rows.items() if place or split not in labelled}
+    if "train" in map(standard_split, nested) or all(map(standard_split, tops)):
+        return {top: standard_split(top) or readable(top) for top in tops}
+    loose = {top: split for top in tops if (split := split_in(top))}
+    train = [top for top, split in loose.items() if split == "train"]
+    if train and len(set(loose.values())) == len(loose) > 1 and (train[0] in nested or len(loose) == len(tops)):
+        notes.append(f"Read as splits: {some(f'{top} ({split})' for top, split in loose.items())}.")
+        return {top: loose.get(top, readable(top)) for top in tops}
+    return {}
 
-    if skipped := [path.relative_to(root) for path in found if path not in rows]:
-        warnings.warn(
-            f"Skipped {len(skipped)} file(s), no images or in no class folder: {some(skipped)}.", stacklevel=2
-        )
-    labels = [label_name(place[0]) if place else None for _, place in rows.values()]
-    return _dataset(root.resolve().name, list(rows), labels, [split for split, _ in rows.values()])
+
+def _wrapper(places: Iterable[Place]) -> Place:
+    """The folders that all these places lie in, if class or split folders follow them."""
+    places = [place for place in places if place]
+    shared = tuple(os.path.commonprefix(places))  # type: ignore[arg-type]
+    return shared if len(set(places)) > 1 and all(len(place) > len(shared) for place in places) else ()
+
+
+def _unwrapped(by_split: dict[str | None, dict[Path, Place]], notes: list[str]) -> None:
+    """Drop the folders between a split and its classes, as in train/Images/cat."""
+    training = by_split.get("train", {}).values()
+    above = _wrapper(training)
+    classes = {place[len(above)] for place in training if len(place) > len(above)}
+    for split, places in by_split.items():
+        wrapper = _wrapper(places.values())
+        if not wrapper and above and len(set(places.values())) == 1:  # One class, or images without a class.
+            (only,) = set(places.values())
+            wrapper = only[: len(above)]
+        if split and wrapper and (split == "train" or wrapper[0] not in classes):
+            notes.append(f"Looked inside the wrapper folder {'/'.join(wrapper)} for the classes of the {split} split.")
+            by_split[split] = {path: place[len(wrapper) :] for path, place in places.items()}
+
+
+def places_of(images: Iterable[Path], root: Path) -> Places:
+    notes: list[str] = []
+    places = {path: path.relative_to(root).parts[:-1] for path in images}
+    splits = _split_folders(set(places.values()), notes)
+    if not splits and (wrapper := _wrapper(places.values())):
+        notes.append(f"Looked inside the wrapper folder {root.joinpath(*wrapper)} for the classes.")
+        places = {path: place[len(wrapper) :] for path, place in places.items()}
+        splits = _split_folders(set(places.values()), notes)
+    by_split: dict[str | None, dict[Path, Place]] = defaultdict(dict)
+    for path, place in places.items():
+        if not splits:
+            by_split[None][path] = place
+        elif place:
+            by_split[splits[place[0]]][path] = place[1:]
+    _unwrapped(by_split, notes)
+
+    rows, inside = {}, defaultdict(set)
+    for split, own in by_split.items():
+        labels = {top: readable(label_name(top)) for top in {place[0] for place in own.values() if place}}
+        notes += [
+            f"The class folder {label} is not named in UTF-8." for top, label in labels.items() if readable(top) != top
+        ]
+        for path, place in own.items():
+            if place or not labels:
+                rows[path] = split, labels[place[0]] if place else None
+            if len(place) > 1:
+                inside[split, place[0]].add(place)
+    if merged := sorted("/".join(place) for own in inside.values() if len(own) > 1 for place in own):
+        notes.append(f"The classes are the top folders, so the folders inside each are merged: {some(merged)}.")
+    return Places({path: rows[path] for path in places if path in rows}, notes)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import HybridsError, some
 from .arrays import Part, from_arrays, square_images
-from .dataset import Dataset
+from .dataset import Dataset, readable
 from .images import ImageFiles
 from .labels import as_groups, as_texts
 
@@ -31,6 +31,8 @@ def to_array(values: Any) -> np.ndarray:
 
 
 def _from_array(array: np.ndarray, labels: Any) -> Dataset:
+    if not array.ndim:
+        raise HybridsError("The array holds one value; expected N×H×W images.")
     if array.ndim == 2:
         if not hasattr(labels, "__len__") or len(labels) != len(array):
             raise HybridsError(
@@ -46,7 +48,7 @@ def _from_files(items: list[Any]) -> Dataset:
     paths = [item for item in items if isinstance(item, Path)]
     if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113, which raises on a long name.
         raise HybridsError(f"No such image file: {some(missing)}.")
-    names = [str(item if isinstance(item, Path) else index) for index, item in enumerate(items)]
+    names = [readable(str(item if isinstance(item, Path) else index)) for index, item in enumerate(items)]
     opened = [Path(os.fsdecode(name)) for item in items if (name := getattr(item, "filename", ""))]
     title, nothing = "image files" if paths else TITLE, [None] * len(items)
     return Dataset(title, names, ImageFiles(items, names), nothing, list(nothing), sources=(*paths, *opened))
