@@ -16,6 +16,7 @@ import timm_hybrids
 COMMANDS = {
     "fit": "fit {data} --model {model} --out {out} --epochs 1",
     "predict": "predict {model} {data}",
+    "embed": "embed {model} {data} --out {out}",
     "prepare": "prepare {data} --model {model} --out {out}",
     "convert": "convert {data} --out {out} --model {model}",
     "check": "check {model} {data} --plot {out}",
@@ -77,7 +78,7 @@ def test_read_only_existing_and_full_outputs(name, line, cli, tmp_path, monkeypa
     with monkeypatch.context() as patch:  # Permission bits do not bind root, which CI may be.
         patch.setattr(tempfile, "TemporaryFile", fail(errno.EROFS))
         assert "Read-only" in cli.refuses(*command)
-    mine = out if name in ("check", "export", "sheet") else out / "README.md"
+    mine = out if name in ("check", "embed", "export", "sheet") else out / "README.md"
     mine.parent.mkdir(parents=True)
     mine.write_text("mine")
     assert "--force" in cli.refuses(*command)
@@ -96,6 +97,30 @@ def test_a_kill_while_writing_leaves_the_old_folder(tmp_path):
     """
     assert python(code, cwd=tmp_path).returncode == -signal.SIGKILL
     assert timm_hybrids.contract(timm.create_model(f"local-dir:{folder}", pretrained=True)).status == "trained"
+
+
+@pytest.mark.parametrize("ctrl_c", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+def test_sigterm_ends_a_command_as_ctrl_c_does(ctrl_c, line, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("numpy.savez", lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM))
+    before, previous = signal.getsignal(signal.SIGTERM), signal.signal(signal.SIGINT, ctrl_c)
+    try:
+        outcome = cli(*line("embed"))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert outcome.status == 130 and outcome.err.startswith("interrupted") and not list(tmp_path.glob("place/*"))
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize(("own", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_threads_wait_passively_unless_the_user_says_otherwise(own, policy):
+    code = """if True:
+        import os, sys
+        from timm_hybrids.cli.main import main
+        main(["no-such-command"])
+        print(os.environ["OMP_WAIT_POLICY"], *{"torch", "numpy"} & set(sys.modules))
+    """
+    others = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    assert python(code, env=others | own).stdout.split() == [policy]
 
 
 def test_no_network(tmp_path):

@@ -26,8 +26,9 @@ from .statistics import FEWEST_IMAGES, MOST_IMAGES
 from .watch import Watch
 
 BATCH_NORM_LIMIT = 0.25
-# The count's share of the false-alarm rate, and the rate for one image at which it counts.
-COUNT_SHARE, COUNT_RATE = 0.25, 0.01
+# The count's share of the false-alarm rate, and the rate for one image at which it counts: a strict one, so that
+# three odd images among 64 are evidence.
+COUNT_SHARE, COUNT_RATE = 0.25, 0.002
 
 Statistics = Mapping[str, Tensor]
 
@@ -134,7 +135,8 @@ def _causes(found: Statistics, reference: Statistics, moved: list[str], brightes
     return causes or ["content: the images differ in another way, such as other classes or another mix of them."]
 
 
-def _test(watch: Watch, positions: np.ndarray, rate: float) -> ShiftReport:
+def compare_batch(watch: Watch, positions: np.ndarray, rate: float) -> ShiftReport:
+    """Tests the images that `watch` saw at these positions against its reference."""
     from scipy.stats import ks_2samp
 
     found, reference, detector = watch.statistics(positions), watch.reference, watch.detector
@@ -149,8 +151,8 @@ def _test(watch: Watch, positions: np.ndarray, rate: float) -> ShiftReport:
         chances["count"] = detector.chance_of(flagged, len(positions), COUNT_RATE) / COUNT_SHARE
         if chances["count"] < rate:
             causes.append(
-                f"unfamiliar: {flagged} of the {len(positions)} images tested are unlike the reference, where about "
-                f"{detector.rate_that_holds(COUNT_RATE) * len(positions):.1f} would be by chance."
+                f"unfamiliar: {flagged} of the {len(positions)} images tested are far from the reference, where "
+                f"{detector.rate_that_holds(COUNT_RATE) * len(positions):.2g} would be by chance."
             )
     return ShiftReport(bool(causes), tuple(causes), "reference", len(positions), float(min(1, *chances.values())))
 
@@ -222,7 +224,7 @@ def judge(
         finding = f"untested: {what} are too few; a test needs {FEWEST_IMAGES}."
         report = ShiftReport(None, (finding,), "none", len(sample))
     elif watch.reference:
-        report = _test(watch, np.searchsorted(rows, sample), batch_rate)
+        report = compare_batch(watch, np.searchsorted(rows, sample), batch_rate)
     else:
         report = _heuristic(model, decode(data, sample, watch.preprocessing, warn=False), contract)
     unfamiliar = None

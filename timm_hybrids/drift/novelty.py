@@ -22,8 +22,9 @@ def how_to_get_a_reference() -> str:
 
 
 def pixel_level(statistics: Levels) -> Tensor:
-    """The pixel statistics as one more level. Detail goes by its logarithm, which sets flat images far apart."""
-    return torch.stack([(value + 1e-3).log() if name == "detail" else value for name, value in statistics.items()], 1)
+    """The pixel statistics as one more level, with detail on a logarithmic scale, far down which a blank image lies."""
+    detail = torch.where(statistics["contrast"] > 0, (statistics["detail"] + 1e-3).log(), -50)
+    return torch.stack(list({**statistics, "detail": detail}.values()), dim=1)
 
 
 def distances(densities: Mapping[str, Density], levels: Levels) -> Tensor:

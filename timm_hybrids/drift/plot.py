@@ -17,7 +17,7 @@ from .watch import Watch
 def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Figure:
     """The images' pixel statistics, over those of the reference where there is one, and the oddest images."""
     images = decode(data, tested_rows(data, rows), watch.preprocessing, warn=False)
-    canvas, panels = figure(3 if watch.detector else 2, 4, size=(2.8, 2.3))
+    canvas, panels = figure(3 if watch.detector else 2, 4, size=(2.8, 2.5))
     for axes, (name, values) in zip(panels[1:8], pixel_statistics(images).items(), strict=True):
         samples = {**({"reference": watch.reference[name]} if watch.reference else {}), "these images": values}
         edges = np.histogram_bin_edges(torch.cat(list(samples.values())).double(), 25).tolist()
@@ -25,7 +25,7 @@ def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Fi
             axes.hist(sample.numpy(), edges, density=True, alpha=0.6, label=label)
         axes.set(title=name, yticks=[])
     panels[1].legend(fontsize=8)
-    spread = images[:: max(1, len(images) // 12)][:12]
+    spread = images[np.random.RandomState(0).permutation(len(images))[:12]]
     panels[0].imshow(make_grid(spread, nrow=4, pad_value=128).permute(1, 2, 0))
     panels[0].set(title="as the model gets them", xticks=[], yticks=[])
     if watch.detector:
@@ -35,7 +35,7 @@ def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Fi
         novelty, positions = watch.novelty().topk(min(COLUMNS, len(rows)))
         oddest, flags = rows[positions.numpy()], watch.detector.unfamiliar(novelty, rate)
         captions = [
-            f"{short_name(data.names[row])}\nnovelty {value:.1f}\n{'unfamiliar' if flagged else 'familiar'}"
+            f"{short_name(data.names[row])}\n{'unfamiliar' if flagged else 'familiar'}, novelty {value:.1f}"
             for row, value, flagged in zip(oddest, novelty, flags, strict=True)
         ]
         draw_images(strip, decode(data, oddest, watch.preprocessing, warn=False), captions, "the oddest images")
