@@ -35,7 +35,8 @@ def _pool(output: Tensor) -> Tensor:
 def _candidates(model: nn.Module) -> Iterator[str]:
     modules = dict(model.named_modules())
     for owner, module in modules.items():
-        names = [info.get("module", "") for info in getattr(module, "feature_info", ())]
+        listed = getattr(module, "feature_info", ())
+        names = [] if callable(listed) else [info.get("module", "") for info in listed]  # A method, on timm's blocks.
         names += [name.replace(".", "_") for name in names]  # As `features_only` flattens them.
         if owner.endswith("patch_embed.backbone"):  # A hybrid's CNN, which timm's ViT does not list.
             names += [name for name, _ in module.named_children()] if isinstance(module, nn.Sequential) else [""]

@@ -20,13 +20,13 @@ def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Fi
     canvas, panels = figure(3 if watch.detector else 2, 4, size=(2.8, 2.5))
     for axes, (name, values) in zip(panels[1:8], pixel_statistics(images).items(), strict=True):
         samples = {**({"reference": watch.reference[name]} if watch.reference else {}), "these images": values}
-        edges = np.histogram_bin_edges(torch.cat(list(samples.values())).double(), 25).tolist()
+        edges = np.histogram_bin_edges(torch.cat(list(samples.values())).double().numpy(), 25).tolist()
         for label, sample in samples.items():
             axes.hist(sample.numpy(), edges, density=True, alpha=0.6, label=label)
         axes.set(title=name, yticks=[])
     panels[1].legend(fontsize=8)
     spread = images[np.random.RandomState(0).permutation(len(images))[:12]]
-    panels[0].imshow(make_grid(spread, nrow=4, pad_value=128).permute(1, 2, 0))
+    panels[0].imshow(make_grid(spread, nrow=4, pad_value=128).permute(1, 2, 0).numpy())
     panels[0].set(title="as the model gets them", xticks=[], yticks=[])
     if watch.detector:
         strip = canvas.add_subfigure(panels[0].get_gridspec()[2, :])

@@ -22,7 +22,7 @@ def draw_images(canvas: FigureBase, images: Tensor, captions: Sequence[str], tit
     for axes in panels[len(images) :]:
         axes.set_axis_off()
     for axes, image, caption in zip(panels, images, captions, strict=False):
-        axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0), interpolation="nearest")
+        axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation="nearest")
         lines = ("".join(sign if sign.isprintable() else "?" for sign in line) for line in caption.split("\n"))
         axes.set_xlabel("\n".join(lines), fontsize=7, parse_math=False)
         axes.set(xticks=[], yticks=[])
