@@ -23,21 +23,30 @@ def file_server(folder):
     return _serving(partial(SimpleHTTPRequestHandler, directory=folder))
 
 
-def hub_server(repos):
-    """`repos` maps a name to {"private": bool, "files": {name: bytes}}, and receives the uploads."""
+def hub_server(repos, faults=None):
+    """`repos` maps a name to {"private": bool, "files": {name: bytes}}, and receives the uploads.
+
+    `faults` maps the last part of a URL to a status, to "cut" for half the body, or to "drop" for no answer.
+    """
+    faults = {} if faults is None else faults
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *args):
             pass
 
         def reply(self, content, status=200, headers=()):
+            fault = faults.get(self.path.partition("?")[0].rpartition("/")[2])
+            if fault == "drop":
+                return
+            if isinstance(fault, int):
+                content, status, headers = {"error": "Out of quota"}, fault, {"X-Error-Message": "Out of quota"}
             body = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
             for name, value in {"Content-Length": len(body), "X-Repo-Commit": "a" * 40, **dict(headers)}.items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
-                self.wfile.write(body)
+                self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
         def do_POST(self):
             body, parts = self.rfile.read(int(self.headers["Content-Length"])), self.path.split("/")

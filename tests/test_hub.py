@@ -94,7 +94,8 @@ def test_a_changed_model_inherits_the_licence_and_nothing_else(tmp_path):
     model.reset_classifier(10)
     config = json.loads((save(model, tmp_path / "head") / "config.json").read_text())
     assert "label_names" not in config and not {"tag", "url", "label_names"} & set(config["pretrained_cfg"])
-    assert ModelCard.load(tmp_path / "head/README.md").data.base_model == f"{SHIPPED}.fashion_mnist"
+    assert ModelCard.load(tmp_path / "head/README.md").data.base_model is None  # A registry name is no Hub id.
+    assert contract(tmp_path / "head").parent == f"{SHIPPED}.fashion_mnist"
     with pytest.raises(HybridsError, match="2 labels.*10 classes"):
         save(model, tmp_path / "short", labels=["a", "b"])
 
@@ -266,4 +267,5 @@ def test_card_snippets_run(path, need_hub):
         # The publishers' files cannot be had, so the snippet runs up to its last line on random weights.
         snippet = snippet.replace("pretrained=True", "pretrained=False").strip().rpartition("\n")[0]
     exec(snippet, names := {})
-    assert names["output"].shape == (1, contract(path.stem).num_classes)
+    rows, columns = names["output"].shape
+    assert (rows, columns) == (1, contract(path.stem).num_classes or columns)

@@ -13,6 +13,7 @@ from .errors import HybridsError
 FORMAT_VERSION = 2
 UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
+RECALL = "recall of "
 CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
@@ -232,6 +233,17 @@ def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Cont
     return derive(changed, notes=contract.notes, embedding=contract.embedding)
 
 
+def with_labels(contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text") -> Contract:
+    """The contract with other names for its classes, and no score that uses the old ones."""
+    metrics = contract.metrics
+    if labels != contract.labels:
+        metrics = tuple(
+            replace(metric, details=tuple(detail for detail in metric.details if not detail.name.startswith(RECALL)))
+            for metric in metrics
+        )
+    return replace(contract, labels=labels, label_type=label_type, metrics=metrics)
+
+
 def same_input(first: Contract, second: Contract) -> bool:
     return replace(first.preprocessing, assumed=False) == replace(second.preprocessing, assumed=False)
 
@@ -264,10 +276,9 @@ def _metric(stored: Mapping[str, Any]) -> Metric:
     return Metric(**_arguments(Metric, stored) | {"details": tuple(map(_metric, stored.get("details", ())))})
 
 
-def read_contract(path: Path) -> Contract:
+def parse_contract(stored: Any, origin: object) -> Contract:
     """Format 1 lacks only fields that have defaults, so one reader serves both versions."""
     try:
-        stored = json.loads(path.read_bytes())
         version = stored["format_version"]
         if version in range(1, FORMAT_VERSION + 1):
             parts = {
@@ -277,8 +288,16 @@ def read_contract(path: Path) -> Contract:
             }
             return Contract(**_arguments(Contract, stored) | parts)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise HybridsError(f"{path} is not a valid contract ({error!r}); restore it from its source.") from error
+        raise HybridsError(f"{origin} is not a valid contract ({error!r}); restore it from its source.") from error
     raise HybridsError(
-        f"{path} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
+        f"{origin} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
         "upgrade timm_hybrids."
     )
+
+
+def read_contract(path: Path) -> Contract:
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise HybridsError(f"{path} is not a valid contract ({error!r}); restore it from its source.") from error
+    return parse_contract(stored, path)

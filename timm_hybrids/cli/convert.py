@@ -2,12 +2,17 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import HybridsError
 from . import flags, options
 from .output import Result, result
 
+if TYPE_CHECKING:
+    from ..conversion.convert import Converted
+
 SUMMARY = "turn any checkpoint into a Hub folder"
+_PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -15,6 +20,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.output(parser, "DIR", required=False)
     parser.add_argument("--model", help="the architecture (default: read from the file)")
     parser.add_argument("--ema", action="store_true", help="take the EMA weights")
+    parser.add_argument("--prefix", help="what the model's tensor names start with, if the file holds several models")
     parser.add_argument("--install", action="store_true", help="store a publisher's file for pretrained=True")
     parser.add_argument("--labels", metavar="FILE", help="a text file with one class name a line, or: imagenet")
     parser.add_argument("--img-size", type=flags.SIDE, nargs="+", metavar="PX", help="the size that training used")
@@ -23,6 +29,8 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--crop-pct", type=flags.number(float, 0.1, 2))
     parser.add_argument("--crop-mode", choices=("center", "border", "squash"))
     parser.add_argument("--interpolation", choices=("bicubic", "bilinear", "nearest", "lanczos"))
+    parser.add_argument("--reference", metavar="DATA", help="images that it has not learnt, for shift warnings")
+    flags.device(parser)
     flags.model_kwargs(parser)
     flags.publishing(parser)
 
@@ -43,35 +51,49 @@ def _labels(source: str | None) -> list[str] | None:
     return labels
 
 
+def _convert(args: Namespace) -> "Converted":
+    from ..conversion.convert import convert
+    from ..conversion.opening import Choices
+    from ..data.reader import as_dataset
+
+    model_args = options.keywords(args.model_kwargs)
+    if size := options.size(args.img_size):
+        model_args["img_size"] = size
+    stated = {name: getattr(args, name) for name in _PREPROCESSING if getattr(args, name)}
+    return convert(
+        args.file,
+        args.out,
+        Choices(args.model, args.ema, args.prefix, model_args, stated),
+        install=args.install,
+        labels=_labels(args.labels),
+        license=args.license,
+        reference=as_dataset(args.reference) if args.reference else None,
+        device=args.device,
+        force=args.force,
+        inputs=[Path(args.labels)] if args.labels else [],
+    )
+
+
 def run(args: Namespace) -> Result:
-    from ..conversion.convert import convert as convert_file
+    from ..contracts import read_contract
     from ..hub.resolve import contract
+    from ..weights.filenames import CONTRACT, REFERENCE
 
     if not (args.out or args.install or (args.push and args.file.is_dir())) or (args.push and args.install):
         raise HybridsError("Give --out DIR (with --push if you like), or --install.")
-    if not (args.out or args.install):
-        if args.labels or args.license or not (args.file / "contract.json").is_file():
-            raise HybridsError(f"{args.file} must be rewritten before it is pushed; add --out DIR.")
-        known, folders = contract(args.file), [args.file]
+    if args.out or args.install:
+        converted = _convert(args)
+        known, folder, wrote = converted.contract, converted.folders[0], converted.folders
     else:
-        fields = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
-        size = options.size(args.img_size)
-        known, folders = convert_file(
-            args.file,
-            args.out,
-            model=args.model,
-            ema=args.ema,
-            install=args.install,
-            model_args=options.keywords(args.model_kwargs) | ({"img_size": size} if size else {}),
-            stated={name: getattr(args, name) for name in fields if getattr(args, name)},
-            labels=_labels(args.labels),
-            license=args.license,
-            force=args.force,
-        )
-    lines = [
+        known, folder, wrote = contract(args.file), args.file, ()
+        changes = ("labels", "license", "reference", "img_size", *_PREPROCESSING)
+        current = (folder / CONTRACT).is_file() and read_contract(folder / CONTRACT) == known
+        if any(getattr(args, name) for name in changes) or not current:
+            raise HybridsError(f"{folder} must be rewritten before it is pushed; add --out DIR.")
+    summary = (
         f"{known.name}: {known.num_classes} classes, input {'×'.join(map(str, known.preprocessing.input_size))}, "
-        f"labels {'known' if known.labels else 'unknown'}, licence {known.license}",
-        *(f"wrote {folder}" for folder in folders if folder != args.file),
-        *options.push(args, folders[0]),
-    ]
-    return result({"out": str(folders[0]), "contract": known.to_dict()}, *lines)
+        f"labels {'known' if known.labels else 'unknown'}, licence {known.license}, "
+        f"{'with a' if (folder / REFERENCE).is_file() else 'no'} shift reference"
+    )
+    lines = [summary, *(f"wrote {place}" for place in wrote), *options.push(args, folder)]
+    return result({"out": str(folder), "contract": known.to_dict()}, *lines)

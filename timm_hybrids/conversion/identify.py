@@ -6,10 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import HybridsError
+from ..errors import HybridsError, option
 from ..hub.resolve import config_of, create
 from ..models import ARCHITECTURES
-from ..weights.load_state import head_weight, input_weight
+from ..weights.alterations import layer_names, mismatch
+from ..weights.load_state import head_weight, input_weight, square_side
+
+# With this share of their tensors in common, a checkpoint is taken for an altered form of an architecture.
+_NEAR = 0.6
+
+
+def first_convs(name: str | None) -> set[str]:
+    """The first layer of the named model, or of each of ours."""
+    names = [name] if name else ARCHITECTURES
+    return {layer for one in names for layer in layer_names(config_of(one)[0], "first_conv")[:1]}
 
 
 def stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,9 +28,8 @@ def stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> d
     return {"num_classes": 0 if head is None else len(head), **channels}
 
 
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    skipped = ("num_batches_tracked", "pos_embed")
-    return {key: value.shape for key, value in tensors.items() if not key.endswith(skipped)}
+def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(key, value.shape) for key, value in tensors.items() if not key.endswith(("_tracked", "pos_embed"))}
 
 
 def _skeleton(name: str, args: Mapping[str, Any]) -> Any:
@@ -36,23 +45,28 @@ def stored_size(name: str, args: Mapping[str, Any], tensors: Mapping[str, Tensor
     if getattr(model, "pos_embed", None) is None or model.pos_embed.shape[1] == tensors["pos_embed"].shape[1]:
         return None
     count = tensors["pos_embed"].shape[1] - model.pos_embed.shape[1] + model.patch_embed.num_patches
-    if (side := round(max(count, 1) ** 0.5)) ** 2 != count:
-        raise HybridsError(f"pos_embed has {count} positions, which is no square grid; give --img-size H W.")
-    return (side * model.patch_embed.feat_ratio(),) * 2
+    return (square_side(count) * model.patch_embed.feat_ratio(),) * 2
 
 
 def identify(tensors: Mapping[str, Tensor], origin: str) -> str:
-    matches = {}
+    stored, ranks, states = _shapes(tensors), {}, {}
     for name in ARCHITECTURES:
         cfg, _ = config_of(name)
-        if input_weight(tensors, cfg) is None:
-            continue
-        own = _skeleton(name, stored_arguments(tensors, cfg)).state_dict()
-        if _shapes(own) == _shapes(tensors):
-            matches[name] = "pos_embed" in tensors and own["pos_embed"].shape == tensors["pos_embed"].shape
-    if not matches:
+        if input_weight(tensors, cfg) is not None:
+            own = states[name] = _skeleton(name, stored_arguments(tensors, cfg)).state_dict()
+            same_grid = (
+                "pos_embed" in tensors.keys() & own.keys() and own["pos_embed"].shape == tensors["pos_embed"].shape
+            )
+            ranks[name] = (len(stored & _shapes(own)) / len(stored | _shapes(own)), same_grid)
+    nearest = max(ranks, key=ranks.__getitem__, default=None)
+    if nearest is None or ranks[nearest][0] < _NEAR:
         raise HybridsError(
-            f"The tensors of {origin} match no architecture of timm_hybrids; name one with --model "
+            f"The tensors of {origin} match no architecture of timm_hybrids; name one with {option('model')} "
             "(timm's own count too) to load them or to see which keys differ."
         )
-    return max(matches, key=matches.__getitem__)
+    if ranks[nearest][0] < 1:
+        raise HybridsError(
+            f"{origin} is nearly a {nearest}. {mismatch(states[nearest], tensors)} If it was built with other "
+            f"arguments, give {option('model')} and those."
+        )
+    return nearest

@@ -1,18 +1,16 @@
 """Model cards, written from the contract alone."""
 
-import re
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCard
 
-from ..contracts import UNKNOWN, Contract
+from ..contracts import UNKNOWN, Contract, Metric
 from ..markup import code, table, text
+from .metadata import metadata
+from .paths import without_paths
+from .resolve import is_ours
 
-_HUB_LICENCES = re.compile(
-    r"unknown|other|apache-2\.0|mit|bsd(-[23]-clause)?|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|[al]?gpl-3\.0|gpl-2\.0"
-    r"|mpl-2\.0|isc|unlicense|openrail"
-)
-_HUB_DATASETS = {"ImageNet-1k": "imagenet-1k", "Fashion-MNIST": "zalando-datasets/fashion_mnist"}
 _STATUS = {
     "untrained": "**These weights are untrained.** The outputs are random until the model is trained.",
     "new-head": "**The classifier is untrained.** Its outputs are random until the model is fine-tuned.",
@@ -36,22 +34,6 @@ _PAPERS = {
         ("Dosovitskiy, Alexey", "ICLR", 2021, "2010.11929"),
     ),
 }
-
-
-def _metadata(contract: Contract) -> ModelCardData:
-    licence = contract.license.lower()
-    named = None if _HUB_LICENCES.fullmatch(licence) else re.sub(r"[^a-z0-9.]+", "-", licence).strip("-") or "custom"
-    task = "image-classification" if contract.num_classes else "image-feature-extraction"
-    dataset = _HUB_DATASETS.get(contract.training_data)
-    return ModelCardData(
-        library_name="timm",
-        pipeline_tag=task,
-        tags=["timm", "timm-hybrids", task],
-        license="other" if named else licence,
-        license_name=named,
-        datasets=[dataset] if dataset else None,
-        base_model=contract.parent and contract.parent.removeprefix("hf-hub:").partition("@")[0],
-    )
 
 
 def _snippet(contract: Contract, name: str, pretrained: bool) -> str:
@@ -91,27 +73,95 @@ def _preprocessing(contract: Contract) -> str:
     return assumed + table(("Step", "Value"), rows)
 
 
-def _labels(contract: Contract) -> str:
+def _embedding_snippet(contract: Contract, name: str) -> str:
+    height, width = contract.preprocessing.size
+    return "\n".join(
+        [
+            "import timm_hybrids",
+            "from PIL import Image",
+            "",
+            f"images = [Image.new('L', ({width}, {height}), 128)]  # yours: images, paths, a folder or an array",
+            f"output = timm_hybrids.embed({name!r}, images)",
+            "print(output.shape)",
+        ]
+    )
+
+
+def _use(contract: Contract, name: str, pretrained: bool) -> str:
+    place = " Run this inside the model's folder." if name == "local-dir:." else ""
+    needs = f"Needs timm and timm_hybrids.{place}"
+    if not contract.embedding:
+        return f"{needs}\n\n" + code(_snippet(contract, name, pretrained), "python")
+    classifier = f"timm.create_model({name!r}, pretrained=True, num_classes=5)"
+    return (
+        f"{needs}\n\n{code(_embedding_snippet(contract, name), 'python')}\n\n"
+        f"To classify, train on labelled images with `timm-hybrids fit`, or fine-tune `{classifier}` yourself."
+    )
+
+
+def _labels(contract: Contract) -> str | None:
+    if not contract.num_classes:
+        return None
     if not contract.labels:
-        return f"{contract.num_classes} outputs, whose names are unknown." if contract.num_classes else "No classifier."
+        return f"{contract.num_classes} outputs, whose names are unknown."
     if len(contract.labels) > 50:
         return f"{len(contract.labels)} classes; `timm_hybrids.contract(model).labels` has them in order."
     return table(("Output", "Label"), enumerate(contract.labels))
 
 
+def _embedding(contract: Contract) -> str | None:
+    if not contract.embedding:
+        return None if contract.num_classes else "These weights have no classifier: the output is an embedding."
+    rows = [(tap.level, f"{tap.pool}×{tap.pool}", f"{tap.weight:g}") for tap in contract.embedding]
+    return (
+        "`timm_hybrids.embed` takes these maps of `forward_intermediates`, averages each to its grid, scales it to "
+        "its length and joins them. Calling the model gives its last level alone.\n\n"
+    ) + table(("Level", "Grid", "Length"), rows)
+
+
+def _score(metric: Metric) -> str:
+    interval = " (95% interval {:.1%} to {:.1%})".format(*metric.interval) if metric.interval else ""
+    return f"{metric.value:.2%}{interval}"
+
+
+def _results(contract: Contract, pictures: Sequence[str]) -> str:
+    origins = {"reported": "reported by whoever trained it", "measured": "measured with timm_hybrids"}
+    rows = [
+        (score.name, _score(score), score.data, origins[score.origin])
+        for metric in contract.metrics
+        for score in (metric, *metric.details)
+    ]
+    parts = [table(("Metric", "Value", "Data", "Origin"), rows) if rows else f"Scores are {UNKNOWN}."]
+    if any(metric.details for metric in contract.metrics):
+        parts.append("Balanced accuracy is the mean recall of the classes. Recalls are given for the worst ones only.")
+    return "\n\n".join([*parts, *(f"![{PurePosixPath(picture).stem}]({picture})" for picture in pictures)])
+
+
 def _limits(contract: Contract) -> str:
-    limits = (
-        f"For classifying images like the training data (domain: {text(contract.domain)}), and as a start for "
-        "fine-tuning. Other channels, sizes, polarity or subjects can give confident wrong answers; "
-        "`timm-hybrids check` looks for that. It is not validated for medical or safety decisions."
-    )
-    if contract.preprocessing.channels == 1:
-        limits += (
-            "\n\ntransformers' `pipeline` feeds RGB to every model and fails on this one. Use `AutoImageProcessor`: "
-            "`AutoImageProcessor.from_pretrained(folder)(image.convert('L'))` gives the input for "
-            "`AutoModelForImageClassification.from_pretrained(folder)`."
+    domain = text(contract.domain)
+    if contract.num_classes:
+        limits = (
+            f"For classifying images like the training data (domain: {domain}), and as a start for fine-tuning. "
+            "Other channels, sizes, polarity or subjects can give confident wrong answers; "
+            "`timm-hybrids check` looks for that."
         )
-    return limits
+    else:
+        limits = (
+            f"For embedding images (domain: {domain}), and as a start for training a classifier. "
+            "How well it tells your classes apart shows only on your own labelled images."
+        )
+    limits += " It is not validated for medical or safety decisions."
+    if contract.preprocessing.channels != 1:
+        return limits
+    if is_ours(contract.architecture):
+        pipeline = "transformers' `pipeline` feeds RGB to every model; loaded there, this one turns it grey again."
+    else:
+        pipeline = "transformers' `pipeline` feeds RGB to every model and fails on this one."
+    auto_model = "AutoModelForImageClassification" if contract.num_classes else "AutoModel"
+    return (
+        f"{limits}\n\n{pipeline} For a saved folder, `AutoImageProcessor.from_pretrained(folder)(image.convert('L'))` "
+        f"gives the input for `{auto_model}.from_pretrained(folder)`."
+    )
 
 
 def _citation(architecture: str) -> str | None:
@@ -131,6 +181,7 @@ def _citation(architecture: str) -> str | None:
 
 def card(contract: Contract, name: str, pretrained: bool = True, pictures: Sequence[str] = ()) -> ModelCard:
     """`name` is what the snippet passes to `timm.create_model`."""
+    contract = without_paths(contract)
     facts = {
         "Architecture": contract.architecture,
         "Training data": contract.training_data,
@@ -140,21 +191,18 @@ def card(contract: Contract, name: str, pretrained: bool = True, pictures: Seque
         "Parent": contract.parent or "none recorded",
         "Checksum": contract.checksum,
     }
-    origins = {"reported": "reported by the publisher", "measured": "measured with timm_hybrids"}
-    scores = [(metric.name, f"{metric.value:.2%}", metric.data, origins[metric.origin]) for metric in contract.metrics]
-    place = " Run this inside the model's folder." if name == "local-dir:." else ""
-    results = [table(("Metric", "Value", "Data", "Origin"), scores) if scores else f"Scores are {UNKNOWN}."]
     sections = {
-        "Use": f"Needs timm and timm_hybrids.{place}\n\n" + code(_snippet(contract, name, pretrained), "python"),
+        "Use": _use(contract, name, pretrained),
         "Preprocessing": _preprocessing(contract),
         "Labels": _labels(contract),
-        "Results": "\n\n".join([*results, *(f"![{picture.partition('.')[0]}]({picture})" for picture in pictures)]),
+        "Embedding": _embedding(contract),
+        "Results": _results(contract, pictures),
         "Reproduce": contract.command and code(contract.command, "sh"),
         "Intended use and limits": _limits(contract),
         "Citation": _citation(contract.architecture),
     }
     parts = [
-        f"---\n{_metadata(contract).to_yaml()}\n---",
+        f"---\n{metadata(contract).to_yaml()}\n---",
         f"# {text(contract.name)}",
         _STATUS.get(contract.status),
         *map(text, contract.notes),

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +15,33 @@ import torch
 from torch import Tensor, nn
 
 from ..contracts import CFG_FIELDS, Contract
+from ..data.memory import Images
+from ..data.reader import as_dataset
 from ..errors import HybridsError
-from ..files import Inputs, staged_folder
+from ..files import Inputs, check_output, staged_folder
 from ..inference.run import logits, relative_error, sample_images
+from ..models.builder import TAKES_RGB
 from ..models.folding import is_fused
-from ..weights.checkpoint import require_finite, sha256
-from ..weights.filenames import CONTRACT, FOLDER, REFERENCE, WEIGHTS
-from ..weights.provenance import bare, origin_of, sync_cfg
+from ..process import as_found
+from ..weights.alterations import replaced_head, require_plain
+from ..weights.checkpoint import sha256
+from ..weights.configs import placeholder_labels, sync_cfg, travelling_copy
+from ..weights.filenames import CARD, CONFIG, CONTRACT, FOLDER, PICTURES, REFERENCE, WEIGHTS
+from ..weights.fingerprints import fingerprint_of
+from ..weights.provenance import origin_of
+from ..weights.state_dicts import require_finite
 from .cards import card
+from .paths import without_paths
 from .push import upload
-from .resolve import open_model
+from .resolve import ModelLike, as_model, is_ours, model_sources, open_model
+from .statements import Labels, described, reference_of
 
 Extras = Mapping[str, Callable[[Path], object]]
+# Fields of a `pretrained_cfg` that describe the weights which the model started from.
+_OUTDATED = (
+    *("state_dict", "hf_hub_filename", "tag"),
+    *("label_descriptions", "label_offset", "test_input_size", "test_crop_pct"),
+)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -38,20 +53,40 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.write_bytes(safetensors.torch.save(packed, {"format": "pt"}))
 
 
-def _config(model: Any, contract: Contract) -> dict[str, Any]:
+def _write_config(path: Path, model: Any, contract: Contract) -> None:
     cfg = timm.models.filter_pretrained_cfg(model.pretrained_cfg, remove_source=True)
-    for outdated in ("state_dict", "label_descriptions", "label_offset", "test_input_size", "test_crop_pct", "tag"):
+    for outdated in _OUTDATED:
         cfg.pop(outdated, None)
     sync_cfg(cfg, contract)
-    cfg |= {"custom_load": False, **({"tag": contract.tag} if contract.tag else {})}
+    cfg["custom_load"] = False
+    if contract.tag:
+        cfg["tag"] = contract.tag
     args = timm.models.get_model_args(model)
     args.pop("num_classes", None)  # transformers passes its own.
+    if is_ours(cfg["architecture"]) and contract.preprocessing.channels == 1:
+        args[TAKES_RGB] = True
     config = {"architecture": cfg.pop("architecture"), "num_classes": contract.num_classes}
     if labels := cfg.pop("label_names", None):
         config["label_names"] = labels
     elif timm.data.infer_imagenet_subset(config):  # Or transformers would call these outputs ImageNet's classes.
-        config["label_names"] = [f"LABEL_{index}" for index in range(contract.num_classes)]
-    return config | {"num_features": model.num_features, "model_args": args, "pretrained_cfg": cfg}
+        config["label_names"] = placeholder_labels(contract.num_classes)
+    config |= {"num_features": model.num_features, "model_args": args, "pretrained_cfg": cfg}
+    try:
+        write_json(path, config | travelling_copy(contract, fingerprint_of(model.state_dict(), cfg)))
+    except TypeError as error:
+        raise HybridsError(f"A constructor argument cannot be saved ({error}); give layers by name.") from error
+
+
+def _require_savable(model: Any) -> None:
+    if is_fused(model):
+        raise HybridsError("A fused or optimized model is for inference only; save the model that it was made from.")
+    if not hasattr(model, "num_features"):
+        raise HybridsError("A features_only model has no Hub form; save the whole model, or its state dict.")
+    state = model.state_dict()
+    require_plain(state)
+    require_finite(state)
+    if cause := replaced_head(state, model.pretrained_cfg):
+        raise HybridsError(f"{cause}; use reset_classifier for a head that can be saved, or save the state dict.")
 
 
 def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
@@ -79,65 +114,82 @@ def write_folder(
     extras: Extras | None = None,
     inputs: Inputs = (),
 ) -> Contract:
-    """Write aside, reload and compare, then move into place. `extras` maps more file names to their writers."""
-    if is_fused(model):
-        raise HybridsError("A fused or optimized model is for inference only; save the model that it was made from.")
-    if not hasattr(model, "num_features"):
-        raise HybridsError("A features_only model has no Hub form; save the whole model, or its state dict.")
-    require_finite(model.state_dict())
+    """Write aside, reload and compare, then move into place.
+
+    `extras` maps more file names to their writers, and `inputs` are files that must not be replaced.
+    """
+    _require_savable(model)
     model, extras = deepcopy(model).to("cpu", torch.float32), extras or {}
     with staged_folder(out, force, FOLDER, inputs=inputs) as folder:
         write_tensors(folder / WEIGHTS, model.state_dict())
-        contract = replace(contract, checksum=sha256(folder / WEIGHTS))
-        try:
-            write_json(folder / "config.json", _config(model, contract))
-        except TypeError as error:
-            raise HybridsError(f"A constructor argument cannot be saved ({error}); give layers by name.") from error
+        contract = replace(without_paths(contract), checksum=sha256(folder / WEIGHTS))
+        _write_config(folder / CONFIG, model, contract)
         write_json(folder / CONTRACT, contract.to_dict())
         if reference:
             write_tensors(folder / REFERENCE, reference)
         for name, write in extras.items():
             write(folder / name)
-        card(contract, "local-dir:.", pictures=[name for name in extras if name.endswith(".png")]).save(
-            folder / "README.md"
-        )
+        card(contract, "local-dir:.", pictures=[name for name in PICTURES if name in extras]).save(folder / CARD)
         _verify(folder, model, contract)
     return contract
 
 
-def described(contract: Contract, labels: Sequence[str] | None = None, **facts: str | None) -> Contract:
-    """The contract with what a user states about it."""
-    if labels is not None:
-        if isinstance(labels, str) or len(set(labels)) != len(labels):
-            raise HybridsError("labels must be a list of distinct names, one for each output.")
-        contract = replace(contract, labels=tuple(map(str, labels)), label_type="text")
-    stated: dict[str, Any] = {name: value for name, value in facts.items() if value}
-    return replace(contract, **stated)
-
-
 def save(
-    model: nn.Module,
+    model: ModelLike,
     folder: str | os.PathLike[str],
     *,
-    labels: Sequence[str] | None = None,
+    labels: Labels | None = None,
     license: str | None = None,
     training_data: str | None = None,
     data_config: Mapping[str, Any] | None = None,
     force: bool = False,
     push: str | None = None,
     private: bool = True,
+    reference: Images | None = None,
+    progress: bool = True,
 ) -> Path:
-    """Write a Hub folder with its card and contract, and upload it to the repository `push` if given.
+    """Write a Hub folder: the weights, their config, contract and card, as timm and transformers load them.
 
-    `data_config` states the preprocessing that training used, in timm's fields, where it is not the model's own.
+    Args:
+        model: A model, a registry name, a Hub folder or `hf-hub:REPO`.
+        folder: Where to write.
+        labels: The classes' names in the order of the outputs, or a dict between outputs and names.
+        license: The licence of the weights; by default that of the weights which they started from.
+        training_data: The name of the data that the model learnt from.
+        data_config: The preprocessing that training used, in timm's fields, where it is not the model's own.
+        force: Replace a Hub folder that is already there.
+        push: A repository on the Hugging Face Hub to upload the folder to.
+        private: Whether that repository is private.
+        reference: Images like the training data that the model has not learnt, in any form. `check` and `predict`
+            then flag images that are unlike them.
+        progress: Whether long work may show a progress bar.
+
+    Returns:
+        The folder.
+
+    Example:
+        >>> model = timm.create_model("ceit_nano_24", pretrained=True)
+        >>> contract(save(model, "runs/copy", labels=list("abcdefghij"))).labels[0]
+        'a'
     """
-    origin = origin_of(model)
-    if data_config:
-        if strays := sorted(set(data_config) - set(CFG_FIELDS)):
-            raise HybridsError(f"data_config has no field {strays[0]}; its fields are {', '.join(CFG_FIELDS)}.")
-        origin = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(data_config))
-    contract = described(origin.contract, labels, license=license, training_data=training_data)
-    write_folder(bare(model), Path(folder), contract, origin.reference, force=force)
-    if push:
-        upload(Path(folder), push, private)
-    return Path(folder)
+    out = Path(folder)
+    with as_found(progress):
+        live = as_model(model)
+        _require_savable(live)
+        origin = origin_of(live)
+        if data_config:
+            if strays := sorted(set(data_config) - set(CFG_FIELDS)):
+                raise HybridsError(f"data_config has no field {strays[0]}; its fields are {', '.join(CFG_FIELDS)}.")
+            origin = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(data_config))
+        contract = described(origin.contract, labels, license=license, training_data=training_data)
+        inputs, statistics = model_sources(model), origin.reference
+        if reference is not None:
+            data = as_dataset(reference)
+            inputs += data.sources
+            check_output(out, force, FOLDER, inputs=inputs)
+            # In float32, as the folder will hold it.
+            statistics = reference_of(deepcopy(live).float().eval(), data, contract.preprocessing)
+        write_folder(live, out, contract, statistics, force=force, inputs=inputs)
+        if push:
+            upload(out, push, private)
+    return out

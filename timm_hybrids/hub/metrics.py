@@ -1,6 +1,6 @@
 """Scores in the form that a contract stores."""
 
-from ..contracts import Metric
+from ..contracts import RECALL, Metric
 from ..inference.scores import Scores
 
 WORST_CLASSES = 3
@@ -9,7 +9,7 @@ WORST_CLASSES = 3
 def metric_of(scores: Scores, data: str) -> Metric:
     """One split's accuracy, with what keeps it from flattering. `data` names the images."""
     missed = [
-        Metric(f"recall of {name} ({own.images} images)", own.recall, data, "measured")
+        Metric(f"{RECALL}{name} ({own.images} images)", own.recall, data, "measured")
         for name, own in scores.per_class.items()
         if own.recall is not None and own.recall < 1
     ]

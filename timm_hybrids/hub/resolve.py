@@ -12,14 +12,17 @@ from torch import nn
 
 from .. import _timm
 from ..contracts import PHOTOS, Contract, Preprocessing, derive
-from ..errors import HybridsError, first_line, suggest
+from ..errors import HybridsError, suggest
 from ..models import ARCHITECTURES
 from ..models.builder import load_weights
 from ..weights.checkpoint import read_checkpoint
-from ..weights.fetch import WEIGHTS, folder_contract, hub_file, local_folder, read_folder
-from ..weights.filenames import FOLDER, SHARD_INDEX, WEIGHT_SUFFIXES
-from ..weights.key_maps import from_transformers_dinov2
-from ..weights.provenance import bare, contract_from_cfg, origin_of, stamp
+from ..weights.configs import contract_from_cfg
+from ..weights.fetch import hub_file, hub_reason, local_folder
+from ..weights.filenames import CONFIG, FOLDER, SHARD_INDEX, WEIGHT_SUFFIXES, WEIGHTS
+from ..weights.find import folder_weights
+from ..weights.folders import Folder
+from ..weights.key_maps import Tensors, from_transformers_dinov2
+from ..weights.provenance import bare, origin_of, stamp
 from ..weights.registry import RECORDS
 
 Spec = str | os.PathLike[str]
@@ -41,18 +44,16 @@ def timm_name(spec: Spec) -> str:
     path = Path(name.removeprefix("local-dir:"))
     architecture, _, tag = name.partition(".")
     if isinstance(spec, str) and timm.is_model(architecture) and "/" not in name:
-        if (path / "config.json").is_file():
+        if (path / CONFIG).is_file():
             raise HybridsError(f"{name} is both a model's name and a folder here; write ./{name} for the folder.")
         tagged = timm.list_models(architecture + ".*", include_tags=True)
         if tag and name not in tagged:
             raise HybridsError(f"{architecture} has no weights tagged {tag}.{suggest(name, tagged)}")
         return name
-    if (path / "config.json").is_file():
+    if (path / CONFIG).is_file():
         return f"local-dir:{path}"
     if name and path.exists():
-        raise HybridsError(
-            f"{path} is no Hub folder (it has no config.json); run `timm-hybrids convert` on a checkpoint."
-        )
+        raise HybridsError(f"{path} is no Hub folder (it has no {CONFIG}); run `timm-hybrids convert` on a checkpoint.")
     hint = suggest(name, timm.list_models()) or (f" For the Hub, write hf-hub:{name}." if name.count("/") == 1 else "")
     raise HybridsError(f"No such model or folder: {name}.{hint}")
 
@@ -63,13 +64,13 @@ def config_of(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if not place:
         cfg = timm.get_pretrained_cfg(name)
         return {**(cfg.to_dict() if cfg else {}), "architecture": name.partition(".")[0]}, {}
-    if source == "hf-hub" and hub_file(place, "config.json") is None:
-        raise HybridsError(f"{place} has no config.json, so it is no timm model.")
+    if source == "hf-hub" and hub_file(place, CONFIG) is None:
+        raise HybridsError(f"{place} has no {CONFIG}, so it is no timm model.")
     load = timm.models.load_model_config_from_hf if source == "hf-hub" else _timm.load_model_config_from_path
     try:
         cfg, architecture, args = load(place)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise HybridsError(f"The config.json of {place} is no timm config ({error!r}).") from error
+        raise HybridsError(f"The {CONFIG} of {place} is no timm config ({error!r}).") from error
     if not timm.is_model(architecture):
         raise HybridsError(f"{place} needs the architecture {architecture}; upgrade timm and timm_hybrids.")
     return {**cfg, "architecture": architecture}, args
@@ -81,21 +82,29 @@ def _named_contract(name: str) -> Contract:
         return Contract(_DINOV2[name], Preprocessing(), 0, status="trained", source=name, **facts)
     cfg, _ = config_of(name)
     if cfg.get("source"):
-        return folder_contract(cfg)
+        return Folder(cfg).contract()
     if record := RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}"):
         folder = local_folder(record)
-        return folder_contract({"file": str(folder)}) if folder else record.contract
+        return Folder({"file": folder}).contract() if folder else record.contract
     if any(cfg.get(key) for key in ("url", "file", "hf_hub_id")):
         return replace(contract_from_cfg(cfg), status="trained")
     return Contract(cfg["architecture"], Preprocessing.from_cfg(cfg), cfg.get("num_classes", 0), status="untrained")
 
 
-def contract(model: Spec | nn.Module) -> Contract:
+def contract(model: ModelLike) -> Contract:
     """What a model's weights expect, where they came from and what may be done with them.
 
-    Takes a registry name, a Hub folder, `hf-hub:REPO` or a model. A name stands for its pretrained weights.
+    Args:
+        model: A registry name, which stands for its pretrained weights; a Hub folder; `hf-hub:REPO`; or a model,
+            whose contract says whether it has changed since it was loaded.
+
+    Example:
+        >>> contract("ceit_nano_24").license
+        'apache-2.0'
     """
-    return origin_of(model).contract if isinstance(model, nn.Module) else _named_contract(timm_name(model))
+    if isinstance(model, str | os.PathLike):
+        return _named_contract(timm_name(model))
+    return origin_of(as_model(model)).contract
 
 
 def create(name: str, **kwargs: Any) -> Any:
@@ -104,8 +113,8 @@ def create(name: str, **kwargs: Any) -> Any:
         return timm.create_model(name, **kwargs)
     except HybridsError:
         raise
-    except (TypeError, AssertionError, ValueError, RuntimeError, OSError) as error:
-        raise HybridsError(f"Cannot build {name}: {first_line(error)}") from error
+    except Exception as error:  # timm downloads too, and the HTTP client's errors share no base class.
+        raise HybridsError(f"Cannot build {name}: {hub_reason(error)}.") from error
 
 
 def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
@@ -122,7 +131,7 @@ def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
             return create(name, pretrained=pretrained, **kwargs).eval()
         if pretrained and cfg.get("source"):
             model = create(name, **kwargs)
-            weights = read_folder(cfg)
+            weights = folder_weights(cfg)
             load_weights(model, weights, kwargs.get("img_size") and to_2tuple(kwargs["img_size"]))
             return model.eval()
         model = create(name, pretrained=pretrained, **kwargs)
@@ -168,7 +177,7 @@ def model_sources(model: ModelLike) -> tuple[Path, ...]:
     return (*known, *(file for file in folder.iterdir() if file.name.endswith((*WEIGHT_SUFFIXES, SHARD_INDEX))))
 
 
-def _dinov2_tensors(name: str) -> dict[str, Any]:
+def _dinov2_tensors(name: str) -> Tensors:
     path = hub_file(name.removeprefix("hf-hub:"), WEIGHTS)
     if path is None:
         raise HybridsError(f"Cannot get the weights of {name}; check the network.")

@@ -9,16 +9,24 @@ from timm.layers import to_2tuple
 from timm.models import build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
 from torch import nn
 
-from ..contracts import Contract, Preprocessing, cfg_fields, derive, same_input, with_preprocessing
+from ..contracts import Contract, Preprocessing, cfg_fields, derive, with_preprocessing
 from ..errors import DomainShiftWarning
-from ..weights.checkpoint import require_finite
-from ..weights.fetch import WEIGHTS, Weights, find_weights
-from ..weights.graft import graft
+from ..weights.checkpoint import sha256
+from ..weights.configs import sync_cfg
+from ..weights.fetch import CacheDir
+from ..weights.filenames import WEIGHTS
+from ..weights.find import find_weights
+from ..weights.folders import Weights
+from ..weights.graft import cnn_file, graft
 from ..weights.key_maps import find_layout, translate
 from ..weights.load_state import head_weight, input_weight, load_into
-from ..weights.provenance import stamp, sync_cfg
-from ..weights.registry import GREY_24, Record, records_of
+from ..weights.provenance import Origin, stamp
+from ..weights.registry import GREY_24, IMAGENET, Record, records_of
+from ..weights.state_dicts import require_finite
+from .first_use import check_first_use
 from .guard import InputGuard, contract_mismatches
+
+TAKES_RGB = "takes_rgb"
 
 
 class Loadable(nn.Module):
@@ -82,18 +90,36 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     sync_cfg(model.pretrained_cfg, contract)
 
 
+def _as_stated(weights: Weights, overlay: Mapping[str, Any]) -> Weights:
+    """What the caller states about the preprocessing outranks the contract."""
+    origin = Origin(weights.contract, reference=weights.reference)
+    origin = origin.with_preprocessing(weights.contract.preprocessing.with_cfg(overlay))
+    return Weights(weights.tensors, origin.contract, origin.reference)
+
+
+def _load_pretrained(
+    model: Any, found: Weights | Record, overlay: Mapping[str, Any], size: tuple[int, int] | None, cache_dir: CacheDir
+) -> None:
+    if isinstance(found, Record):
+        record, file = found, cnn_file(found, cache_dir)
+        check_first_use(record, sha256(file), lambda stock: graft(stock, record, file))
+        found = graft(model, record, file)
+    load_weights(model, _as_stated(found, overlay), size)
+
+
 def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwargs: Any) -> Any:
     """Build through timm, but load the weights here: timm's loader turns lenient when the head changes."""
     given_cfg, overlay = kwargs.pop("pretrained_cfg", None), kwargs.pop("pretrained_cfg_overlay", None) or {}
     resolved = resolve_pretrained_cfg(variant, given_cfg, dict(overlay))
     cfg, cache_dir = resolved.to_dict(), kwargs.pop("cache_dir", None)
     kwargs.pop("pretrained_strict", None)
-    found = find_weights(cfg, cache_dir) if pretrained else None
-    if isinstance(found, Weights):
-        # What the caller states about the preprocessing outranks the contract.
-        stated = with_preprocessing(found.contract, found.contract.preprocessing.with_cfg(overlay))
-        found = Weights(found.tensors, stated, found.reference if same_input(stated, found.contract) else None)
-        stored = _stored_contract(found, cfg)
+    # A folder's config asks for this on behalf of transformers. Opened by timm, the model stays strict.
+    takes_rgb = kwargs.pop(TAKES_RGB, False) and not cfg.get("source")
+    found, record = find_weights(cfg, cache_dir) if pretrained else (None, None)
+    if isinstance(weights := found, Weights):
+        if record and record.summary.training_data == IMAGENET:
+            check_first_use(record, weights.contract.checksum, lambda _: weights)
+        stored = _stored_contract(_as_stated(weights, overlay), cfg)
         kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **kwargs}
         resolved = replace(resolved, input_size=stored.preprocessing.input_size)
     features = {"feature_cls": "getter", "out_indices": kwargs.pop("out_indices", None)}
@@ -105,13 +131,15 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
         if live_cfg["first_conv"]:  # Another backbone or stem moves it.
             live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
         model.pretrained_cfg = live_cfg
+        if takes_rgb:
+            next(module for module in model.modules() if isinstance(module, InputGuard)).takes_rgb = True
         if found is None:
             preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)
             contract = Contract(variant, preprocessing, model.num_classes, status="untrained")
             stamp(model, contract)
             sync_cfg(live_cfg, contract)
         else:
-            load_weights(model, graft(model, found, cache_dir) if isinstance(found, Record) else found, size)
+            _load_pretrained(model, found, overlay, size, cache_dir)
         return model
 
     model = build_model_with_cfg(construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs)

@@ -60,6 +60,7 @@ class InputGuard(nn.Module):
     def __init__(self, channels: int, min_size: int) -> None:
         super().__init__()
         self.channels, self.min_size = channels, min_size
+        self.takes_rgb = False  # transformers' pipeline makes every image RGB.
         self.expected: Preprocessing | None = None
 
     def watch(self, expected: Preprocessing | None) -> None:
@@ -85,6 +86,8 @@ class InputGuard(nn.Module):
                 warnings.warn(problem, DomainShiftWarning, stacklevel=2)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.takes_rgb and self.channels == 1 and x.dim() == 4 and x.shape[1] == 3:
+            x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]  # As Pillow makes an image grey.
         x = require_images(x, self.channels, self.min_size)
         if not torch.jit.is_scripting():
             self._inspect(x)

@@ -2,46 +2,33 @@
 
 import argparse
 import hashlib
+import json
 import pickle
 import re
 import tarfile
+import warnings
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import safetensors
 import torch
-from torch import Tensor
 
 from ..errors import HybridsError, first_line, some
-from .key_maps import Tensors, find_layout, translate
+from .filenames import SHARD_INDEX
+from .state_dicts import Checkpoint, require_finite, unwrap
 
-_PLAIN = ("state_dict", "model", "model_state_dict", "state", "net")
-_EMA = ("state_dict_ema", "model_ema", "ema_state_dict")
-_PREFIX = re.compile(r"^(?:module\.|_orig_mod\.|model\.|timm_model\.)")
+__all__ = ["load_file", "parts_of", "read_checkpoint", "require_finite", "sha256", "shards_of"]
 
-
-@dataclass
-class Checkpoint:
-    """Tensors under our keys, and whatever else the file held."""
-
-    tensors: Tensors
-    layout: str | None = None
-    extras: Mapping[str, Any] = field(default_factory=dict)
+_SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def require_finite(tensors: Mapping[str, Any]) -> None:
-    stored = {key: value for key, value in tensors.items() if isinstance(value, Tensor) and not value.is_meta}
-    if broken := [key for key, tensor in stored.items() if not tensor.isfinite().all()]:
-        raise HybridsError(f"NaN or infinite weights in {some(broken)}; use a checkpoint from before the divergence.")
 
 
 def _allowed_globals() -> list[Any]:
@@ -69,13 +56,35 @@ def _impostor(path: Path, start: bytes) -> str | None:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("data.pkl") for name in archive.namelist()):
                 return f"is a zip archive of {some(archive.namelist())}; unpack it and name one checkpoint"
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                return "is a TorchScript program, which could run code; save its state dict alone and retry"
     elif start.startswith(b"\x1f\x8b") or start[257:262] == tarfile.GNU_MAGIC[:5]:
         return "is a tar or gzip archive; unpack it and name one checkpoint"
     return None
 
 
-def _load(path: Path) -> tuple[Any, Mapping[str, Any]]:
-    """The stored object and the file's metadata."""
+def _pickle_protocol(path: Path, start: bytes) -> str:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            start = archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))).read(2)
+        return str(start[1]) if start.startswith(pickle.PROTO) else "0 or 1"
+    return str(start[1]) if start[:2] in (pickle.PROTO + bytes([number]) for number in range(2, 6)) else ""
+
+
+def _unreadable(path: Path, start: bytes, error: Exception) -> str:
+    if not isinstance(error, pickle.UnpicklingError):
+        return f"is damaged, cut short or no checkpoint ({first_line(error).split('. ')[0]}); get it again"
+    if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        return f"holds a pickled {refused[1]}, which could run code; save the state dict alone and retry"
+    if "Unsupported operand" in str(error) and (protocol := _pickle_protocol(path, start)) not in ("", "2"):
+        return (
+            f"uses pickle protocol {protocol}, which PyTorch cannot read safely; "
+            "save it again with torch.save's default protocol, or as safetensors"
+        )
+    return "is damaged, cut short or no checkpoint; get it again"
+
+
+def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
     if not path.is_file():
         raise HybridsError(f"{path} is {'a folder, not a checkpoint file' if path.is_dir() else 'missing'}.")
     with path.open("rb") as file:
@@ -84,49 +93,40 @@ def _load(path: Path) -> tuple[Any, Mapping[str, Any]]:
         raise HybridsError(f"{path} {reason}.")
     try:
         if start[8:9] == b"{":
+            # Copies, since these tensors keep the file mapped, and Windows cannot replace a mapped file.
             with safetensors.safe_open(path, "pt") as stored:
-                return {key: stored.get_tensor(key) for key in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
-        with torch.serialization.safe_globals(_allowed_globals()), path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True), {}
+                tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118
+                return tensors, stored.metadata() or {}
+        with torch.serialization.safe_globals(_allowed_globals()), path.open("rb") as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            content = torch.load(file, map_location="cpu", weights_only=True)
+            return content, content if isinstance(content, Mapping) else {}
     except Exception as error:  # Damaged files raise almost anything.
-        refused = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        if refused:
-            raise HybridsError(
-                f"{path} holds a pickled {refused[1]}, which could run code; save the state dict alone and retry."
-            ) from None
-        detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).split('. ')[0]})"
-        raise HybridsError(f"{path} is damaged, cut short or no checkpoint{detail}; get it again.") from None
+        raise HybridsError(f"{path} {_unreadable(path, start, error)}.") from None
 
 
-def _strip_prefixes(tensors: Mapping[str, Tensor]) -> Tensors:
-    stripped = {key.replace("._orig_mod.", "."): tensor for key, tensor in tensors.items()}
-    while stripped and all(_PREFIX.match(key) for key in stripped):
-        stripped = {_PREFIX.sub("", key): tensor for key, tensor in stripped.items()}
-    return stripped
+def shards_of(index: Path) -> list[Path]:
+    try:
+        return [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise HybridsError(f"{index} is no index of shards beside it ({error!r}); get it again.") from error
 
 
-def unwrap(stored: Any, origin: str, *, ema: bool = False) -> Checkpoint:
-    """Find the state dict among the usual wrappers and give it our keys."""
-    extras = stored if isinstance(stored, Mapping) else {}
-    if ema and not any(extras.get(key) for key in _EMA):
-        raise HybridsError(f"{origin} has no EMA weights; leave out --ema.")
-    wrappers = (*_EMA, *_PLAIN) if ema else _PLAIN
-    for _ in range(3):
-        if isinstance(stored, Mapping):
-            stored = next((stored[key] for key in wrappers if isinstance(stored.get(key), Mapping)), stored)
-    if not isinstance(stored, Mapping) or not stored:
-        raise HybridsError(f"{origin} holds no state dict.")
-    if strays := [key for key, value in stored.items() if not (isinstance(key, str) and isinstance(value, Tensor))]:
-        mend = " It has EMA weights only: pass --ema." if any(key in stored for key in _EMA) else ""
-        raise HybridsError(f"{origin} holds no state dict under a known name, but {some(strays)}.{mend}")
-    tensors = _strip_prefixes(stored)
-    require_finite(tensors)
-    layout = find_layout(tensors)
-    return Checkpoint(translate(tensors, layout), layout.name, extras) if layout else Checkpoint(tensors, None, extras)
+def parts_of(path: Path) -> list[Path]:
+    """The files that hold a checkpoint's tensors: all its shards, given their index or any one of them."""
+    if (shard := _SHARD.fullmatch(path.name)) and (index := path.with_name(shard[1] + shard[2] + SHARD_INDEX)).exists():
+        return shards_of(index)
+    return shards_of(path) if path.name.endswith(SHARD_INDEX) else [path]
 
 
-def read_checkpoint(path: Path, *, ema: bool = False) -> Checkpoint:
-    stored, metadata = _load(path)
-    checkpoint = unwrap(stored, str(path), ema=ema)
-    checkpoint.extras = metadata or checkpoint.extras
-    return checkpoint
+def load_file(path: Path) -> tuple[Any, Mapping[str, Any]]:
+    """The stored object, and what the file holds beside the tensors."""
+    loaded = [_load_one(part) for part in parts_of(path)]
+    if len(loaded) == 1:
+        return loaded[0]
+    return {key: value for stored, _ in loaded if isinstance(stored, Mapping) for key, value in stored.items()}, {}
+
+
+def read_checkpoint(path: Path, first_convs: Collection[str] = ()) -> Checkpoint:
+    stored, extras = load_file(path)
+    return replace(unwrap(stored, str(path), first_convs=first_convs), extras=extras)

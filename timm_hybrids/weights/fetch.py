@@ -1,11 +1,9 @@
-"""From a `pretrained_cfg` to tensors and their contract: folders, the Hub, files, URLs and the local store."""
+"""Gets files from the Hub and from URLs, and knows the local store."""
 
 import hashlib
-import json
 import os
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import warnings
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -13,23 +11,13 @@ from urllib.request import urlopen
 
 import torch
 
-from ..contracts import UNKNOWN, Contract, Preprocessing, read_contract
 from ..errors import HybridsError, first_line
 from ..files import staged_file
-from .checkpoint import Checkpoint, read_checkpoint, sha256, unwrap
-from .key_maps import Tensors
-from .provenance import contract_from_cfg
-from .registry import RECORDS, Record
+from .checkpoint import read_checkpoint
+from .filenames import CONFIG, CONTRACT, WEIGHT_FILES, WEIGHTS
+from .registry import Record
 
-WEIGHTS, CONTRACT, REFERENCE = "model.safetensors", "contract.json", "reference.safetensors"
 CacheDir = str | Path | None
-
-
-@dataclass
-class Weights:
-    tensors: Tensors
-    contract: Contract
-    reference: Tensors | None = None
 
 
 def store() -> Path:
@@ -46,121 +34,80 @@ def download_path(url: str, cache_dir: CacheDir = None) -> Path:
     return Path(cache_dir or store() / "downloads", hashlib.sha256(url.encode()).hexdigest()[:24] + ".pth")
 
 
+def local_file(record: Record) -> Path | None:
+    """The file on this machine that a record's weights would be read from."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if folder := local_folder(record):
+        return folder / WEIGHTS
+    if record.graft:
+        cached = try_to_load_from_cache(f"timm/{record.graft}", WEIGHTS)
+        return Path(cached) if isinstance(cached, str) else None
+    return download_path(record.url) if record.url and download_path(record.url).is_file() else None
+
+
+def download(name: str, url: str, cache_dir: CacheDir = None) -> Path:
+    path = download_path(url, cache_dir)
+    if path.is_file():
+        return path
+    try:
+        with staged_file(path, force=True) as draft:
+            try:
+                # Not torch.hub.download_url_to_file, which would wait for ever on a silent server.
+                with urlopen(url, timeout=30) as response, draft.open("wb") as file:
+                    shutil.copyfileobj(response, file)
+            except (OSError, HTTPException) as error:
+                raise HybridsError(f"{error}.") from error
+            read_checkpoint(draft)  # Neither an error page nor half a file may enter the cache.
+    except HybridsError as error:
+        raise HybridsError(
+            f"Could not download {name}: {error} Get {url} another way, then run `timm-hybrids convert FILE --install`."
+        ) from error
+    return path
+
+
+def http_status(error: BaseException | None) -> int | None:
+    """The status that the server answered with, if it answered."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def hub_reason(error: BaseException) -> str:
+    """The Hub's own words, which huggingface_hub puts several lines down, or else the error's."""
+    said, status = getattr(error, "server_message", None), http_status(error)
+    if status is None:
+        return first_line(error).rstrip(".")
+    return f"the Hub answered {status}" + (f" ({' '.join(said.split())})" if said else "")
+
+
 def hub_file(repo: str, name: str, cache_dir: CacheDir = None) -> Path | None:
-    """A file of a Hub repository, or None if the repository lacks it."""
+    """A file of a Hub repository, or None if the repository lacks it. A failure is never taken for that."""
     import huggingface_hub as hub
 
     repo_id, _, revision = repo.partition("@")
     options: dict[str, Any] = {"revision": revision or None, "cache_dir": cache_dir}
+
+    def cached(file: str) -> object:
+        """The path, a marker if the Hub once said that there is no such file, or None."""
+        return hub.try_to_load_from_cache(repo_id, file, **options)
+
     try:
         return Path(hub.hf_hub_download(repo_id, name, **options))
     except hub.errors.LocalEntryNotFoundError as error:
-        # Offline: a repository that was cached without this file still opens.
-        if name != "config.json" and isinstance(hub.try_to_load_from_cache(repo_id, "config.json", **options), str):
+        cause = error.__cause__ or error
+        if http_status(cause) == 404 or cached(name) is hub._CACHED_NO_EXIST:
             return None
-        raise HybridsError(f"Cannot reach the Hub for {repo}, and it is not cached; check the network.") from error
+        if http_status(cause):
+            raise HybridsError(f"Cannot get {name} of {repo}: {hub_reason(cause)}; try again later.") from error
+        if name == CONFIG or not any(isinstance(cached(file), str) for file in WEIGHT_FILES):
+            raise HybridsError(f"Cannot reach the Hub for {repo}, and it is not cached; check the network.") from error
+        if name == CONTRACT:  # Another library cached the weights, and never asked for this file.
+            warnings.warn(f"The Hub cannot be reached, so {repo} opens without any {name} that it has.", stacklevel=2)
+        return None
     except hub.errors.EntryNotFoundError:
         return None
-    except (OSError, ValueError) as error:
-        raise HybridsError(f"Cannot get {repo} from the Hub: {first_line(error)}") from error
-
-
-def folder_file(cfg: Mapping[str, Any], name: str, cache_dir: CacheDir = None) -> Path | None:
-    """A file of the Hub folder that a `local-dir:` or `hf-hub:` cfg points to."""
-    if cfg.get("source") == "hf-hub":
-        return hub_file(cfg["hf_hub_id"], name, cache_dir)
-    path = Path(cfg["file"], name)
-    return path if path.is_file() else None
-
-
-def folder_contract(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Contract:
-    path = folder_file(cfg, CONTRACT, cache_dir)
-    contract = read_contract(path) if path else replace(contract_from_cfg(cfg), tag=None)
-    return replace(contract, source=f"hf-hub:{cfg['hf_hub_id']}") if cfg.get("source") == "hf-hub" else contract
-
-
-def read_folder(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights:
-    contract, place = folder_contract(cfg, cache_dir), cfg.get("hf_hub_id") or cfg["file"]
-    path = folder_file(cfg, WEIGHTS, cache_dir) or folder_file(cfg, "pytorch_model.bin", cache_dir)
-    if path is None:
-        raise HybridsError(f"{place} has no {WEIGHTS}; run `timm-hybrids convert` on the checkpoint.")
-    tensors = read_checkpoint(path).tensors
-    if contract.checksum not in (UNKNOWN, sha256(path)):
+    except hub.errors.RepositoryNotFoundError as error:
         raise HybridsError(
-            f"The weights in {place} are not the ones that its {CONTRACT} describes (the checksum differs); "
-            f"restore them, or remove {CONTRACT} if they were replaced on purpose."
-        )
-    reference = folder_file(cfg, REFERENCE, cache_dir)
-    return Weights(tensors, contract, read_checkpoint(reference).tensors if reference else None)
-
-
-def _birder_facts(extras: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("class_to_idx", "rgb_stats", "signature")
-    if not all(name in extras for name in names):
-        return {}
-    # safetensors metadata holds these as JSON text.
-    classes, stats, signature = (json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names])
-    cfg = {"input_size": signature["inputs"][0]["data_shape"][1:], "crop_pct": 1.0, "crop_mode": "squash", **stats}
-    labels = tuple(sorted(classes, key=classes.get))
-    return {"preprocessing": Preprocessing.from_cfg(cfg), "labels": labels or None, "num_classes": len(labels)}
-
-
-def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | None) -> Contract:
-    """A loose file inherits nothing from a tag: it gets what it states, and the cfg's preprocessing as a guess."""
-    contract = Contract(cfg["architecture"], replace(Preprocessing.from_cfg(cfg), assumed=True), 0)
-    if path:
-        contract = replace(contract, source=path.name, checksum=sha256(path))
-    return replace(contract, **_birder_facts(checkpoint.extras))
-
-
-def _download(contract: Contract, url: str, cache_dir: CacheDir) -> Weights:
-    name, path = contract.name, download_path(url, cache_dir)
-    if not path.is_file():
-        try:
-            with staged_file(path, force=True) as draft:
-                try:
-                    with urlopen(url, timeout=30) as response, draft.open("wb") as file:
-                        shutil.copyfileobj(response, file)
-                except (OSError, HTTPException) as error:
-                    raise HybridsError(f"{error}.") from error
-                read_checkpoint(draft)  # An error page must not enter the cache.
-        except HybridsError as error:
-            raise HybridsError(
-                f"Could not download {name}: {error} Get {url} another way, "
-                "then run `timm-hybrids convert FILE --install`."
-            ) from error
-    return Weights(read_checkpoint(path).tensors, replace(contract, checksum=sha256(path)))
-
-
-def find_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights | Record:
-    """The weights that a cfg asks for, or the record of a graft, which needs the model to be built first."""
-    name = f"{cfg['architecture']}.{cfg.get('tag')}"
-    record = RECORDS.get(name)
-    if cfg.get("source") in ("hf-hub", "local-dir"):
-        return read_folder(cfg, cache_dir)
-    if cfg.get("state_dict") is not None:
-        checkpoint = unwrap(cfg["state_dict"], "The given state_dict")
-        return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, None))
-    if cfg.get("file") and not (record and record.folder and Path(cfg["file"]) == record.folder / WEIGHTS):
-        checkpoint = read_checkpoint(Path(cfg["file"]))
-        return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, Path(cfg["file"])))
-    if cfg.get("hf_hub_id") and not (record and cfg["hf_hub_id"] == f"timm/{record.graft}"):
-        return read_folder({**cfg, "source": "hf-hub"}, cache_dir)
-    if cfg.get("url") and not (record and cfg["url"] == record.url):
-        contract = replace(file_contract(Checkpoint({}), cfg, None), source=cfg["url"])
-        return _download(contract, cfg["url"], cache_dir)
-    if record is None:
-        raise HybridsError(
-            f"No pretrained weights exist for {cfg['architecture']}; train it with `timm-hybrids fit`, "
-            "or pass pretrained=False for random ones."
-        )
-    if folder := local_folder(record):
-        return read_folder({"file": str(folder)})
-    if record.graft:
-        return record
-    if record.url:
-        return _download(record.contract, record.url, cache_dir)
-    raise HybridsError(
-        f"{name} cannot be downloaded by a program. Get the authors' file from {record.summary.source}, "
-        "unpack it, and run `timm-hybrids convert FILE --install` on this model's checkpoint."
-    )
+            f"Cannot get {repo}: {hub_reason(error)}; check the name, or run `hf auth login` if it is not public."
+        ) from error
+    except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
+        raise HybridsError(f"Cannot get {name} of {repo} from the Hub: {hub_reason(error)}.") from error

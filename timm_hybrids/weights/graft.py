@@ -1,20 +1,28 @@
 """Weights that make a ResNet hybrid the exact function of its pretrained CNN."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
 from ..errors import HybridsError
 from .checkpoint import read_checkpoint
-from .fetch import WEIGHTS, CacheDir, Weights, hub_file
+from .fetch import CacheDir, hub_file
+from .filenames import WEIGHTS
+from .folders import Weights
 from .key_maps import Tensors
 from .registry import Record
 
 
-def graft(model: nn.Module, record: Record, cache_dir: CacheDir = None) -> Weights:
+def cnn_file(record: Record, cache_dir: CacheDir = None) -> Path:
     path = hub_file(f"timm/{record.graft}", WEIGHTS, cache_dir)
     if path is None:
         raise HybridsError(f"Cannot get the weights of timm/{record.graft} from the Hub; check the network.")
-    cnn = read_checkpoint(path).tensors
+    return path
+
+
+def graft(model: nn.Module, record: Record, file: Path) -> Weights:
+    cnn = read_checkpoint(file).tensors
     classifier, bias = cnn.pop("fc.weight").double(), cnn.pop("fc.bias")
     own = model.state_dict()
     width = len(own["patch_embed.proj.weight"])

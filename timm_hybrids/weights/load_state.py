@@ -1,26 +1,28 @@
 """Puts tensors into a model. Only the head, the channel count and the position grid may differ."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import HybridsError, some
+from ..errors import HybridsError, option
+from .alterations import head_keys, layer_names, mismatch, replaced_head
 from .key_maps import Tensors
 
 
+def _weight(tensors: Mapping[str, Tensor], layers: tuple[str, ...]) -> Tensor | None:
+    return tensors.get(f"{layers[0]}.weight") if layers else None
+
+
 def head_weight(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> Tensor | None:
-    return tensors.get(f"{_names(cfg.get('classifier'), 'head')[0]}.weight")
+    return _weight(tensors, layer_names(cfg, "classifier"))
 
 
 def input_weight(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> Tensor | None:
-    return tensors.get(f"{_names(cfg.get('first_conv'), '')[0]}.weight")
-
-
-def _names(names: Any, default: str) -> tuple[str, ...]:
-    return (names or default,) if not names or isinstance(names, str) else tuple(names)
+    return _weight(tensors, layer_names(cfg, "first_conv"))
 
 
 def _fit_channels(weight: Tensor, channels: int) -> Tensor:
@@ -30,29 +32,29 @@ def _fit_channels(weight: Tensor, channels: int) -> Tensor:
     return weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
 
 
+def square_side(positions: int) -> int:
+    """The side of a position grid that is not the model's own, and whose shape the file does not state."""
+    side, size = round(max(positions, 1) ** 0.5), option("img_size")
+    if side * side != positions:
+        raise HybridsError(f"pos_embed has {positions} positions, which is no square grid; give --img-size H W.")
+    warnings.warn(
+        f"pos_embed has {positions} positions, which is not this model's own grid, and is taken as a square of "
+        f"{side}×{side}. If the training images were not square, convert the file with their size ({size}).",
+        stacklevel=2,
+    )
+    return side
+
+
 def _fit_positions(model: Any, table: Tensor, size: tuple[int, int]) -> Tensor:
     """Resample a position embedding that was learnt on images of `size`."""
-    prefix = model.num_prefix_tokens
+    new = tuple(model.patch_embed.grid_size)
+    prefix = model.pos_embed.shape[1] - new[0] * new[1]
     count, old = table.shape[1] - prefix, model.patch_embed.dynamic_feat_size(size)
-    new = model.patch_embed.grid_size
     if old[0] * old[1] != count:  # A loose file does not state its size.
-        side = round(count**0.5)
-        old = new if count == new[0] * new[1] else (side, side)
-    if old[0] * old[1] != count:
-        raise HybridsError(f"pos_embed has {count} positions, which is no square grid; give the size with --img-size.")
+        old = new if count == new[0] * new[1] else (square_side(count),) * 2
+    if tuple(old) == new:
+        return table
     return resample_abs_pos_embed(table.float(), list(new), list(old), num_prefix_tokens=prefix)
-
-
-def require_same_keys(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    own = model.state_dict()
-    problems = {
-        "missing": [key for key in own if key not in tensors and not key.endswith("num_batches_tracked")],
-        "left over": [key for key in tensors if key not in own],
-        "of another shape": [key for key in own if key in tensors and tensors[key].shape != own[key].shape],
-    }
-    if any(problems.values()):
-        found = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
-        raise HybridsError(f"The weights do not fit this {type(model).__name__}. Tensors {found}.")
 
 
 def load_into(model: Any, tensors: Tensors, cfg: Mapping[str, Any], size: tuple[int, int]) -> bool:
@@ -61,16 +63,19 @@ def load_into(model: Any, tensors: Tensors, cfg: Mapping[str, Any], size: tuple[
     stored, wanted = head_weight(tensors, cfg), head_weight(own, cfg)
     has_head = stored is not None and wanted is not None and stored.shape == wanted.shape
     if not has_head:
-        head = tuple(f"{name}." for name in _names(cfg.get("classifier"), "head"))
-        tensors = {key: value for key, value in tensors.items() if not key.startswith(head)}
-        tensors |= {key: value for key, value in own.items() if key.startswith(head)}
+        if cause := replaced_head(tensors, cfg):
+            warnings.warn(f"{cause}, so it is left out.", stacklevel=2)
+        for key in head_keys(tensors, cfg):
+            del tensors[key]
+        tensors |= {key: own[key] for key in head_keys(own, cfg)}
     stored, wanted = input_weight(tensors, cfg), input_weight(own, cfg)
     if stored is not None and wanted is not None and stored.ndim == 4 and stored.shape[1] != wanted.shape[1]:
-        tensors[f"{_names(cfg['first_conv'], '')[0]}.weight"] = _fit_channels(stored, wanted.shape[1])
-    positions = tensors.get("pos_embed")
-    resizable = hasattr(getattr(model, "patch_embed", None), "grid") and "pos_embed" in own
-    if resizable and positions is not None and positions.ndim == 3:
-        tensors["pos_embed"] = _fit_positions(model, positions, size)
-    require_same_keys(model, tensors)
+        tensors[f"{layer_names(cfg, 'first_conv')[0]}.weight"] = _fit_channels(stored, wanted.shape[1])
+    tables = [state.get("pos_embed") for state in (tensors, own)]
+    has_grid = hasattr(getattr(model, "patch_embed", None), "dynamic_feat_size")
+    if has_grid and all(table is not None and table.ndim == 3 for table in tables):
+        tensors["pos_embed"] = _fit_positions(model, tensors["pos_embed"], size)
+    if problem := mismatch(own, tensors):
+        raise HybridsError(f"The weights do not fit this {type(model).__name__}. {problem}")
     model.load_state_dict(own | tensors)
     return has_head

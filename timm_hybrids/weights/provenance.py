@@ -1,5 +1,6 @@
-"""Where a live model's weights came from, and whether they are still those weights."""
+"""Where a model's weights came from, and whether they are still those weights."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,89 +10,105 @@ import timm
 import torch
 from torch import nn
 
-from ..contracts import UNKNOWN, Contract, Preprocessing, cfg_fields, derive, same_input, with_preprocessing
+from ..contracts import UNKNOWN, Contract, Preprocessing, derive, same_input, with_labels, with_preprocessing
 from ..errors import HybridsError
+from .configs import cfg_of_config, contract_from_cfg, read_travelling_copy, sync_cfg
+from .fingerprints import Fingerprint, fingerprint_of
 from .key_maps import Tensors
-from .registry import IMAGENET_FACTS, imagenet_labels
+from .load_state import head_weight
 
+__all__ = ["Origin", "bare", "contract_of_config", "fingerprint", "origin_of", "stamp", "sync_cfg"]
 _ATTRIBUTE = "_hybrids_origin"
 
 
 @dataclass(frozen=True)
 class Origin:
     contract: Contract
-    fingerprint: str | None
-    head_fingerprint: str | None
+    fingerprint: Fingerprint | None = None
     reference: Tensors | None = None
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
         contract = with_preprocessing(self.contract, preprocessing)
-        return replace(
-            self, contract=contract, reference=self.reference if same_input(contract, self.contract) else None
-        )
+        reference = self.reference if same_input(contract, self.contract) else None
+        return replace(self, contract=contract, reference=reference)
+
+    def with_weights(self, now: Fingerprint | None) -> Self:
+        """What still holds of weights that now have this fingerprint."""
+        known, then = self.contract, self.fingerprint
+        if then is None:
+            return replace(self, contract=replace(known, status="unknown"))
+        body, head = (then.body.change_to(now.body), then.head.change_to(now.head)) if now else ("changed", "changed")
+        if body == head == "same":
+            return self
+        # A retrained head of the same width may stand for other classes.
+        labels = None if head == "changed" else known.labels
+        contract = derive(known, labels=labels, embedding=() if body == "changed" else known.embedding)
+        if "changed" in (body, head):
+            contract = replace(contract, status="changed", training_data=UNKNOWN, domain=UNKNOWN)
+        return replace(self, contract=contract, fingerprint=now, reference=None)
 
 
 def fingerprint(module: nn.Module) -> str | None:
-    """A hash of the values as float32, whatever their device and memory layout."""
+    """A hash of every value as float32, whatever its device and memory layout."""
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
-        if tensor.is_meta or type(tensor) is not torch.Tensor:
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
             return None
         digest.update(tensor.to("cpu", torch.float32).flatten().contiguous().numpy().data)
     return digest.hexdigest()
 
 
-def _head_fingerprint(model: Any) -> str | None:
-    head = model.get_classifier() if hasattr(model, "get_classifier") else None
-    return fingerprint(head) if isinstance(head, nn.Module) else None
-
-
-def stamp(model: nn.Module, contract: Contract, reference: Tensors | None = None) -> None:
+def stamp(model: Any, contract: Contract, reference: Tensors | None = None) -> None:
     """Declare that the model's present weights are the ones that the contract describes."""
-    setattr(model, _ATTRIBUTE, Origin(contract, fingerprint(model), _head_fingerprint(model), reference))
+    now = fingerprint_of(model.state_dict(), getattr(model, "pretrained_cfg", {}))
+    setattr(model, _ATTRIBUTE, Origin(contract, now, reference))
 
 
-def sync_cfg(cfg: dict[str, Any], contract: Contract) -> None:
-    """Make a live `pretrained_cfg` say what the contract says."""
-    if tuple(cfg["input_size"]) != contract.preprocessing.input_size:
-        cfg.pop("test_input_size", None)
-    if contract.tag is None and contract.status != "untrained":
-        for name in ("tag", "url"):
-            cfg.pop(name, None)
-    for name, value in cfg_fields(contract).items():
-        if value is None:
-            cfg.pop(name, None)
-        else:
-            cfg[name] = value
+def contract_of_config(config: Mapping[str, Any], now: Fingerprint | None, *, trust_labels: bool) -> Contract:
+    """The contract of weights that come with a config.json alone, as those that went through transformers do.
+
+    transformers saves the old `label_names` even after it was given new ones. So unless `trust_labels`, names that
+    are still those of a head that has since changed count as unknown.
+    """
+    cfg = cfg_of_config(config)
+    stated, carried = replace(contract_from_cfg(cfg), tag=None), read_travelling_copy(config)
+    if carried is None:
+        return stated
+    origin = Origin(*carried).with_weights(now)
+    contract = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(cfg)).contract
+    contract = replace(_with_classes(contract, stated.num_classes), license=stated.license)
+    if stated.labels != carried[0].labels:
+        return with_labels(contract, stated.labels)
+    return with_labels(contract, stated.labels, carried[0].label_type) if trust_labels else contract
 
 
-def contract_from_cfg(cfg: Mapping[str, Any]) -> Contract:
-    """As much of a contract as a `pretrained_cfg` tells."""
-    classes, tag, labels = max(cfg.get("num_classes", 0), 0), cfg.get("tag"), cfg.get("label_names")
-    facts: dict[str, Any] = {}
-    if tag and "in1k" in tag and classes == 1000:
-        facts, labels = dict(IMAGENET_FACTS), labels or imagenet_labels().values()
-    if isinstance(labels, Mapping):
-        labels = [labels[key] for key in sorted(labels, key=int)]
-    notes = cfg.get("notes") or ()
-    return Contract(
-        cfg.get("architecture", UNKNOWN),
-        Preprocessing.from_cfg(cfg),
-        classes,
-        tag=tag,
-        labels=tuple(map(str, labels)) if labels and len(labels) == classes else None,
-        license=cfg.get("license") or UNKNOWN,
-        source=f"hf-hub:{cfg['hf_hub_id']}" if cfg.get("hf_hub_id") else cfg.get("url") or UNKNOWN,
-        notes=(notes,) if isinstance(notes, str) else tuple(notes),
-        **facts,
-    )
+def _with_classes(contract: Contract, classes: int) -> Contract:
+    if classes == contract.num_classes:
+        return contract
+    return derive(contract, num_classes=classes, labels=None, embedding=contract.embedding)
+
+
+def _out_of_transformers(wrapper: Any) -> Any:
+    """transformers builds its timm model bare, and keeps what it knows of the weights in a config of its own."""
+    model = copy.copy(wrapper.timm_model)  # The same layers under another record, so the caller's stays as it is.
+    names = [name for _, name in sorted(wrapper.config.id2label.items())]
+    config = wrapper.config.to_dict() | {"num_classes": model.num_classes, "label_names": names}
+    config.setdefault("pretrained_cfg", model.pretrained_cfg)
+    contract = contract_of_config(config, fingerprint_of(model.state_dict(), model.pretrained_cfg), trust_labels=True)
+    model.pretrained_cfg = model.default_cfg = dict(model.pretrained_cfg)
+    sync_cfg(model.pretrained_cfg, contract)
+    stamp(model, contract)
+    return model
 
 
 def bare(model: Any) -> Any:
-    """The timm model inside DistributedDataParallel, torch.compile or transformers' wrapper."""
+    """The timm model inside DistributedDataParallel, AveragedModel, torch.compile or transformers' wrapper."""
+    inside = model._modules if isinstance(model, nn.Module) else {}
+    if "timm_model" in inside and hasattr(getattr(model, "config", None), "id2label"):
+        return _out_of_transformers(model)
     for name in ("module", "_orig_mod", "timm_model"):
-        if isinstance(model, nn.Module) and name in model._modules:
-            return bare(model._modules[name])
+        if name in inside:
+            return bare(inside[name])
     if not hasattr(model, "pretrained_cfg"):
         raise HybridsError(f"Expected a model from timm.create_model, got {type(model).__name__}.")
     return model
@@ -100,20 +117,14 @@ def bare(model: Any) -> Any:
 def origin_of(model: Any) -> Origin:
     """The model's contract as it stands now; the drift reference only while the weights are unchanged."""
     model = bare(model)
+    cfg, state = model.pretrained_cfg, model.state_dict()
     recorded = getattr(model, _ATTRIBUTE, None)
-    origin = recorded or Origin(contract_from_cfg(model.pretrained_cfg), None, None)
-    contract, classes = origin.contract, getattr(model, "num_classes", 0)
-    if recorded and origin.fingerprint is None:
-        contract = replace(contract, status="unknown")
-    elif recorded and fingerprint(model) != origin.fingerprint:
-        # A retrained head of the same width may stand for other classes.
-        labels = contract.labels if _head_fingerprint(model) == origin.head_fingerprint else None
-        contract = derive(contract, status="changed", labels=labels, training_data=UNKNOWN, domain=UNKNOWN)
-        origin = replace(origin, reference=None)
-    if classes != contract.num_classes:
-        contract = derive(contract, num_classes=classes, labels=None)
+    origin = recorded.with_weights(fingerprint_of(state, cfg)) if recorded else Origin(contract_from_cfg(cfg))
+    head = head_weight(state, cfg)  # `num_classes` stays as it was when a layer is assigned by hand.
+    classes = getattr(model, "num_classes", 0) if head is None else len(head)
+    origin = replace(origin, contract=_with_classes(origin.contract, classes))
     # Users set the cfg's preprocessing by hand, and `set_input_size` changes the size.
-    stated, live = contract.preprocessing.with_cfg(model.pretrained_cfg), timm.models.get_model_input_config(model)
-    stated = stated.for_input(live["input_size"][0], live["input_size"][1:] if live["fixed_input_size"] else None)
-    origin = replace(origin, contract=contract)
-    return origin if stated.to_cfg() == contract.preprocessing.to_cfg() else origin.with_preprocessing(stated)
+    known, live = origin.contract.preprocessing, timm.models.get_model_input_config(model)
+    channels, *size = live["input_size"]
+    stated = known.with_cfg(cfg).for_input(channels, size if live["fixed_input_size"] else None)
+    return origin if stated.to_cfg() == known.to_cfg() else origin.with_preprocessing(stated)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract
+from .filenames import CONTRACT
 
 SHIPPED = Path(__file__).parent / "shipped"
 IMAGENET = "ImageNet-1k"
@@ -39,6 +40,7 @@ class Record:
     folder: Path | None = None
     graft: str | None = None
     layout: str | None = None
+    epochs: int | None = None  # Where that tells it from another of the publisher's files.
 
     @property
     def contract(self) -> Contract:
@@ -83,8 +85,12 @@ def _easycv(size: str, *scores: float) -> Record:
 
 
 def _ceit(width: str, size: int, top1: float) -> Record:
-    notes = ("Trained and published by the authors of CeiT.", _REPOSITORY_LICENCE, _UNTESTED)
-    return Record(_imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, (top1,), notes, size), layout="CeiT")
+    notes: tuple[str, ...] = ("Trained and published by the authors of CeiT.", _REPOSITORY_LICENCE, _UNTESTED)
+    epochs = 150 if width == "base" else None
+    if epochs:
+        notes += ("The authors list two base checkpoints: this is the one of 150 epochs, not that of 100 (81.9%).",)
+    contract = _imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, (top1,), notes, size)
+    return Record(contract, layout="CeiT", epochs=epochs)
 
 
 def _graft(depth: int) -> Record:
@@ -107,7 +113,7 @@ RECORDS = {
         _ceit("small", 384, 0.833),
         _graft(18),
         _graft(50),
-        *(Record(read_contract(path), folder=path.parent) for path in sorted(SHIPPED.glob("*/contract.json"))),
+        *(Record(read_contract(path), folder=path.parent) for path in sorted(SHIPPED.glob(f"*/{CONTRACT}"))),
     )
 }
 

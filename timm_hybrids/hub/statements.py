@@ -1,0 +1,78 @@
+"""What a user states about weights when saving or converting them: labels, facts and reference images."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ..contracts import Contract, Preprocessing, with_labels
+from ..data.dataset import Dataset, nfc
+from ..drift.reference import make_reference
+from ..errors import HybridsError
+from ..weights.key_maps import Tensors
+
+Labels = Iterable[str] | Iterable[int] | Mapping[Any, Any]
+
+
+def _by_output(pairs: Iterable[tuple[Any, Any]]) -> list[Any] | None:
+    """The names in order, if the pairs give one to each of the outputs 0, 1, 2 and so on."""
+    pairs = list(pairs)
+    names = {str(output): name for output, name in pairs}
+    outputs = [str(output) for output in range(len(pairs))]
+    return [names[output] for output in outputs] if names.keys() == set(outputs) else None
+
+
+def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
+    forward = _by_output(labels.items())
+    backward = _by_output((output, name) for name, output in labels.items())
+    if forward and backward:
+        # JSON makes keys text, so the side that holds numbers is the outputs; two such sides must agree.
+        keys, values = (all(isinstance(item, Integral) for item in side) for side in (labels, labels.values()))
+        if keys != values:
+            return forward if keys else backward
+        if forward != backward:
+            raise HybridsError("These labels could map outputs to names or names to outputs; pass a list in order.")
+    if (names := forward or backward) is None:
+        raise HybridsError("labels as a dict must give one name to each output, counting from 0; or pass a list.")
+    return names
+
+
+def _in_order(labels: Any) -> list[Any]:
+    if isinstance(labels, Mapping):
+        return _from_mapping(labels)
+    if isinstance(labels, str | bytes | set | frozenset) or not isinstance(labels, Iterable):
+        raise HybridsError(
+            f"labels must be a list of names in the order of the outputs, not a {type(labels).__name__}."
+        )
+    return list(labels.tolist() if hasattr(labels, "tolist") else labels)
+
+
+def described(contract: Contract, labels: Labels | None = None, **facts: str | None) -> Contract:
+    """The contract with what a user states about it."""
+    if labels is not None:
+        given = _in_order(labels)
+        # A folder's name that is not UTF-8 holds characters that no text file can.
+        names = tuple(nfc(str(label)).encode(errors="backslashreplace").decode() for label in given)
+        if len(set(names)) != len(names):
+            raise HybridsError("labels must be distinct names, one for each output.")
+        whole = all(isinstance(label, Integral) and not isinstance(label, bool) for label in given)
+        contract = with_labels(contract, names, "integer" if whole else "text")
+    stated: dict[str, Any] = {name: value for name, value in facts.items() if value}
+    return replace(contract, **stated)
+
+
+def reference_of(model: nn.Module, data: Dataset, preprocessing: Preprocessing) -> Tensors:
+    """A shift reference for weights that were trained elsewhere.
+
+    Its thresholds must come from images that the model has not learnt: the validation split, or else the test
+    split, or else all that the user gave.
+    """
+    splits = np.array(data.splits, object)
+    for name in ("val", "test"):
+        if len(held_out := np.flatnonzero(splits == name)):
+            learnt = np.flatnonzero(splits == "train")
+            return make_reference(model, data, preprocessing, learnt=learnt if len(learnt) else None, held_out=held_out)
+    return make_reference(model, data, preprocessing, held_out=np.arange(len(data)))
