@@ -133,6 +133,12 @@ def test_missing_duplicate_and_unlisted_images_are_named(tmp_path):
     assert quietly(with_rows(tmp_path, ["extra.png", ""])).labels.count(None) == 1
 
 
+def test_whole_numbers_stay_whole_beside_a_missing_one(tmp_path):
+    rows = [["file", "label"], ["s0", "2.0"], ["s1", "NaN"], ["s2", "-1.0"], ["s3", ""]]
+    table = write_csv(write_images(tmp_path, "s{row}.png", range(4)) / "labels.csv", rows)
+    assert warned(table, "label NaN").labels == ["2", "NaN", "-1", None]
+
+
 def test_several_labels_in_a_row_are_named(tmp_path):
     write_images(tmp_path, "extra.png", [0])
     refused(with_rows(tmp_path, ["extra.png", "[0, 2]"]), "several labels on line 14")
@@ -191,6 +197,7 @@ def test_predictions_saved_beside_the_images_are_no_labels(tmp_path):
 
 def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
     warned(write_csv(tmp_path / "first.csv", flat()), "first is read as the labels")
+    assert as_dataset(write_csv(tmp_path / "gap.csv", [["", *flat()[0][1:]], *flat()])).labels[:2] == [None, "2"]
     last = write_csv(tmp_path / "last.csv", [[*values, label] for label, *values in flat()])
     refused(last, "label_column='last'")
     assert labelled(quietly(last, label_column="last")) == RIGHT
@@ -211,6 +218,18 @@ def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
 )
 def test_a_bad_row_of_pixels_is_named(row, text, tmp_path):
     refused(write_csv(tmp_path / "pixels.csv", [["label", *PIXELS], *flat(), row]), text)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_long_table_reads_as_a_short_one(delimiter, tmp_path):
+    rows = [[row[0], *row[1:], f"g{index}"] for index, row in enumerate(flat() * 30)]
+    rows[300][-1], rows[301][5] = f"two{delimiter}\nlines", f"{rows[301][5]}.0"
+    table = [["label", *PIXELS, "group"], *rows[:330], [""] * 38, *rows[330:]]
+    data = quietly(write_csv(tmp_path / "long.csv", table, delimiter=delimiter))
+    assert np.array_equal(pixels(data), np.tile(IMAGES, (30, 1, 1)))
+    assert (data.labels, data.groups) == ([str(row[0]) for row in rows], [row[-1] for row in rows])
+    table[-1][7] = "1;2"
+    refused(write_csv(tmp_path / "long.csv", table, delimiter=delimiter), "line 363: expected 36")
 
 
 def test_a_usage_column_gives_the_splits_and_a_test_file_may_lack_labels(tmp_path):
@@ -326,7 +345,8 @@ def test_a_wrapper_around_unlabelled_test_images_is_no_class(tmp_path):
 def test_hidden_and_empty_class_folders_are_named(tmp_path):
     write_images(write_images(layouts.class_folders(tmp_path), ".308/a.png", [0]), ".git/a.png", [0])
     (tmp_path / "rare").mkdir()
-    assert len(warned(tmp_path, r"hidden or empty: \.308, rare\.$")) == 12
+    write_jsonl(write_images(tmp_path / "run", "learning_curve.png", [0]) / "contract.json", [{}])
+    assert len(warned(tmp_path, r"hidden, empty or a saved model: \.308, rare, run\.$")) == 12
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")

@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import HybridsError, option, some
-from .dataset import nfc, standard_split
+from .dataset import nfc, readable, standard_split
+from .labels import may_mean_missing
 
-LABEL_COLUMNS = ("label", "labels", "class", "class_name", "class_id", "classid", "category", "target", "y")
+LABEL_COLUMNS = (
+    *("label", "labels", "class", "class_name", "class_id", "classid", "category", "target", "y"),
+    *("emotion", "species", "breed", "diagnosis"),
+)
 FILE_COLUMNS = (
     *("file_name", "filename", "file", "file_path", "filepath", "filepaths", "path", "image_path", "image_name"),
     *("image", "img", "image_id", "imageid", "id", "name"),
 )
 GROUP_COLUMNS = ("group", "group_id", "scene_id", "scene", "subject_id", "patient_id", "writer_id")
 POSITION_COLUMNS = ("index", "idx", "image_index", "row", "", "unnamed:_0")
+MAX_COLUMNS = 2000
 _SPLIT_COLUMNS = ("usage", "set", "subset", "data_set", "partition")
 _MISSING = ("", "#N/A")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
@@ -44,7 +49,7 @@ def heading_key(heading: str) -> str:
 
 def whole_numbers(values: list[str]) -> list[str]:
     """pandas and spreadsheets write a column of whole numbers as 3.0 or 3.00E+00. Codes such as 007 stay."""
-    distinct = set(values) - set(_MISSING)
+    distinct = {value for value in set(values) if value and not may_mean_missing(value) or _NUMBER.fullmatch(value)}
     if not all(_NUMBER.fullmatch(value) and float(value).is_integer() for value in distinct):
         return values
     whole = {value: str(int(float(value))) for value in distinct if not (value.isascii() and value.isdigit())}
@@ -66,15 +71,16 @@ class Table:
     ) -> None:
         self.path, self.headings, self.unit = path, headings, unit
         self.numbers: list[int] = []
-        self._columns: list[list[str]] = [[] for _ in headings]
+        self._rows: list[list[str]] = []
+        if len(set(headings)) > MAX_COLUMNS:
+            raise HybridsError(f"{path} is over the limit of {MAX_COLUMNS:,} columns that are not numbered as pixels.")
         for number, cells in rows:
             if any(map(str.strip, cells[len(headings) :])):
                 raise HybridsError(
                     f"{path}, line {number}: more cells than headings; quote values that hold the separator."
                 )
             self.numbers.append(number)
-            for position, column in enumerate(self._columns):
-                column.append(nfc(cells[position].strip()) if position < len(cells) else "")
+            self._rows.append(cells)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -85,7 +91,8 @@ class Table:
         return f"{self.unit} {some(numbers)}" if numbers else ""
 
     def cells(self, name: str) -> list[str]:
-        return self._columns[self.headings.index(name)]
+        position = self.headings.index(name)
+        return [nfc(readable(row[position].strip())) if position < len(row) else "" for row in self._rows]
 
     def column(self, name: str, *, gaps: bool = False) -> list[str]:
         """The checked values of a column; with `gaps`, a missing one is empty."""
@@ -116,7 +123,7 @@ class Table:
             return "label"
         group = heading_key(columns.group or "")
         taken = {*taken, *FILE_COLUMNS, *GROUP_COLUMNS, *POSITION_COLUMNS, self._split_column() or "", group}
-        left = [name for name in self.headings if name not in taken]
+        left = [name for name in dict.fromkeys(self.headings) if name not in taken and any(self.cells(name))]
         usual = [name for name in left if name in LABEL_COLUMNS]
         if len(usual) == 1:
             return usual[0]

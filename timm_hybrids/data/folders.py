@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import HybridsError, some
+from ..weights.filenames import CONTRACT
 from .dataset import label_name, readable, split_in, standard_split
 from .images import has_image_suffix
 
@@ -21,7 +22,7 @@ Place = tuple[str, ...]
 
 @dataclass
 class Listing:
-    """The files below a folder, and the hidden or empty entries that someone may have meant as data."""
+    """The files below a folder, and the entries passed over that someone may have meant as data."""
 
     files: list[Path] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
@@ -37,6 +38,8 @@ class Listing:
                 inside = (name for _, _, names in os.walk(entry) for name in names)
                 if has_image_suffix(entry.name) or any(map(has_image_suffix, inside)):
                     self.passed_over.append(entry)
+            elif entry.is_dir() and (entry / CONTRACT).is_file():  # Its plots are no class.
+                self.passed_over.append(entry)
             elif entry.is_dir():
                 self.add(entry, above | {folder.resolve()})
             else:

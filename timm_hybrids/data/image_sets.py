@@ -52,6 +52,8 @@ def _with_folder_splits(entries: Mapping[Path, Entry], places: Places) -> dict[P
 def read_listed(path: Path, columns: Columns) -> Dataset:
     """The images that one table names, in its folder or below."""
     table, root = read_table(path, columns), path.parent
+    if not len(table):
+        raise HybridsError(f"{path} has no rows of data.")
     images = images_among(listing(root).files)
     finder = Finder(images, root)
     if not (heading := finder.file_column(table, columns)):
@@ -145,5 +147,5 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
             f"Skipped {len(skipped)} file(s), no images or in no class folder: {some(skipped)}.", stacklevel=2
         )
     if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
-        warnings.warn(f"Skipped as hidden or empty: {some(passed_over)}.", stacklevel=2)
+        warnings.warn(f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=2)
     return _dataset(root.resolve().name, rows, tables)

@@ -26,10 +26,10 @@ class Entry:
 
 
 def read_table(path: Path, columns: Columns) -> Table:
-    with open_rows(path, columns.label) as (headings, rows):
-        if headings is not None:
-            return Table(path, headings, rows)
-        listed = list(rows)
+    with open_rows(path, columns.label) as file:
+        if file.headings is not None:
+            return Table(path, file.headings, file.rows)
+        listed = list(file.rows)
     return Table(path, [str(position + 1) for position in range(len(listed[0][1]))], listed)
 
 
@@ -89,7 +89,7 @@ class Finder:
     def file_column(self, table: Table, columns: Columns) -> str | None:
         """The column that names the most images. Bare numbers count only under a heading such as id."""
         folder, split, ranked = self.folder_of(table), split_of(table, self.root), []
-        for heading in table.headings:
+        for heading in dict.fromkeys(table.headings):
             if heading in (*LABEL_COLUMNS, heading_key(columns.label or "label")):
                 continue
             names = whole_numbers(table.cells(heading)[:: len(table) // 500 + 1])

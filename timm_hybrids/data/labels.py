@@ -18,6 +18,10 @@ _OFTEN_MISSING = {
 }
 
 
+def may_mean_missing(label: str) -> bool:
+    return label.strip().lower() in _OFTEN_MISSING
+
+
 def _plain(value: Any, what: str) -> str | int | None:
     if isinstance(value, np.generic | np.ndarray | Tensor) and not value.ndim:
         value = value.item()
@@ -85,7 +89,7 @@ def with_class_names(
 
 def warn_of_doubtful_labels(data: Dataset) -> None:
     counts = Counter(filter(None, data.labels))
-    for label in natural_order(label for label in counts if label.strip().lower() in _OFTEN_MISSING):
+    for label in natural_order(filter(may_mean_missing, counts)):
         warnings.warn(
             f"{data.title}: the label {label} of {counts[label]} image(s) is read as a class; "
             "if it means unlabelled, remove the label or those images.",

@@ -29,8 +29,8 @@ def _check_order(table: Table, labels: list[str | int | None]) -> None:
 
 
 def with_metadata(part: Part, path: Path, columns: Columns) -> Part:
-    with open_rows(path, columns.label) as (headings, rows):
-        table = Table(path, headings or [], rows if headings else ())
+    with open_rows(path, columns.label) as file:
+        table = Table(path, file.headings or [], file.rows if file.headings else ())
     if not (label := table.label_column(replace(columns, required=True), guess=False)):
         raise HybridsError(
             f"{path} has no column named label, only {some(table.headings, 10) or 'data'}; "

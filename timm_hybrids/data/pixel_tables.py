@@ -44,13 +44,9 @@ def _numbered_columns(headings: list[str]) -> list[int]:
     return positions
 
 
-def _used_width(cells: list[str]) -> int:
-    return max(position for position, cell in enumerate(cells) if cell.strip()) + 1
-
-
 def holds_pixels(path: Path) -> bool:
-    with open_rows(path) as (headings, rows):
-        _, cells = next(rows, (0, []))
+    with open_rows(path) as file:
+        headings, (_, cells) = file.headings, next(file.rows, (0, []))
     if headings is None and sum(bool(NUMBER.fullmatch(cell)) for cell in cells) >= FEWEST_PIXELS:
         return True
     return bool(_spaced_column(cells) or _numbered_columns(headings or []))
@@ -61,7 +57,7 @@ def _likeness(sample: Sequence[list[str]], position: int, neighbour: int) -> flo
     try:
         own, beside = (np.array([float(cells[at]) for cells in sample]) for at in (position, neighbour))
     except (ValueError, IndexError):
-        return None if not NUMBER.fullmatch(sample[0][position]) else 0
+        return 0 if NUMBER.fullmatch("".join(sample[0][position : position + 1]) or "0") else None
     with np.errstate(all="ignore"):
         if not own.std() or (own % 1).any():
             return 1
@@ -92,11 +88,11 @@ def _layout(
     path: Path, headings: list[str] | None, sample: Sequence[list[str]], columns: Columns
 ) -> tuple[list[str], list[int]]:
     """The headings, made up where there are none, and the positions of the pixels."""
-    width = _used_width(sample[0])
+    used = {position for cells in sample for position, cell in enumerate(cells) if cell.strip()} or {0}
+    start, width = min(used), max(used) + 1
     names = list(headings or map(str, range(1, width + 1)))
-    if spaced := _spaced_column(sample[0]):
+    if spaced := _spaced_column(sample[0][: len(names)]):
         return names, spaced
-    start = next(position for position, cell in enumerate(sample[0]) if cell.strip())
     pixels = _numbered_columns(headings) if headings else list(range(start, width))
     if headings is None:
         names[:start] = [""] * start
@@ -119,20 +115,33 @@ def _parse(texts: Sequence[str], delimiter: str | None) -> np.ndarray:
         return np.loadtxt([text.replace(",", ".") for text in texts], np.float32, None, delimiter, ndmin=2)
 
 
+class _Joined(list[str]):
+    """A row whose pixels are one cell."""
+
+
 class _Pixels:
     """Parses the pixels as the rows pass, a block at a time, so that their text is never held whole."""
 
-    def __init__(self, path: Path, positions: list[int], first: list[str]) -> None:
-        self.path, self.spaced = path, len(positions) == 1
-        in_order = positions == list(range(positions[0], positions[0] + len(positions)))
-        self.pick = itemgetter(slice(positions[0], positions[-1] + 1)) if in_order else itemgetter(*positions)
+    def __init__(self, path: Path, positions: list[int], width: int, first: list[str]) -> None:
+        self.path, self.positions, self.width, self.spaced = path, positions, width, len(positions) == 1
+        self.others = sorted(set(range(width)) - set(positions))
+        self.in_order = positions == list(range(positions[0], positions[0] + len(positions)))
+        self.pick = itemgetter(slice(positions[0], positions[-1] + 1)) if self.in_order else itemgetter(*positions)
         self.count = len(self._text(first).split()) if self.spaced else len(positions)
         self.blocks: list[np.ndarray] = []
         self.size = 0
 
+    def split(self, line: str, delimiter: str) -> list[str] | None:
+        """A regular line with all its pixels in their first cell, which spares making a string of each."""
+        if not self.in_order or line.count(delimiter) != self.width - 1 or not line.strip(f"{delimiter} \t\n"):
+            return None
+        *before, rest = line.split(delimiter, self.positions[0])
+        text, *after = rest.rsplit(delimiter, self.width - 1 - self.positions[-1])
+        return _Joined([*before, text.replace(delimiter, ";"), *after])
+
     def _text(self, cells: list[str]) -> str:
-        text = ";".join(self.pick(cells)).replace("\n", " ")
-        return text.translate(_PUNCTUATION) if self.spaced else text
+        text = cells[self.positions[0]] if isinstance(cells, _Joined) else ";".join(self.pick(cells))
+        return (text.translate(_PUNCTUATION) if self.spaced else text).replace("\n", " ")
 
     def _block(self, rows: Sequence[tuple[int, str]]) -> np.ndarray:
         with suppress(ValueError, Warning):
@@ -143,13 +152,17 @@ class _Pixels:
             return np.concatenate([self._block([row]) for row in rows])
         raise HybridsError(f"{self.path}, line {rows[0][0]}: expected {self.count} numbers for the pixels; repair it.")
 
-    def take(self, rows: Iterator[Row], width: int, others: list[int]) -> Iterator[Row]:
+    def take(self, rows: Iterator[Row]) -> Iterator[Row]:
         """The rows without their pixels."""
         pending = []
         for number, cells in rows:
-            cells += [""] * (width - len(cells))
+            if isinstance(cells, _Joined):
+                rest = cells[: self.positions[0]] + cells[self.positions[0] + 1 :]
+            else:
+                cells += [""] * (self.width - len(cells))
+                rest = [cells[position] for position in self.others] + cells[self.width :]
             pending.append((number, self._text(cells)))
-            yield number, [cells[position] for position in others] + cells[width:]
+            yield number, rest
             if len(pending) * self.count > 2**19:
                 self._add(pending)
                 pending = []
@@ -166,14 +179,14 @@ class _Pixels:
 
 
 def read_pixel_table(path: Path, columns: Columns) -> list[Part]:
-    with open_rows(path, columns.label) as (headings, rows):
-        sample = list(islice(rows, 1))
+    with open_rows(path, columns.label) as file:
+        sample = list(islice(file.rows, 1))
         if not sample:
-            raise HybridsError(f"{path} has no rows below its headings.")
-        sample += islice(rows, min(200, 2**20 // len(sample[0][1])))
-        names, positions = _layout(path, headings, [cells for _, cells in sample], columns)
-        others = sorted(set(range(len(names))) - set(positions))
-        pixels = _Pixels(path, positions, sample[0][1])
-        table = Table(path, [names[at] for at in others], pixels.take(chain(sample, rows), len(names), others))
+            raise HybridsError(f"{path} has no rows of data.")
+        sample += islice(file.rows, min(200, 2**20 // len(sample[0][1])))
+        names, positions = _layout(path, file.headings, [cells for _, cells in sample], columns)
+        pixels = _Pixels(path, positions, len(names), sample[0][1])
+        file.use(pixels.split)
+        table = Table(path, [names[at] for at in pixels.others], pixels.take(chain(sample, file.rows)))
     images = upright(square_images(np.concatenate(pixels.blocks), str(path)), path)
     return [Part(images, table.labels(table.label_column(columns)), table.splits(), table.groups(columns))]

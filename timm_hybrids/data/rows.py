@@ -4,8 +4,10 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -16,6 +18,7 @@ from .dataset import require_memory, require_rows
 from .images import has_image_suffix
 
 Row = tuple[int, list[str]]  # With its line number.
+Shortcut = Callable[[str, str], list[str] | None]  # From a line and its delimiter to cells; None declines.
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 MAX_LINE = 2**23
@@ -24,17 +27,49 @@ NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 _KNOWN = {*LABEL_COLUMNS, *FILE_COLUMNS, *GROUP_COLUMNS, "split", "pixels"}
 
 
+def _require_limits(path: Path) -> None:
+    size, count = path.stat().st_size, 0
+    require_memory(size, str(path))
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            count += block.count(b"\n") or block.count(b"\r")
+            require_rows(count, str(path))
+
+
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(line) == MAX_LINE:
             raise HybridsError(f"{path}, line {number} is over the limit of {MAX_LINE:,} characters; use an .npy file.")
-        require_rows(number, str(path))
         yield line
 
 
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+class _Rows(Iterator[Row]):
+    """The rows of a CSV file that are not empty."""
+
+    def __init__(self, lines: Iterable[str], delimiter: str) -> None:
+        self.lines, self.delimiter, self.number = iter(lines), delimiter, 0
+        self.shortcut: Shortcut | None = None
+
+    def __next__(self) -> Row:
+        for line in self.lines:
+            if self.shortcut and '"' not in line and (cells := self.shortcut(line, self.delimiter)):
+                self.number += 1
+                return self.number, cells
+            reader = csv.reader(chain([line], self.lines), delimiter=self.delimiter, skipinitialspace=True)
+            cells = next(reader)
+            self.number += reader.line_num
+            if any(map(str.strip, cells)):
+                return self.number, cells
+        raise StopIteration
+
+
+@dataclass
+class Opened:
+    """`headings` is None if the first row is data. `use` takes a quicker way to split CSV lines without quotes."""
+
+    headings: list[str] | None
+    rows: Iterator[Row]
+    use: Callable[[Shortcut], None] = lambda _: None
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -50,7 +85,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     candidates = []
     for delimiter in ",;\t|":
         try:
-            rows = [cells for _, cells in _split(head, delimiter)]
+            rows = [cells for _, cells in _Rows(head, delimiter)]
         except csv.Error:  # With the wrong delimiter, a wide row is one cell that is too long.
             continue
         # Split at its decimal commas, a row has as many cells, but they hold the real delimiter.
@@ -65,7 +100,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (",", 0)
 
 
-def _csv(lines: Iterator[str], wanted: str | None) -> tuple[list[str] | None, Iterator[Row]]:
+def _csv(lines: Iterator[str], wanted: str | None) -> Opened:
     head: list[str] = []
     filled = size = 0
     for line in lines:
@@ -74,11 +109,12 @@ def _csv(lines: Iterator[str], wanted: str | None) -> tuple[list[str] | None, It
         if filled == 21 or (filled > 4 and size > 2**18):
             break
     delimiter, position = _find_top(head, wanted)
-    rows = islice(_split(chain(head, lines), delimiter), position, None)
-    first = next(rows, None)
-    if first is None:
-        return [], rows
-    return (None, chain([first], rows)) if _is_data(first[1]) else (first[1], rows)
+    rows = _Rows(chain(head, lines), delimiter)
+    number, cells = next(islice(rows, position, None), (0, []))
+    use = partial(setattr, rows, "shortcut")
+    if _is_data(cells):
+        return Opened(None, chain([(number, cells)], rows), use)
+    return Opened([heading_key(cell) for cell in cells], rows, use)
 
 
 def as_cell(value: object) -> str:
@@ -88,7 +124,7 @@ def as_cell(value: object) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def _json_lines(lines: Iterator[str], path: Path) -> tuple[list[str], Iterator[Row]]:
+def _json_lines(lines: Iterator[str], path: Path) -> Opened:
     records = []
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -98,20 +134,21 @@ def _json_lines(lines: Iterator[str], path: Path) -> tuple[list[str], Iterator[R
                 raise HybridsError(f"{path}, line {number} is no JSON object; write one on each line.") from None
     headings = list(dict.fromkeys(key for _, record in records for key in record))
     require_memory(8 * len(headings) * len(records), str(path))
-    return headings, ((number, [record.get(key, "") for key in headings]) for number, record in records)
+    return Opened(headings, ((number, [record.get(key, "") for key in headings]) for number, record in records))
 
 
 @contextmanager
-def open_rows(path: Path, wanted: str | None = None) -> Iterator[tuple[list[str] | None, Iterator[Row]]]:
-    """The headings, or None if there are none, and the rows that are not empty. `wanted` is a heading to look for."""
+def open_rows(path: Path, wanted: str | None = None) -> Iterator[Opened]:
+    """`wanted` is a heading to look for."""
     try:
-        require_memory(path.stat().st_size, str(path))
+        if not path.is_file():  # A pipe could be read only once.
+            raise HybridsError(f"{path} is no regular file; save the table first.")
+        _require_limits(path)
         with path.open(encoding="utf-8-sig") as file:
             if path.suffix.lower() in (".jsonl", ".ndjson"):
                 yield _json_lines(_lines(file, path), path)
             else:
-                headings, rows = _csv(_lines(file, path), wanted and heading_key(wanted))
-                yield headings and [heading_key(heading) for heading in headings], rows
+                yield _csv(_lines(file, path), wanted and heading_key(wanted))
     except UnicodeDecodeError as error:
         raise HybridsError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8, or as CSV UTF-8.") from error
     except csv.Error as error:
