@@ -9,7 +9,7 @@ from timm_hybrids.data.reader import read_data
 from timm_hybrids.data.splits import draw, group_ids, make_splits
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.models.adapter import RAW_GREY_24
-from timm_hybrids.training.search import Search, cheapest_near_best, embed, fit_head, quiet_adapter, usual_recipe
+from timm_hybrids.training.search import Search, adapter_for, cheapest_near_best, embed, fit_head, usual_recipe
 
 BACKBONES = ["resnet18.a1_in1k", "resnet50.a1_in1k", "hf-hub:facebook/dinov2-small"]
 
@@ -28,10 +28,10 @@ def measure(source: str, names: list[str]) -> None:
         chosen = cheapest_near_best([*search.candidates(), usual])
         cells = [f"{data.title} ({len(train)} / {len(test)})", name, f"{pixels:.1%}"]
         for trial in (usual, chosen):
-            adapter = quiet_adapter(backbone, trial.setting, (24, 24))
+            adapter = adapter_for(backbone, trial.setting, (24, 24))
             head = fit_head(usual_features if trial is usual else embed(adapter, images), targets)
             cells.append(f"{np.mean(head.predict(embed(adapter, unseen).numpy()) == answers):.1%}")
-        cells += ["{size}, {depth}, {pool}".format(**vars(chosen.setting)) + ", inverted" * chosen.setting.invert]
+        cells.append(f"{chosen.size}, {chosen.depth}, {chosen.pool}{', inverted' if chosen.invert else ''}")
         print("|", " | ".join([*cells, f"{usual.macs / chosen.macs:.0f}×"]), "|", flush=True)
 
 

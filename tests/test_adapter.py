@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from timm_hybrids import DomainShiftWarning, HybridsError, adapt, contract, save
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.costs import count_macs
-from timm_hybrids.training.search import Search, Setting, Trial, cheapest_near_best
+from timm_hybrids.training.search import Search, Trial, cheapest_near_best
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 
@@ -50,7 +50,8 @@ BACKBONES = [
 def test_any_backbone_adapts_saves_and_stays_unchanged(name, tmp_path):
     backbone = scrambled(timm.create_model(name)).train()
     before, adapter = copy.deepcopy(backbone), adapt(backbone, num_classes=4)
-    assert same_weights(backbone, before) and backbone.training and repr(backbone) == repr(before)
+    assert same_weights(backbone, before) and backbone.training
+    assert [type(part) for part in backbone.modules()] == [type(part) for part in before.modules()]
     assert all(parameter.requires_grad for parameter in backbone.parameters())
     folder = save(adapter, tmp_path / "out")
     assert_close(timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(X), adapter(X))
@@ -114,7 +115,7 @@ def test_warnings_come_once_for_each_cause(resnet18):
 
 def test_the_cheapest_setting_within_one_standard_error():
     trials = [
-        Trial(Setting(24, n, 1), score, 0.01, macs, 1)
+        Trial(depth=n, cv_accuracy=score, standard_error=0.01, macs=macs, features=1)
         for n, (score, macs) in enumerate([(0.9, 9), (0.895, 3), (0.88, 1)])
     ]
     assert cheapest_near_best(trials) is trials[1]
@@ -123,7 +124,7 @@ def test_the_cheapest_setting_within_one_standard_error():
 def test_folds_respect_groups():
     groups = np.arange(60) // 3
     search = Search(None, torch.zeros(60, 1, 24, 24), torch.tensor(groups % 2), groups, 0)
-    assert len(search.folds) == 5 and not any(set(groups[a]) & set(groups[b]) for a, b in search.folds)
+    assert len(search.held) == 5 and not any(set(groups[held]) & set(np.delete(groups, held)) for held in search.held)
 
 
 def test_probe_writes_a_folder_that_reloads_offline(digits, resnet18, tmp_path, cli):

@@ -76,11 +76,11 @@ def test_a_huge_batch_or_a_last_batch_of_one_still_trains(batch, digits_npz, tmp
 
 
 def test_ctrl_c_keeps_the_best_so_far_and_replaces_nothing(digits_npz, tmp_path, cli, monkeypatch):
-    def interrupt(message):
-        if message.startswith("epoch 2"):
+    def interrupt(epoch, count):
+        if epoch["epoch"] == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "say", interrupt)
+    monkeypatch.setattr(loop, "_describe", interrupt)
     command = ["fit", digits_npz, *QUICK, "--out", tmp_path / "out"]
     assert cli(*command).status == 130
     first = contract(tmp_path / "out")

@@ -9,6 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+MOST_CLASSES = 30
+
 
 def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.5, 3.4)) -> tuple[Figure, Any]:
     """A figure apart from pyplot's global state, and its axes as a flat array. `size` is that of one panel."""
@@ -24,17 +26,18 @@ def plain(label: str, most: int = 48) -> str:
 def write(canvas: Figure, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas.savefig(path, dpi=100, format="png")
+        canvas.savefig(path, dpi=100, format="png", metadata={"Software": "timm_hybrids"})
 
 
-def learning_curve(epochs: Sequence[Mapping[str, float]], best: int) -> Figure:
+def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:
     canvas, (loss, accuracy) = figure(1, 2)
-    numbers = [epoch["epoch"] for epoch in epochs]
-    loss.plot(numbers, [epoch["train_loss"] for epoch in epochs], ".-", label="training (smoothed labels)")
-    loss.plot(numbers, [epoch["val_loss"] for epoch in epochs], ".-", label="validation")
-    accuracy.plot(numbers, [100 * epoch["val_accuracy"] for epoch in epochs], ".-", color="C1")
+    columns = {name: np.array([epoch[name] for epoch in epochs], float) for name in epochs[0]}
+    loss.plot(columns["epoch"], columns["train_loss"], ".-", label="training (smoothed labels)")
+    loss.plot(columns["epoch"], columns["val_loss"], ".-", label="validation")
+    accuracy.plot(columns["epoch"], 100 * columns["val_accuracy"], ".-", color="C1", label="accuracy")
+    accuracy.plot(columns["epoch"], 100 * columns["val_balanced_accuracy"], ".-", color="C2", label="balanced accuracy")
     accuracy.axvline(best, color="grey", linestyle=":", label="chosen epoch")
-    for axes, name in ((loss, "loss"), (accuracy, "validation accuracy (%)")):
+    for axes, name in ((loss, "loss"), (accuracy, "validation (%)")):
         axes.set(xlabel="epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
@@ -42,16 +45,25 @@ def learning_curve(epochs: Sequence[Mapping[str, float]], best: int) -> Figure:
 
 
 def confusion_matrix(targets: np.ndarray, predicted: np.ndarray, classes: Sequence[str], split: str) -> Figure:
-    counts = np.zeros((len(classes), len(classes)), np.int32)
-    np.add.at(counts, (targets, predicted), 1)
+    """Shaded by the share of each true class, so that a rare one shows. Of many classes, the worst are named."""
+    names, cell = [plain(name, 20) for name in classes], np.arange(len(classes))
+    if len(classes) > MOST_CLASSES:
+        missed = np.bincount(targets, targets != predicted, len(classes)) / np.bincount(
+            targets, None, len(classes)
+        ).clip(1)
+        worst = np.sort(np.argsort(-missed, kind="stable")[: MOST_CLASSES - 1])
+        cell = np.full(len(classes), len(worst))
+        cell[worst] = range(len(worst))
+        names = [*(names[index] for index in worst), f"{len(classes) - len(worst)} others"]
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (cell[targets], cell[predicted]), 1)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
     canvas, (axes,) = figure(size=(6.5, 6))
-    axes.imshow(counts, cmap="Blues")
-    axes.set(xlabel="predicted", ylabel="true", title=f"{split} split")
-    if len(classes) <= 30:
-        names = [plain(name, 20) for name in classes]
-        axes.set_xticks(range(len(names)), names, rotation=60, ha="right")
-        axes.set_yticks(range(len(names)), names)
-        for row, column in zip(*counts.nonzero(), strict=True):
-            colour = "white" if counts[row, column] > counts.max() / 2 else "black"
-            axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true", title=split)
+    axes.set_xticks(range(len(names)), names, rotation=60, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
     return canvas

@@ -2,35 +2,39 @@
 
 from argparse import ArgumentParser, Namespace
 
-from . import flags, options
-from .output import Result, result, scores
+from . import flags, learning, options
+from .output import Result, result
 
-SUMMARY = "train on small images and write a Hub folder"
+SUMMARY = "train a classifier for small images and write a Hub folder"
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help=flags.MODEL)
-    flags.learning(parser)
+    parser.add_argument("--model", help=f"{flags.MODEL} (default: the best that the shipped foundation model allows)")
+    parser.add_argument(
+        "--method",
+        choices=("auto", "head", "fine-tune"),
+        default="auto",
+        help="without --model: a head on frozen features, or fine-tuning (default: validation chooses)",
+    )
+    learning.add_flags(parser, "auto, a GPU where there is one")
     flags.loop(parser)
     flags.model_kwargs(parser)
-    flags.publishing(parser)
+    parser.set_defaults(precision=None, optimizer=None)  # Without --model, these depend on the data.
 
 
 def run(args: Namespace) -> Result:
     from ..api.fit import fit
 
-    report = fit(
-        options.data(args),
-        options.choice(args, args.model, options.keywords(args.model_kwargs)),
-        args.out,
-        options.recipe(args),
-        seed=args.seed,
-        max_labels=args.max_labels,
-        license=args.license,
-        command=options.command_line(args),
-        force=args.force,
+    names = "model pretrained method in_chans epochs batch_size lr shift flip precision optimizer"
+    fitted = fit(
+        args.data,
+        **learning.keywords(args),
+        **{name: getattr(args, name) for name in names.split()},
+        img_size=args.img_size,
+        model_args=options.keywords(args.model_kwargs),
     )
-    lines = [scores(report["accuracy_by_split"]), f"wrote {report['out']} (epoch {report['best_epoch']})"]
-    if report["interrupted"]:
-        return result(report, "interrupted: kept the best model so far", *lines, status=130)
-    return result(report, *lines, *options.push(args, args.out))
+    epoch = f" (epoch {fitted.best_epoch})" if fitted.best_epoch else ""
+    lines = [f"method: {fitted.method}. {fitted.reason}", *learning.score_lines(fitted), f"wrote {fitted.out}{epoch}"]
+    if fitted.interrupted:
+        return result(fitted, *lines, status=130)
+    return result(fitted, *lines, *options.push(args, args.out))

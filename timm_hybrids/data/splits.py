@@ -2,13 +2,14 @@
 
 import warnings
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import HybridsError, some
+from ..errors import HybridsError, option, some
 from .dataset import Dataset, natural_order
 
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.15, 5000
@@ -29,6 +30,13 @@ class Splits:
 
     def sizes(self) -> dict[str, int]:
         return {name: len(rows) for name, rows in self.rows.items()}
+
+    def describe(self) -> str:
+        sizes = [
+            f"{count} {name} (held out here)" if name in self.made else f"{count} {name}"
+            for name, count in self.sizes().items()
+        ]
+        return f"{self.data.title}: {len(self.classes)} classes; {', '.join(sizes)}"
 
 
 def group_ids(data: Dataset, rows: np.ndarray) -> np.ndarray:
@@ -73,16 +81,15 @@ def _report_shared_groups(data: Dataset, rows: dict[str, np.ndarray]) -> None:
                 warnings.warn(f"{message}: {some(shared)}.", stacklevel=3)
 
 
-def make_splits(
-    data: Dataset, seed: int, max_labels: int | None = None, need_val: bool = True, need_test: bool = False
-) -> Splits:
-    """Data without any split gets a test split as well; given splits are only added to as far as needed."""
+def given_splits(data: Dataset) -> Splits:
+    """The labelled rows as the data divides them; those without a split are for training."""
     given = defaultdict(list)
     for row, (label, split) in enumerate(zip(data.labels, data.splits, strict=True)):
         if label is not None:
             given[split or "train"].append(row)
     if not given:
-        raise HybridsError(f"{data.title} has no labels; put the images in one folder a class, or add metadata.csv.")
+        advice = "put the images in one folder a class, or add metadata.csv" if data.sources else "pass labels="
+        raise HybridsError(f"{data.title} has no labels; {advice}.")
     if "train" not in given:
         raise HybridsError(f"{data.title} has no labelled train split, only {some(given)}.")
     if unlabelled := data.labels.count(None):
@@ -97,20 +104,79 @@ def make_splits(
     for name, part in rows.items():
         if strays := natural_order({str(data.labels[row]) for row in part} - present):
             raise HybridsError(f"The {name} split has classes that train lacks: {some(strays)}; rename or move them.")
+    return Splits(data, tuple(classes), _in_order(rows), ())
 
-    made = []
+
+def _in_order(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: rows[name] for name in ("train", "val", "test", *rows) if name in rows}
+
+
+def hold_out(splits: Splits, seed: int, val: bool = True, test: bool = False) -> Splits:
+    """Adds the splits that are asked for, as far as the images allow. Data without any gets a test split as well."""
+    rows, made = dict(splits.rows), []
     wanted = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
-    missing = [] if "test" in rows or ("val" in rows and not need_test) else ["test"]
     # Test first, so that it is the same with and without validation: fit may start from probe's result.
-    for name in missing + (["val"] if need_val and "val" not in rows else []):
-        if len(drawn := draw(data, rows["train"], wanted, seed)):
+    for name, needed in (("test", test or "val" not in rows), ("val", val)):
+        if needed and name not in rows and len(drawn := draw(splits.data, rows["train"], wanted, seed)):
             rows["train"], rows[name] = np.setdiff1d(rows["train"], drawn), drawn
             made.append(name)
-    if (need_val and "val" not in rows) or (need_test and "test" not in rows):
+    return replace(splits, rows=_in_order(rows), made=tuple(made))
+
+
+def sample(data: Dataset, rows: np.ndarray, most: int, seed: int, fewest: int = 1) -> np.ndarray:
+    """About `most` rows in the classes' proportions, with `fewest` of each class that has as many."""
+    if most >= len(rows):
+        return rows
+    taken = set(draw(data, rows, most, seed, spare_classes=False).tolist())
+    size, counts = len(taken), Counter(data.labels[row] for row in taken)
+    shuffled = np.random.RandomState(seed).permutation(rows).tolist()
+    for row in shuffled:
+        if counts[data.labels[row]] < fewest and row not in taken:
+            counts[data.labels[row]] += 1
+            taken.add(row)
+    for row in shuffled:  # The commoner classes make room for those.
+        if len(taken) > size and counts[data.labels[row]] > fewest and row in taken:
+            counts[data.labels[row]] -= 1
+            taken.remove(row)
+    return np.array(sorted(taken), dtype=int)
+
+
+def limit_labels(splits: Splits, max_labels: int | None, seed: int) -> Splits:
+    if not max_labels:
+        return splits
+    if max_labels < len(splits.classes):
+        raise HybridsError(
+            f"{option('max_labels', max_labels)} is too few for {len(splits.classes)} classes; raise it."
+        )
+    return replace(splits, rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], max_labels, seed)})
+
+
+def make_splits(
+    data: Dataset, seed: int, max_labels: int | None = None, need_val: bool = True, need_test: bool = False
+) -> Splits:
+    """The data's splits and those that are needed, or an error if these cannot be made."""
+    splits = hold_out(given_splits(data), seed, need_val, need_test)
+    if (need_val and "val" not in splits.rows) or (need_test and "test" not in splits.rows):
         raise HybridsError(f"{data.title} has too few images or groups to hold any out; add some, or a val split.")
-    if max_labels and max_labels < len(rows["train"]):
-        rows["train"] = draw(data, rows["train"], max_labels, seed, spare_classes=False)
-        if lost := natural_order(present - {str(data.labels[row]) for row in rows["train"]}):
-            raise HybridsError(f"--max-labels {max_labels} leaves no image of {some(lost)}; raise it.")
-    order = [name for name in ("train", "val", "test") if name in rows]
-    return Splits(data, tuple(classes), {name: rows[name] for name in (*order, *rows)}, tuple(made))
+    return limit_labels(splits, max_labels, seed)
+
+
+def make_folds(targets: Sequence[int] | np.ndarray, groups: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """The fold, from 0, in which each image is held out for cross-validation; whole groups stay together.
+
+    Images that are all there is of a class get -1: every fold learns from them, and none scores them.
+    """
+    targets, groups = np.asarray(targets), np.unique(groups, return_inverse=True)[1]
+    group_of, class_of = np.unique(np.stack([groups, targets]), axis=1)
+    spread = np.bincount(class_of)
+    # Groups are dealt in order of their rarest class, which spreads each class over the folds.
+    rarest = np.full(groups.max() + 1, len(spread))
+    np.minimum.at(rarest, group_of, spread.argsort(kind="stable").argsort()[class_of])
+    order = np.lexsort((np.random.RandomState(seed).permutation(len(rarest)), rarest))
+    folds = order.argsort() % min(most, spread.max())
+    cells = np.unique(np.stack([class_of, folds[group_of]]), axis=1)
+    folds[group_of[np.bincount(cells[0])[class_of] == 1]] = -1
+    scored = folds[groups] >= 0
+    if len(np.unique(targets[scored])) < 2:  # Scores of one class would reward guessing it.
+        return np.full(len(targets), -1)
+    return np.where(scored, np.searchsorted(np.unique(folds[folds >= 0]), folds[groups]), -1)

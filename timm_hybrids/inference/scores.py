@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -102,12 +102,28 @@ def score(targets: ArrayLike, predicted: ArrayLike, classes: Sequence[str], grou
     )
 
 
+def _present(scores: Scores) -> int:
+    return sum(own.images > 0 for own in scores.per_class.values())
+
+
+def for_all_classes(scores: Scores) -> Scores:
+    """With an interval that also holds whatever the recall of the classes that had no scored image."""
+    share, (low, high) = _present(scores) / len(scores.per_class), scores.interval
+    return scores if share == 1 else replace(scores, interval=(share * low, share * high + 1 - share))
+
+
 def headline(scores: Scores) -> str:
-    low, high = scores.interval
+    (low, high), present, classes = scores.interval, _present(scores), len(scores.per_class)
+    if present == 1 and classes > 1:
+        return f"no balanced accuracy: all {scores.images} images are of one class; recall {scores.accuracy:.2%}"
+    images = (
+        f"{scores.images} images"
+        if present == classes
+        else f"{scores.images} images of {present} of the {classes} classes"
+    )
     return (
-        f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {scores.images} "
-        f"images; accuracy {scores.accuracy:.2%}, against {scores.majority_accuracy:.1%} for always guessing the "
-        "commonest class"
+        f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {images}; "
+        f"accuracy {scores.accuracy:.2%}, against {scores.majority_accuracy:.1%} for always guessing the commonest class"
     )
 
 
@@ -121,12 +137,13 @@ def worst_classes(scores: Scores, most: int = 3) -> str:
 def cautions(scores: Scores, split: str) -> list[str]:
     """Why these scores say less than they seem to: one warning each."""
     counts = {name: own.images for name, own in scores.per_class.items()}
-    present = sum(count > 0 for count in counts.values())
+    present = _present(scores)
+    chance = 1 / (present if present > 1 else len(counts))
     messages = []
-    if present > 1 and scores.interval[0] <= 1 / present:
+    if len(counts) > 1 and scores.interval[0] <= chance:
         messages.append(
             f"The model is not clearly better than always guessing the commonest class: its {split} balanced "
-            f"accuracy may be as low as {scores.interval[0]:.1%}, and that guess gets {1 / present:.1%}. "
+            f"accuracy may be as low as {scores.interval[0]:.1%}, and that guess gets {chance:.1%}. "
             "Check the labels, or add more."
         )
     # A rare class moves the mean as much as a common one, so it is held to twice the number.

@@ -11,7 +11,9 @@ from timm.layers import get_channel_dim, to_2tuple
 from timm.models import FeatureListNet, register_model
 from torch import Tensor, nn
 
+from ..contracts import Tap
 from ..errors import HybridsError
+from ..inference.features import average_to, tap_features
 from ..weights.registry import GREY_24
 from .builder import Loadable, build, make_cfgs
 from .folding import fold_cnn, mark_fused
@@ -27,23 +29,25 @@ def has_tokens(backbone: nn.Module) -> bool:
 
 def pool_features(grid: Tensor, prefix: Tensor | None, pool: Pool) -> Tensor:
     if isinstance(pool, int):
-        return F.adaptive_avg_pool2d(grid, pool).flatten(1)
+        return average_to(grid, pool).flatten(1)
     if prefix is None:
         raise HybridsError("pool='token' needs a backbone with a class token; give a grid size such as 3.")
     return prefix[:, 0]
 
 
 class Trunk(nn.Module):
-    """A backbone without the layers past `depth`."""
+    """A backbone without the layers past `depth`. With `taps`, it gives those levels joined, and `pool` is unused."""
 
-    def __init__(self, backbone: Any, depth: int, pool: Pool) -> None:
+    def __init__(self, backbone: Any, depth: int, pool: Pool, taps: Sequence[Tap] = ()) -> None:
         super().__init__()
-        self.pool, self.tokens = pool, has_tokens(backbone)
+        self.pool, self.taps, self.tokens = pool, tuple(taps), has_tokens(backbone)
         self.channel_axis = get_channel_dim(getattr(backbone, "output_fmt", "NCHW"))
         levels = len(backbone.feature_info)
         if not -levels <= depth < levels:
             raise HybridsError(f"depth {depth} is out of range: this backbone has levels 0 to {levels - 1}.")
         self.depth = depth % levels
+        if not all(0 <= tap.level <= self.depth for tap in taps):
+            raise HybridsError(f"The levels of taps must lie between 0 and the depth, {self.depth}.")
         if pool == "model":
             if self.depth != levels - 1:
                 raise HybridsError("pool='model' is the backbone's own head input, so it needs depth=-1.")
@@ -56,7 +60,7 @@ class Trunk(nn.Module):
             backbone = FeatureListNet(backbone, tuple(range(self.depth + 1)), flatten_sequential=True)
         self.net = backbone
 
-    def taps(self, x: Tensor, depths: list[int]) -> list[tuple[Tensor, Tensor | None]]:
+    def maps(self, x: Tensor, depths: list[int]) -> list[tuple[Tensor, Tensor | None]]:
         """The N×C×H×W map, and any class and register tokens, at each depth."""
         if isinstance(self.net, FeatureListNet):
             maps = self.net(x)
@@ -68,7 +72,11 @@ class Trunk(nn.Module):
         return taken if prefixed else [(grid, None) for grid in taken]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.net(x) if self.pool == "model" else pool_features(*self.taps(x, [self.depth])[0], self.pool)
+        if self.taps:
+            levels = sorted({tap.level for tap in self.taps})
+            maps = self.maps(x, levels)
+            return torch.cat([tap_features(maps[levels.index(tap.level)][0], tap) for tap in self.taps], dim=1)
+        return self.net(x) if self.pool == "model" else pool_features(*self.maps(x, [self.depth])[0], self.pool)
 
     def fuse(self) -> Self:
         if mark_fused(self):
@@ -77,7 +85,24 @@ class Trunk(nn.Module):
 
 
 class Adapter(Loadable):
-    """Built by `timm_hybrids.adapt`. `backbone` is an architecture's name, or a model that the adapter may cut."""
+    """A backbone for grey images in 0..1, under a linear head. `adapt`, `probe` and `fit` build it.
+
+    Args:
+        backbone: An architecture's name, or a model that the adapter may cut.
+        backbone_args: Constructor arguments for that name.
+        backbone_mean: The backbone's normalisation, one value for each of its channels.
+        backbone_std: Likewise.
+        size: What images are resized to for the backbone.
+        depth: The last feature level that is kept.
+        pool: The side of the grid that this level is averaged to, "token" or "model".
+        invert: Whether the backbone gets `1 - x`.
+        frozen: Whether training leaves the backbone's weights and BatchNorm statistics as they are.
+        img_size: The size of the input.
+        in_chans: Always 1.
+        num_classes: The head's outputs; 0 gives the features.
+        drop_rate: Dropout before the head.
+        taps: Several levels to join in place of `pool`, each as the level, pool and weight of a `Tap`.
+    """
 
     mean: Tensor
     std: Tensor
@@ -97,6 +122,7 @@ class Adapter(Loadable):
         in_chans: int = 1,
         num_classes: int = 0,
         drop_rate: float = 0.0,
+        taps: Sequence[Sequence[Any]] = (),
     ) -> None:
         super().__init__()
         if in_chans != 1:
@@ -110,7 +136,7 @@ class Adapter(Loadable):
                 raise HybridsError(f"This backbone takes one size only; pass size={live['input_size'][1]}.")
             backbone.set_input_size(img_size=self.size)
         self.guard = InputGuard(1, 4)
-        self.trunk = Trunk(backbone, depth, pool).requires_grad_(not frozen)
+        self.trunk = Trunk(backbone, depth, pool, [Tap(*tap) for tap in taps]).requires_grad_(not frozen)
         like = next(self.trunk.parameters())
         self.register_buffer("mean", like.new_tensor(backbone_mean).view(-1, 1, 1))
         self.register_buffer("std", like.new_tensor(backbone_std).view(-1, 1, 1))
@@ -136,7 +162,10 @@ class Adapter(Loadable):
 
     def backbone_input(self, x: Tensor) -> Tensor:
         x = self.guard(x)
-        x = F.interpolate(1 - x if self.invert else x, self.size, mode="bicubic")
+        if self.invert:
+            x = 1 - x
+        if x.shape[2:] != self.size:
+            x = F.interpolate(x, self.size, mode="bicubic")
         return (x - self.mean) / self.std  # Broadcasting repeats the channel, each copy with its own statistics.
 
     def forward_features(self, x: Tensor) -> Tensor:
@@ -154,4 +183,5 @@ default_cfgs = make_cfgs({"grey_adapter": RAW_GREY_24.to_cfg()}, num_classes=0, 
 
 @register_model
 def grey_adapter(pretrained: bool = False, **kwargs: Any) -> Adapter:
+    """The architecture of the folders that `probe` and `fit` write; see `Adapter` for its arguments."""
     return build(Adapter, "grey_adapter", pretrained, **kwargs)

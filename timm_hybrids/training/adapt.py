@@ -11,12 +11,12 @@ from timm.layers import to_2tuple
 from torch import nn
 
 from .. import _timm
-from ..contracts import PHOTOS, derive
+from ..contracts import PHOTOS, Contract, derive
 from ..errors import DomainShiftWarning, HybridsError
-from ..hub.resolve import Spec, open_model
+from ..hub.resolve import ModelLike, as_model
 from ..models.adapter import RAW_GREY_24, Adapter, Pool, grey_adapter, has_tokens
 from ..models.guard import InputGuard, contract_mismatches
-from ..weights.provenance import bare, origin_of, stamp, sync_cfg
+from ..weights.provenance import origin_of, stamp, sync_cfg
 
 # Up to this side, a backbone was made for small images and is used at its own size.
 SMALL = 64
@@ -32,18 +32,54 @@ def patch_stride(backbone: Any) -> int:
     return int(levels(backbone)[-1]["reduction"])
 
 
-def _defaults(backbone: Any, native: tuple[int, int], side: int) -> tuple[Any, int]:
+def usual_cut(backbone: Any, side: int) -> tuple[tuple[int, int], int]:
     """The size and depth that did well in linear probes: a small enlargement, and a level near the middle."""
-    count = len(levels(backbone))
+    count, native = len(levels(backbone)), origin_of(backbone).contract.preprocessing.size
     if max(native) <= SMALL:
         return native, count - 1
     if has_tokens(backbone):
-        return 6 * patch_stride(backbone), count // 2
-    return 2 * side, min(range(count), key=lambda depth: abs(levels(backbone)[depth]["reduction"] - 8))
+        return to_2tuple(6 * patch_stride(backbone)), count // 2
+    return to_2tuple(2 * side), min(range(count), key=lambda depth: abs(levels(backbone)[depth]["reduction"] - 8))
+
+
+def make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **args: Any) -> Any:
+    """An `Adapter` in eval mode around a copy of the backbone, with its contract. `args` are the `Adapter`'s."""
+    parent, backbone = origin_of(backbone).contract, deepcopy(backbone)
+    for module in backbone.modules():
+        if isinstance(module, InputGuard):
+            module.watch(None)
+    backbone_args = timm.models.get_model_args(backbone)
+    args = {"backbone_mean": parent.preprocessing.mean, "backbone_std": parent.preprocessing.std, **args}
+    adapter = grey_adapter(backbone=backbone, num_classes=num_classes, img_size=img_size, **args)
+    _timm.note_model_args(adapter, backbone=parent.architecture, backbone_args=backbone_args, **args)
+
+    preprocessing = RAW_GREY_24.for_input(size=img_size)
+    status = "new-head" if num_classes and parent.status != "untrained" else parent.status
+    status = "trained" if status == "new-head" and not num_classes else status
+    contract = derive(parent, preprocessing=preprocessing, num_classes=num_classes, labels=None, status=status)
+    contract = replace(contract, architecture="grey_adapter")
+    stamp(adapter, contract)
+    sync_cfg(adapter.pretrained_cfg, contract)
+    adapter.guard.watch(preprocessing)
+    return adapter.eval()
+
+
+def _warn_of_differences(parent: Contract, sides: tuple[int, int], size: tuple[int, int]) -> None:
+    if parent.status == "untrained":
+        warnings.warn(f"{parent.name} is untrained, so these features are random; use pretrained=True.", stacklevel=3)
+        return
+    causes = contract_mismatches(parent, (1, *sides))
+    if parent.domain == PHOTOS:
+        causes.append(f"domain: {parent.name} knows {PHOTOS}, not small grey images.")
+    for cause in causes:
+        remedy = "The adapter resizes to {}×{} and repeats the channel;".format(*size)
+        warnings.warn(
+            f"{cause} {remedy} measure the result with `timm-hybrids probe`.", DomainShiftWarning, stacklevel=3
+        )
 
 
 def adapt(
-    model: Spec | nn.Module,
+    model: ModelLike,
     num_classes: int = 0,
     *,
     img_size: int | Sequence[int] = 24,
@@ -55,47 +91,30 @@ def adapt(
 ) -> nn.Module:
     """A module in eval mode from N×1×`img_size`×`img_size` in 0..1 to embeddings, or to logits with `num_classes`.
 
-    The images are resized to `size` and run through the backbone's feature levels up to `depth`. `pool` is the side
-    of the grid that this level is averaged to, "token" for the class token, or "model" for the backbone's own
-    pooling after its last level. A name loads pretrained weights; a model is copied and left unchanged.
+    Args:
+        model: The backbone. A name or folder loads its pretrained weights; a model is copied and left unchanged.
+        num_classes: The outputs of a linear head, which is random until you train it; 0 gives embeddings.
+        img_size: The side of your images, or their height and width.
+        size: What they are resized to: by default twice `img_size`, six patches for a ViT, and its own size for a
+            backbone that was made for 64 pixels or fewer.
+        depth: The feature level that is read; later layers are removed. By default the level of stride 8, a ViT's
+            middle block, and the last level of a backbone for small images.
+        pool: The side of the grid that this level is averaged to, "token" for the class token, or "model" for the
+            backbone's own pooling after its last level.
+        invert: Give the backbone `1 - x`.
+        frozen: Keep the backbone's weights and BatchNorm statistics as they are, even after `.train()`.
+
+    Example:
+        >>> adapt("edgevit_nano_24", num_classes=5)(torch.rand(8, 1, 24, 24)).shape
+        torch.Size([8, 5])
     """
-    backbone = deepcopy(bare(model)) if isinstance(model, nn.Module) else open_model(model)
-    parent, sides = origin_of(backbone).contract, to_2tuple(img_size)
-    known = parent.preprocessing
-    default_size, default_depth = _defaults(backbone, known.size, max(sides))
-    for module in backbone.modules():
-        if isinstance(module, InputGuard):
-            module.watch(None)
-    backbone_args = timm.models.get_model_args(backbone)
-    args: dict[str, Any] = {
-        "backbone_mean": known.mean,
-        "backbone_std": known.std,
-        "size": to_2tuple(size or default_size),
-        "depth": depth if depth is not None else -1 if pool == "model" else default_depth,
-        "pool": pool,
-        "invert": invert,
-        "frozen": frozen,
-    }
-    adapter = grey_adapter(backbone=backbone, num_classes=num_classes, img_size=sides, **args)
-    _timm.note_model_args(adapter, backbone=parent.architecture, backbone_args=backbone_args, **args)
-
-    preprocessing = RAW_GREY_24.for_input(size=sides)
-    status = "new-head" if num_classes and parent.status != "untrained" else parent.status
-    status = "trained" if status == "new-head" and not num_classes else status
-    contract = derive(parent, preprocessing=preprocessing, num_classes=num_classes, labels=None, status=status)
-    contract = replace(contract, architecture="grey_adapter")
-    stamp(adapter, contract)
-    sync_cfg(adapter.pretrained_cfg, contract)
-    adapter.guard.watch(preprocessing)
-
-    if parent.status == "untrained":
-        warnings.warn(f"{parent.name} is untrained, so these features are random; use pretrained=True.", stacklevel=2)
-    else:
-        causes = contract_mismatches(parent, (1, *sides))
-        causes += [f"domain: {parent.name} knows {PHOTOS}, not small grey images."] * (parent.domain == PHOTOS)
-        for cause in causes:
-            mend = "The adapter resizes to {}×{} and repeats the channel;".format(*args["size"])
-            warnings.warn(
-                f"{cause} {mend} measure the result with `timm-hybrids probe`.", DomainShiftWarning, stacklevel=2
-            )
-    return adapter.eval()
+    backbone, sides = as_model(model), to_2tuple(img_size)
+    default_size, default_depth = usual_cut(backbone, max(sides))
+    if depth is None:
+        depth = -1 if pool == "model" else default_depth
+    size = to_2tuple(size or default_size)
+    adapter = make_adapter(
+        backbone, num_classes, sides, size=size, depth=depth, pool=pool, invert=invert, frozen=frozen
+    )
+    _warn_of_differences(origin_of(backbone).contract, sides, adapter.size)
+    return adapter

@@ -1,31 +1,43 @@
-"""The one training loop. It sees the training and validation images only."""
+"""The one training loop. It takes batches, and never sees a test image."""
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Protocol, Self, TypedDict
 
 import torch
 import torch.nn.functional as F
-from timm.optim import create_optimizer_v2
+from timm.optim import create_optimizer_v2, param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..contracts import Preprocessing
-from ..data.corruptions import jitter
-from ..data.preprocess import normalize
-from ..errors import HybridsError
-from ..inference.run import accuracy, logits
-from ..progress import progress, say
+from ..errors import HybridsError, option
+from ..inference.run import Device, pick_device
+from ..progress import progress
+from .batches import Batches, Labelled
+from .interrupts import finishing
+from .muon import Muon
+from .outputs import Outputs, run_model
 
-Labelled = tuple[Tensor, Tensor]
+Log = Callable[[str], object]
+
+
+class BatchSource(Protocol):
+    """One epoch of model inputs and class numbers for each pass, as a DataLoader gives them."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Labelled]: ...
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A timm optimiser with warm-up and a cosine schedule. What is 0 or None is settled by `for_job`."""
+    """An optimiser with warm-up and a cosine schedule. What is 0 or None is settled by `for_job`."""
 
     epochs: int = 0
     batch_size: int = 0
@@ -48,19 +60,60 @@ class Recipe:
         )
 
 
+class Epoch(TypedDict):
+    """The validation figures are None where no image was held out."""
+
+    epoch: int
+    train_loss: float
+    val_loss: float | None
+    val_accuracy: float | None
+    val_balanced_accuracy: float | None
+    seconds: float
+
+
 @dataclass
 class History:
-    epochs: list[dict[str, float]] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int = 0
     interrupted: bool = False
 
-    @property
-    def val_accuracy(self) -> float:
-        return self.epochs[self.best_epoch - 1]["val_accuracy"]
-
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    return pick_device("auto")
+
+
+def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    if recipe.optimizer == "adamw":
+        return [create_optimizer_v2(model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True)]
+    exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()
+    matrices: list[Any] = []
+    groups = param_groups_weight_decay(model, recipe.weight_decay, no_weight_decay_list=exempt)
+    for group in groups:
+        weights, group["params"] = group["params"], []
+        for weight in weights:
+            if weight.ndim > 1 and min(weight.shape[:2]) > 1:
+                # A kernel's step shrinks with its area, as in timm's Muon, so that the same rate suits both.
+                matrices.append({**group, "params": [weight], "lr": recipe.lr / math.prod(weight.shape[2:]) ** 0.5})
+            else:
+                group["params"].append(weight)
+    others = torch.optim.AdamW(groups, recipe.lr, betas=(0.9, 0.95), fused=True)
+    return [Muon(matrices, recipe.lr), others] if matrices else [others]
+
+
+def _norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
+@contextmanager
+def contiguous_norms(model: nn.Module) -> Iterator[None]:
+    """For MPS, where BatchNorm's backward pass crashes or is silently wrong on channels-last input (pytorch#175189).
+
+    Models choose that layout in `forward`, so leaving the weights contiguous is not enough.
+    """
+    with ExitStack() as hooks:
+        for norm in _norms(model):
+            hooks.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous()))
+        yield
 
 
 def _attention(device: torch.device, low_precision: bool) -> AbstractContextManager[Any]:
@@ -68,65 +121,142 @@ def _attention(device: torch.device, low_precision: bool) -> AbstractContextMana
     return sdpa_kernel(SDPBackend.MATH) if low_precision or device.type != "cpu" else nullcontext()
 
 
-def train(
-    model: nn.Module,
-    training: Labelled,
-    validation: Labelled,
-    preprocessing: Preprocessing,
-    recipe: Recipe,
-    seed: int,
-    quiet: bool = False,
-) -> History:
-    """Train in place, leaving the model on the CPU with the weights of its best validation epoch."""
-    (images, targets), device, low_precision = training, best_device(), recipe.precision == "bf16"
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    fused = {"fused": True} if recipe.optimizer == "adamw" else {}
-    optimizer = create_optimizer_v2(model, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **fused)
-    steps = len(images) // recipe.batch_size  # Whole batches only: a last batch of one would break BatchNorm.
-    total = steps * recipe.epochs
-    schedule = CosineLRScheduler(
-        optimizer, total, warmup_t=math.ceil(total / 20), warmup_lr_init=recipe.lr / 100, t_in_epochs=False
-    )
-    generator = torch.Generator().manual_seed(seed)
-    torch.manual_seed(seed)
+def _loss(scores: Tensor, targets: Tensor, smoothing: float, prior: Tensor | None) -> Tensor:
+    if prior is None:
+        return F.cross_entropy(scores, targets, label_smoothing=smoothing)
+    # Logit adjustment (Menon et al., 2021). Smoothing follows the prior, or it would outweigh a rare class's labels.
+    chances = (scores.float() + prior.log()).log_softmax(1)
+    return (1 - smoothing) * F.nll_loss(chances, targets) - smoothing * (chances @ prior).mean()
 
-    def step(rows: Tensor, number: int) -> Tensor:
-        batch = normalize(jitter(images[rows], recipe.shift or 0, recipe.flip, generator).to(device), preprocessing)
-        with torch.autocast(device.type, torch.bfloat16, low_precision), _attention(device, low_precision):
-            loss = F.cross_entropy(model(batch), targets[rows].to(device), label_smoothing=recipe.label_smoothing)
-        optimizer.zero_grad()
+
+def _describe(epoch: Epoch, count: int) -> str:
+    line = f"epoch {epoch['epoch']}/{count}: loss {epoch['train_loss']:.3f}"
+    if epoch["val_accuracy"] is None:
+        return line
+    return f"{line}, validation accuracy {epoch['val_accuracy']:.2%}, balanced {epoch['val_balanced_accuracy']:.2%}"
+
+
+def train_batches(
+    model: nn.Module,
+    batches: BatchSource,
+    recipe: Recipe,
+    *,
+    validate: Callable[[], Outputs] | None = None,
+    prior: Tensor | None = None,
+    fixed_statistics: bool = False,
+    device: Device = "auto",
+    log: Log | None = None,
+) -> History:
+    """Trains in place, and leaves the model on the CPU in eval mode. After one epoch, Ctrl-C ends it early.
+
+    Args:
+        model: A classifier.
+        batches: What it learns from.
+        recipe: With its epochs and learning rate settled.
+        validate: Runs the model on held-out images. The best epoch's weights are kept, or without it the last's.
+        prior: Each class's share of the images. It balances the loss and the choice of the epoch.
+        fixed_statistics: Keep BatchNorm's running statistics, which a few images would only spoil.
+        device: Where to train.
+        log: Called with a line for each epoch.
+    """
+    place, low_precision, balanced = pick_device(device), recipe.precision == "bf16", prior is not None
+    layout = torch.contiguous_format if place.type == "mps" else torch.channels_last
+    model.to(place, memory_format=layout)  # type: ignore[call-overload]
+    prior = None if prior is None else prior.to(place)
+    optimizers, total = _optimizers(model, recipe), len(batches) * recipe.epochs
+    schedules = [
+        CosineLRScheduler(one, total, warmup_t=math.ceil(total / 20), warmup_lr_init=recipe.lr / 100, t_in_epochs=False)
+        for one in optimizers
+    ]
+
+    def step(inputs: Tensor, targets: Tensor, number: int) -> Tensor:
+        with torch.autocast(place.type, torch.bfloat16, low_precision), _attention(place, low_precision):
+            scores = model(inputs.to(place))
+        loss = _loss(scores.float(), targets.to(place), recipe.label_smoothing, prior)
+        model.zero_grad()
         loss.backward()
-        optimizer.step()
-        schedule.step_update(number + 1)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step_update(number + 1)
         return loss.detach()
 
     history, best_score, best_state = History(), (-1.0, 0.0), None
-    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
     try:
-        with repeatable, progress("training", total) as advance:
-            for epoch in range(recipe.epochs):
-                start, loss = time.perf_counter(), torch.zeros((), device=device)
+        with (
+            torch.enable_grad(),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            contiguous_norms(model) if place.type == "mps" else nullcontext(),
+            progress("training", total) as advance,
+        ):
+            for epoch in range(1, recipe.epochs + 1):
+                start, loss = time.perf_counter(), torch.zeros((), device=place)
                 model.train()
-                order = torch.randperm(len(images), generator=generator)[: steps * recipe.batch_size]
-                for number, rows in enumerate(order.view(steps, -1), epoch * steps):
-                    loss += step(rows, number) / steps
+                for norm in _norms(model) if fixed_statistics else ():
+                    norm.eval()
+                for number, (inputs, targets) in enumerate(batches, (epoch - 1) * len(batches)):
+                    loss += step(inputs, targets, number) / len(batches)
                     advance(1)
                 if not loss.isfinite():
-                    raise HybridsError(f"Training diverged in epoch {epoch + 1}; lower --lr from {recipe.lr:g}.")
-                scores = logits(model.eval(), validation[0], preprocessing)
-                score = accuracy(scores, validation[1]), -F.cross_entropy(scores, validation[1]).item()
-                row = {"train_loss": loss.item(), "val_loss": -score[1], "val_accuracy": score[0]}
-                history.epochs.append({"epoch": epoch + 1, **row, "seconds": time.perf_counter() - start})
-                if score > best_score:
-                    state = {key: value.clone() for key, value in model.state_dict().items()}
-                    best_score, best_state, history.best_epoch = score, state, epoch + 1
-                if not quiet:
-                    say(f"epoch {epoch + 1}/{recipe.epochs}: loss {loss:.3f}, validation accuracy {score[0]:.2%}")
+                    raise HybridsError(f"Training diverged in epoch {epoch}; lower {option('lr', recipe.lr)}.")
+                row = Epoch(
+                    epoch=epoch,
+                    train_loss=loss.item(),
+                    val_loss=None,
+                    val_accuracy=None,
+                    val_balanced_accuracy=None,
+                    seconds=0.0,
+                )
+                history.epochs.append(row)
+                if validate:
+                    outputs = validate()
+                    row["val_loss"], row["val_accuracy"] = outputs.loss(False), outputs.accuracy(False)
+                    row["val_balanced_accuracy"] = outputs.accuracy(True)
+                    if (score := (outputs.accuracy(balanced), -outputs.loss(balanced))) > best_score:
+                        state = {key: value.clone() for key, value in model.state_dict().items()}
+                        best_score, best_state, history.best_epoch = score, state, epoch
+                row["seconds"] = time.perf_counter() - start
+                if log:
+                    log(_describe(row, recipe.epochs))
     except KeyboardInterrupt:
-        if best_state is None:
+        if not history.epochs:
             raise
         history.interrupted = True
-    model.load_state_dict(best_state or {})
-    model.zero_grad()
-    model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    with finishing() as pressed:
+        if best_state:
+            model.load_state_dict(best_state)
+        else:
+            history.best_epoch = len(history.epochs)
+        model.zero_grad()
+        model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    history.interrupted |= pressed.is_set()
     return history
+
+
+def train(
+    model: nn.Module,
+    training: Labelled,
+    validation: Labelled | None,
+    preprocessing: Preprocessing,
+    recipe: Recipe,
+    seed: int,
+    *,
+    balanced: bool = False,
+    warp: float = 0.0,
+    fixed_statistics: bool = False,
+    device: Device = "auto",
+    log: Log | None = None,
+    quiet: bool = True,
+) -> History:
+    """`train_batches` on decoded images, of which every class has some. It seeds torch, for dropout."""
+    torch.manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
+    return train_batches(
+        model,
+        Batches(*training, preprocessing, recipe.batch_size, generator, recipe.shift or 0, recipe.flip, warp),
+        recipe,
+        validate=partial(run_model, model, *validation, preprocessing) if validation else None,
+        prior=training[1].bincount() / len(training[1]) if balanced else None,
+        fixed_statistics=fixed_statistics,
+        device=device,
+        log=log,
+    )

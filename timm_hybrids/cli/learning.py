@@ -1,0 +1,42 @@
+"""What the fit and probe commands share."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from . import flags, options
+
+if TYPE_CHECKING:
+    from ..training.result import TrainingResult
+
+
+def add_flags(parser: ArgumentParser, device: str) -> None:
+    flags.learning(parser)
+    parser.add_argument("--no-balance", action="store_true", help="leave uneven classes as they are")
+    parser.add_argument("--device", help=f"cpu, cuda, cuda:N, mps or auto (default: {device})")
+    flags.publishing(parser)
+
+
+def keywords(args: Namespace) -> dict[str, Any]:
+    return {
+        **{name: getattr(args, name) for name in ("group", "max_labels", "seed", "device", "out", "force", "license")},
+        "label_column": args.label,
+        "background": args.background or "white",
+        "balance": not args.no_balance,
+        "command": options.command_line(args),
+        "log": lambda line: print(line, file=sys.stderr, flush=True),
+    }
+
+
+def score_lines(result: TrainingResult) -> list[str]:
+    from ..inference.scores import headline, worst_classes
+    from ..training.assess import BALANCED
+    from ..training.result import main_split
+
+    lines = [f"{BALANCED} --no-balance turns that off."] if result.balanced else []
+    lines += [f"{split}: {headline(scores)}" for split, scores in result.scores.items()]
+    if (split := main_split(result.scores)) and (worst := worst_classes(result.scores[split])):
+        lines.append(f"lowest {split} recall: {worst}")
+    return lines

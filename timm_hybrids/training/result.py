@@ -1,0 +1,137 @@
+"""What `fit` and `probe` return."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from ..hub.folder import described, write_folder
+from ..hub.push import upload
+from ..inference.scores import Scores, headline
+from ..process import as_found
+from ..weights.filenames import PICTURES
+from ..weights.provenance import origin_of
+from .loop import Epoch
+
+CROSS_VALIDATION = "cross-validation"
+Writers = dict[str, Callable[[Path], object]]
+
+
+def main_split(scores: dict[str, Scores]) -> str | None:
+    """The split whose scores to believe: no choice was made by the test images."""
+    return next((name for name in ("test", CROSS_VALIDATION, "val", *scores) if name in scores), None)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class TrainingResult:
+    """A trained classifier and its scores: what the results of `fit` and `probe` have in common.
+
+    Args:
+        model: A timm model on the CPU in eval mode, which `predict`, `check`, `export` and `save` take.
+        out: The folder that it was last saved to, if any.
+        val_accuracy: The accuracy on the validation split or in cross-validation; None if no image could be held out.
+        test_accuracy: The accuracy on the test split; None without one.
+        accuracy_by_split: The accuracy of each entry of `scores`.
+        images_by_split: How many images each split has.
+        labels: The classes' names, as text, in the order of the model's outputs.
+        scores: By split: "val", "test", any others that the data has, or "cross-validation".
+        balanced: Whether uneven classes were given equal weight. Probabilities then assume that every class is
+            equally common.
+
+    Example:
+        >>> result = timm_hybrids.fit("digits")
+        >>> result.save("runs/digits")
+        PosixPath('runs/digits')
+    """
+
+    model: nn.Module = field(metadata={"json": False})
+    out: Path | None = None
+    val_accuracy: float | None
+    test_accuracy: float | None
+    accuracy_by_split: dict[str, float]
+    images_by_split: dict[str, int]
+    labels: tuple[str, ...]
+    scores: dict[str, Scores]
+    balanced: bool
+    _guesses: tuple[np.ndarray, np.ndarray] | None
+    _inputs: tuple[Path, ...]
+
+    def __repr__(self) -> str:
+        split = main_split(self.scores)
+        summary = f"{split} {headline(self.scores[split]).partition(';')[0]}" if split else "no score"
+        return f"<{type(self).__name__}: {len(self.labels)} classes, {summary}>"
+
+    def _extras(self) -> Writers:
+        from .. import plots
+
+        if self._guesses is None:
+            return {}
+        matrix = plots.confusion_matrix(*self._guesses, self.labels, str(main_split(self.scores)))
+        return {PICTURES[1]: partial(plots.write, matrix)}
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        license: str | None = None,
+        force: bool = False,
+        push: str | None = None,
+        private: bool = True,
+    ) -> Path:
+        """Writes the Hub folder that the command writes, with its card and plots, and returns its path.
+
+        Args:
+            folder: Where to write.
+            license: The licence of the weights; by default that of the weights that training started from.
+            force: Replace the model in an existing folder.
+            push: A Hub repository to upload the folder to.
+            private: Whether that repository is private.
+        """
+        with as_found():
+            origin = origin_of(self.model)
+            # The plots, like the scores, hold only while the model is the one that was trained.
+            extras = self._extras() if origin.contract.metrics else {}
+            contract = described(origin.contract, license=license)
+            write_folder(
+                self.model, Path(folder), contract, origin.reference, force=force, extras=extras, inputs=self._inputs
+            )
+            self.out = Path(folder)
+            if push:
+                upload(self.out, push, private)
+        return self.out
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class FitResult(TrainingResult):
+    """The result of `fit`: a `TrainingResult`, and how the model came about.
+
+    Args:
+        method: "head" for a linear head on frozen features, "fine-tune", or "scratch" for training from random weights.
+        reason: Why that method, in a sentence or two.
+        best_epoch: The epoch whose weights the model has; 0 for a head.
+        epochs: A dictionary for each epoch, with `epoch`, `train_loss`, `val_loss`, `val_accuracy`,
+            `val_balanced_accuracy` and `seconds`; empty for a head.
+        interrupted: Whether Ctrl-C was pressed, so that this is the best model up to then.
+
+    Example:
+        >>> timm_hybrids.fit("digits", model="plain_cnn_24", epochs=2).method
+        'scratch'
+    """
+
+    method: str
+    reason: str
+    best_epoch: int
+    epochs: list[Epoch]
+    interrupted: bool
+
+    def _extras(self) -> Writers:
+        from .. import plots
+
+        extras = super()._extras()
+        if self.epochs:
+            extras[PICTURES[0]] = partial(plots.write, plots.learning_curve(self.epochs, self.best_epoch))
+        return extras
