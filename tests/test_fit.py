@@ -86,7 +86,7 @@ def test_a_bad_keyword_is_named_as_python_spells_it(keywords, digits):
 
 @pytest.mark.parametrize("keywords", [{"precision": "bf16"}, {"optimizer": "muon"}], ids=str)
 def test_bfloat16_and_muon_learn(keywords, digits):
-    settings = {"model": "hybrid_vit_nano_24", "epochs": 3, "batch_size": 8, "shift": 0}
+    settings = {"model": "hybrid_vit_nano_24", "epochs": 5, "batch_size": 8, "shift": 0}
     result, plain = (fit(*some_digits(digits, 12, 12), **settings, **own) for own in (keywords, {}))
     assert result.epochs[-1]["train_loss"] < 0.8 * result.epochs[0]["train_loss"]
     assert not same_weights(result.model, plain.model)

@@ -161,7 +161,9 @@ def fit(
         >>> result.scores["test"].balanced_accuracy > 0.95
         True
     """
-    stated = dict(epochs=epochs, batch_size=batch_size, lr=lr, shift=shift, precision=precision, optimizer=optimizer)
+    stated: dict[str, Any] = dict(
+        epochs=epochs, batch_size=batch_size, lr=lr, shift=shift, precision=precision, optimizer=optimizer
+    )
     require_valid(**stated, method=method, in_chans=in_chans, background=background, max_labels=max_labels, seed=seed)
     stated = {name: value for name, value in stated.items() if value is not None} | {"flip": bool(flip)}
     if model is not None and method != "auto":

@@ -188,13 +188,14 @@ def probe(
 
         with finishing() as pressed:
             result = ProbeResult(
-                **vars(assess(job, trained, inputs, license, command)) | {"images_by_split": splits.sizes()},
+                **vars(assess(job, trained, inputs, license, command)),
                 beats_pixels=chosen.merit(job.balanced) > pixels.merit(job.balanced) + (pixels.standard_error or 0),
                 chosen=chosen,
                 pixels=pixels,
                 usual_recipe=usual,
                 candidates=trials,
             )
+            result.images_by_split = splits.sizes()
             if out is not None:
                 result.save(out, force=force)
         if pressed.is_set():

@@ -123,7 +123,7 @@ def headline(scores: Scores) -> str:
     )
     return (
         f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {images}; "
-        f"accuracy {scores.accuracy:.2%}, against {scores.majority_accuracy:.1%} for always guessing the commonest class"
+        f"accuracy {scores.accuracy:.2%}, where always guessing the commonest class gets {scores.majority_accuracy:.1%}"
     )
 
 

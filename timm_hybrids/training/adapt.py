@@ -16,7 +16,8 @@ from ..errors import DomainShiftWarning, HybridsError
 from ..hub.resolve import ModelLike, as_model
 from ..models.adapter import RAW_GREY_24, Adapter, Pool, grey_adapter, has_tokens
 from ..models.guard import InputGuard, contract_mismatches
-from ..weights.provenance import origin_of, stamp, sync_cfg
+from ..weights.configs import sync_cfg
+from ..weights.provenance import origin_of, stamp
 
 # Up to this side, a backbone was made for small images and is used at its own size.
 SMALL = 64

@@ -17,7 +17,8 @@ from ..hub.metrics import metric_of
 from ..inference.run import on_device
 from ..inference.scores import Scores, cautions, for_all_classes, score
 from ..models.guard import InputGuard
-from ..weights.provenance import stamp, sync_cfg
+from ..weights.configs import sync_cfg
+from ..weights.provenance import stamp
 from .job import Job
 from .outputs import Outputs, fold_temperature, run_model
 from .result import CROSS_VALIDATION, TrainingResult, main_split

@@ -95,7 +95,7 @@ def fold_temperature(model: nn.Module, temperature: float, preprocessing: Prepro
     wanted = logits(model, images, preprocessing) / temperature
     before = {parameter: parameter.clone() for layer in _output_layers(model) for parameter in layer.parameters()}
     for parameter in before:
-        parameter /= temperature
+        parameter.div_(temperature)
     if relative_error(logits(model, images, preprocessing), wanted) < 1e-3:
         return True
     for parameter, value in before.items():

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..hub.folder import described, write_folder
+from ..hub.folder import write_folder
 from ..hub.push import upload
+from ..hub.statements import described
 from ..inference.scores import Scores, headline
 from ..process import as_found
 from ..weights.filenames import PICTURES
