@@ -57,17 +57,26 @@ def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
 def recipe(parser: ArgumentParser) -> None:
     parser.add_argument("--pretrained", action="store_true", help="start from the model's weights")
     parser.add_argument("--in-chans", type=int, choices=(1, 3), help="grey or RGB (default: the model's own)")
-    parser.add_argument("--epochs", type=COUNT, metavar="N", help="default: 30, falling to 5 for large data sets")
-    parser.add_argument("--batch-size", type=number(int, 2), metavar="N", help="default: 64, or 32")
-    parser.add_argument("--lr", type=number(float, 1e-9), help="default: 3e-3, or 3e-4 from a million parameters")
+    parser.add_argument(
+        "--epochs", type=COUNT, metavar="N", help="passes over the training images (default: by their number)"
+    )
+    parser.add_argument("--batch-size", type=number(int, 2), metavar="N", help="default: by the data and the model")
+    parser.add_argument("--lr", type=number(float, 1e-9), help="default: by the data and the model")
     parser.add_argument("--flip", action="store_true", help="mirror images at random; wrong for most glyphs")
 
 
 def loop(parser: ArgumentParser) -> None:
     recipe(parser)
-    parser.add_argument("--shift", type=number(int, 0), metavar="PX", help="random shifts (default: side / 12)")
+    parser.add_argument(
+        "--shift", type=number(int, 0), metavar="PX", help="the largest random shift (default: by the image size)"
+    )
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is faster where native")
-    parser.add_argument("--optimizer", choices=("adamw", "muon"), default="adamw", help="default: adamw")
+    parser.add_argument(
+        "--optimizer",
+        choices=("adamw", "muon"),
+        default="adamw",
+        help="default: adamw; muon for the default model on many labels",
+    )
 
 
 def publishing(parser: ArgumentParser) -> None:

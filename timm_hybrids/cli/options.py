@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import HybridsError, some
+from ..errors import HybridsError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,8 +65,6 @@ def background(args: Namespace) -> str | None:
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
     from ..training.job import ModelChoice
 
-    if own := {"num_classes", "in_chans", "img_size", "pretrained"} & set(model_args):
-        raise HybridsError(f"{some(own)} comes from the data or from a flag of its own, not from KEY=VALUE.")
     return ModelChoice(
         name, args.pretrained, model_args, args.in_chans, size(args.img_size), background(args) or "white"
     )

@@ -64,10 +64,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def scores(by_split: dict[str, float]) -> str:
-    return ", ".join(f"{name} accuracy {value:.2%}" for name, value in by_split.items())
-
-
 def printable(text: str) -> str:
     """A user's text on one line, with control characters escaped, so that it cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

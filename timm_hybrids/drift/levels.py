@@ -58,11 +58,12 @@ def forward_levels(
         if isinstance(value, Tensor) and threading.get_ident() == thread:  # Other threads may share the model.
             taken.setdefault(name, []).append(_pool(value))
 
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None
     with ExitStack() as stack:
         for name in names:
             if name in modules:
                 stack.enter_context(modules[name].register_forward_hook(lambda _, __, y, name=name: take(name, y)))
-            elif name == HEAD and isinstance(head := getattr(model, "get_classifier", tuple)(), nn.Module):
+            elif name == HEAD and isinstance(head, nn.Module):
                 stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: take(HEAD, inputs[0])))
         if getattr(model, "_compiled_call_impl", None):  # A compiled graph ignores hooks that came after it.
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -96,7 +96,7 @@ def _batch_part(data: Dataset, sample: _Sample, held_out: np.ndarray, learnt: np
         statistics = statistics | output_statistics(sample.outputs)
     else:
         rows = one_per_group(data, sample.rows, MOST_IMAGES)
-    chosen = np.isin(sample.rows, rows)
+    chosen = np.flatnonzero(np.isin(sample.rows, rows))
     # Each is sorted by itself, so that no two numbers can be told to come from one image.
     return {name: values[chosen].sort().values for name, values in statistics.items()}
 
@@ -129,7 +129,7 @@ def make_reference(
     reference = _batch_part(data, sample, held_out, learnt)
     is_new, groups = np.isin(sample.rows, held_out), group_ids(data, sample.rows)
     if len(learnt):
-        reference[LEARNT] = sample.hashes[~is_new].unique()
+        reference[LEARNT] = sample.hashes[np.flatnonzero(~is_new)].unique()
     distinct = np.zeros(len(groups), bool)
     distinct[np.unique(sample.hashes.numpy(), return_index=True)[1]] = True  # A copy would be its own neighbour.
 
@@ -151,7 +151,7 @@ def make_reference(
     if frozen or not len(learnt):
         parts = [_out_of_fold(sample, classes, fitted & ~own, scored & own) for own in _own_folds(classes, groups)]
     else:
-        parts = [distances(densities, sample.levels)[scored & is_new]]
+        parts = [distances(densities, sample.levels)[np.flatnonzero(scored & is_new)]]
         for other, rows in folds:
             own, theirs = np.isin(sample.rows, rows), _look(other, data, sample.rows, preprocessing, names)
             parts.append(_out_of_fold(theirs, classes, fitted & ~own, fitted & own))

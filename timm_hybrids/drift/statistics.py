@@ -66,12 +66,3 @@ def image_hashes(images: Tensor) -> Tensor:
     """Eight bytes an image, by which an exact copy is known again."""
     digests = b"".join(blake2b(image, digest_size=8).digest() for image in images.contiguous().numpy())
     return torch.from_numpy(np.frombuffer(digests, "<i8").astype(np.int64))
-
-
-def make_reference(model, data, rows, preprocessing):  # type: ignore[no-untyped-def]  # Until fit and probe move.
-    from ..data.preprocess import decode
-    from .reference import make_reference
-
-    if model is None:
-        return pixel_statistics(decode(data, rows[:MOST_IMAGES], preprocessing))
-    return make_reference(model, data, preprocessing, held_out=rows)
