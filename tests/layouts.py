@@ -100,6 +100,12 @@ def same_ids_in_each_split(root):
     return root
 
 
+def unzipped_twice(root):
+    for split, rows in SPLITS.items():
+        write_csv(root / f"{split}.csv", [["id", "has_cactus"], *named(rows=rows)])
+    return write_images(root, "{split}/{split}/s{row}.png")
+
+
 def windows_paths(root):
     write_images(root, "scans/s{row}.png")
     return write_csv(root / "labels.tsv", [["Bild", "Klasse"], *named(".\\Scans\\S{}.PNG")], delimiter="\t")
@@ -202,7 +208,7 @@ def emnist_idx(root):
 
 WITH_SPLITS = [
     *(wrapped_splits, json_lines_in_splits, same_ids_in_each_split, pixel_columns_in_splits, parquet_shards),
-    *(npy_pairs, idx_in_folders),
+    *(npy_pairs, idx_in_folders, unzipped_twice),
 ]
 LAYOUTS = [
     *WITH_SPLITS,

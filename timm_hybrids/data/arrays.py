@@ -37,6 +37,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except HybridsError:
         raise
+    except MemoryError as error:
+        raise HybridsError(f"Cannot read {path}: it is damaged, or too large for the memory that is free.") from error
     except Exception as error:
         # numpy's own message would advise unpickling.
         reason = "it holds Python objects or is no array file" if "pickle" in str(error) else first_line(error)
@@ -60,7 +62,8 @@ def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
 def _white(arrays: Sequence[np.ndarray], what: str) -> float:
     """The value that stands for white."""
     dtype = arrays[0].dtype
-    if dtype.kind not in "buif" or any(array.dtype.kind != dtype.kind for array in arrays):
+    kinds = {(array.dtype.kind, array.dtype.kind == "u" and array.itemsize == 2) for array in arrays}
+    if dtype.kind not in "buif" or len(kinds) > 1:
         raise HybridsError(f"{what} holds {some({array.dtype for array in arrays})}; use one integer or float type.")
     low, high = float(np.min([array.min() for array in arrays])), float(np.max([array.max() for array in arrays]))
     if dtype.kind == "f":

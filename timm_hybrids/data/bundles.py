@@ -127,7 +127,8 @@ def read_bundles(title: str, files: Sequence[Path], root: Path, beside: Sequence
     """Files of one format as one Dataset, training images first. Their labels may be among the files `beside`."""
     first: list[str | None] = ["train", None, "val", "test"]
     ordered = sorted(zip(files, _splits(files, root), strict=True), key=lambda pair: [*first, pair[1]].index(pair[1]))
-    parts, sources, size = [], [], 0
+    parts: list[Part] = []
+    sources, size = [], 0
     for file, split in ordered:
         labels = labels_of(file, root, beside)
         sources += [file, labels] if labels else [file]

@@ -94,7 +94,7 @@ def words(name: str) -> list[str]:
 
 def split_in(name: str) -> str | None:
     """The one split that a word of this name stands for."""
-    found = set(map(standard_split, words(name))) - {None}
+    found = {standard_split(word.rstrip("0123456789")) for word in words(name)} - {None}
     return found.pop() if len(found) == 1 else None
 
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ..errors import HybridsError, some
@@ -64,9 +65,11 @@ class Places:
     rows: dict[Path, tuple[str | None, str | None]]
     notes: list[str]
 
-    @property
+    @cached_property
     def has_classes(self) -> bool:
-        return len({label for _, label in self.rows.values() if label}) > 1
+        """Whether any split has two classes or more."""
+        splits = [split for split, label in set(self.rows.values()) if label]
+        return len(splits) > len(set(splits))
 
 
 def _split_folders(places: Collection[Place], notes: list[str]) -> dict[str, str]:
@@ -87,7 +90,7 @@ def _split_folders(places: Collection[Place], notes: list[str]) -> dict[str, str
 def _wrapper(places: Iterable[Place]) -> Place:
     """The folders that all these places lie in, if class or split folders follow them."""
     places = [place for place in places if place]
-    shared = tuple(os.path.commonprefix(places))  # type: ignore[arg-type]
+    shared = tuple(os.path.commonprefix(places))
     return shared if len(set(places)) > 1 and all(len(place) > len(shared) for place in places) else ()
 
 

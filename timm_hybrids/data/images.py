@@ -113,7 +113,7 @@ def _read(item: Path | bytes | Image.Image, name: str, background: str) -> Image
             image = item
         else:
             # Given a name, Pillow maps the file: that locks it on Windows, and scrambles a rotated TIFF.
-            file = opened.enter_context(io.BytesIO(item) if isinstance(item, bytes) else item.open("rb"))
+            file = io.BytesIO(item) if isinstance(item, bytes) else opened.enter_context(item.open("rb"))
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(file, formats=_formats())
         if image.width * image.height > MAX_PIXELS:

@@ -68,7 +68,7 @@ def _from_items(items: list[Any], labels: Any) -> Dataset:
         raise HybridsError(
             f"The list holds {kinds}; give paths, Pillow images or arrays, and any labels apart from them, as labels=."
         )
-    if len({(array.shape, array.dtype.kind) for array in arrays}) == 1:
+    if len({(array.shape, array.dtype) for array in arrays}) == 1:
         return _from_array(np.stack(arrays), labels)
     return replace(from_arrays("The list", [Part(array[None]) for array in arrays]), title=TITLE)
 

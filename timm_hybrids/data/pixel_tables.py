@@ -47,7 +47,7 @@ def _numbered_columns(headings: list[str]) -> list[int]:
 def holds_pixels(path: Path) -> bool:
     with open_rows(path) as file:
         headings, (_, cells) = file.headings, next(file.rows, (0, []))
-    if headings is None and sum(bool(NUMBER.fullmatch(cell)) for cell in cells) >= FEWEST_PIXELS:
+    if headings is None and sum(bool(NUMBER.fullmatch(cell)) for cell in cells[:100]) >= FEWEST_PIXELS:
         return True
     return bool(_spaced_column(cells) or _numbered_columns(headings or []))
 

@@ -21,7 +21,8 @@ Row = tuple[int, list[str]]  # With its line number.
 Shortcut = Callable[[str, str], list[str] | None]  # From a line and its delimiter to cells; None declines.
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-MAX_LINE = 2**23
+MAX_LINE = 2**22
+_GLANCE = 2000  # Enough cells to tell what a row is.
 FEWEST_PIXELS = 25
 NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 _KNOWN = {*LABEL_COLUMNS, *FILE_COLUMNS, *GROUP_COLUMNS, "split", "pixels"}
@@ -31,8 +32,9 @@ def _require_limits(path: Path) -> None:
     size, count = path.stat().st_size, 0
     require_memory(size, str(path))
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            count += block.count(b"\n") or block.count(b"\r")
+        # A block without a line break ends the count: it is the last, or its line is too long.
+        while (block := file.read(MAX_LINE)) and (breaks := block.count(b"\n") or block.count(b"\r")):
+            count += breaks
             require_rows(count, str(path))
 
 
@@ -85,7 +87,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     candidates = []
     for delimiter in ",;\t|":
         try:
-            rows = [cells for _, cells in _Rows(head, delimiter)]
+            rows = [cells[:_GLANCE] for _, cells in _Rows(head, delimiter)]
         except csv.Error:  # With the wrong delimiter, a wide row is one cell that is too long.
             continue
         # Split at its decimal commas, a row has as many cells, but they hold the real delimiter.
@@ -112,7 +114,7 @@ def _csv(lines: Iterator[str], wanted: str | None) -> Opened:
     rows = _Rows(chain(head, lines), delimiter)
     number, cells = next(islice(rows, position, None), (0, []))
     use = partial(setattr, rows, "shortcut")
-    if _is_data(cells):
+    if _is_data(cells[:_GLANCE]):
         return Opened(None, chain([(number, cells)], rows), use)
     return Opened([heading_key(cell) for cell in cells], rows, use)
 
