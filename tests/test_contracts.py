@@ -1,8 +1,10 @@
 """A contract says only what is still true, whichever way the weights travel."""
 
 import json
+import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from PIL import Image
 from transformers import AutoModel, AutoModelForImageClassification, pipeline
 
 from timm_hybrids import HybridsError, contract, save
-from timm_hybrids.contracts import Contract, Tap, with_labels
+from timm_hybrids.contracts import Contract, Tap, parse_contract, with_labels
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
 from timm_hybrids.hub.metrics import metric_of
@@ -53,6 +55,11 @@ def edit(path, change):
     path.write_text(json.dumps(content))
 
 
+def _record(stored, part):
+    record = stored[part] if part else stored
+    return record[0] if isinstance(record, list) else record
+
+
 def plain(known):
     return replace(known, checksum="unknown")
 
@@ -60,6 +67,22 @@ def plain(known):
 def test_everything_survives_save(folder, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert plain(contract(save(open_model(folder), tmp_path / "second"))) == KNOWN
+
+
+def test_a_damaged_contract_gives_a_result_or_a_message():
+    whole, refused = json.dumps(KNOWN.to_dict()), 0
+    for part in (None, "preprocessing", "metrics", "embedding"):
+        for wrong in (None, "x", -1, [], [None], {}, ...):
+            for name in _record(json.loads(whole), part):
+                record = _record(stored := json.loads(whole), part)
+                record[name] = wrong
+                if wrong is ...:
+                    del record[name]
+                try:
+                    card(parse_contract(stored, "contract.json"), "x")
+                except HybridsError as error:
+                    refused += "contract.json" in str(error)
+    assert refused > 100
 
 
 def test_unknown_keys_are_no_error(folder):
@@ -179,6 +202,16 @@ def test_nothing_stale_after_training_in_transformers(folder):
         "mit",
         KNOWN.preprocessing,
     )
+
+
+def test_nothing_stale_when_transformers_saves_over_format_1(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/format1", tmp_path / "old")
+    wrapped = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("abcdefghij")))
+    wrapped.timm_model.head.bias.data = torch.ones(10)
+    wrapped.save_pretrained(folder)
+    with pytest.warns(UserWarning, match="out of date|stale"):
+        known = contract(folder)
+    assert known.labels in (None, tuple("abcdefghij")) and (known.metrics, known.notes) == ((), ())
 
 
 @pytest.mark.parametrize("name", ["edgevit_nano_24", "ceit_nano_24"])

@@ -4,9 +4,11 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from types import UnionType
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from .errors import HybridsError
 
@@ -144,6 +146,10 @@ class Tap:
     pool: int
     weight: float = 1.0
 
+    def __post_init__(self) -> None:
+        if self.pool < 1 or not 0 < self.weight < math.inf:
+            raise HybridsError(f"{self} needs a pool of at least 1, and a finite weight above 0.")
+
 
 @dataclass(frozen=True)
 class Contract:
@@ -266,29 +272,33 @@ def cfg_fields(contract: Contract) -> dict[str, Any]:
     }
 
 
-def _arguments(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored values that a dataclass has fields for, with tuples for lists. Others may add keys of their own."""
-    names = {field.name for field in fields(kind)}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items() if name in names}
+_type_hints = cache(get_type_hints)
 
 
-def _metric(stored: Mapping[str, Any]) -> Metric:
-    return Metric(**_arguments(Metric, stored) | {"details": tuple(map(_metric, stored.get("details", ())))})
+def _parsed(kind: Any, stored: Any, name: str) -> Any:
+    """A JSON value as the type that a field is annotated with. Others may add keys of their own to any record."""
+    form, parts = get_origin(kind), get_args(kind)
+    if kind in (Contract, Preprocessing, Metric, Tap) and isinstance(stored, Mapping):
+        hints = {field: hint for field, hint in _type_hints(kind).items() if field in stored}
+        return kind(**{field: _parsed(hint, stored[field], field) for field, hint in hints.items()})
+    if form is UnionType:
+        return None if stored is None else _parsed(parts[0], stored, name)
+    if form is tuple and isinstance(stored, list | tuple) and (... in parts or len(stored) == len(parts)):
+        return tuple(_parsed(parts[0], item, name) for item in stored)
+    if kind is str and type(stored) in (int, float):  # Release 0.1 stored whatever `save` was given.
+        return str(stored)
+    if (form is Literal and stored in parts) or type(stored) is kind or (kind is float and type(stored) is int):
+        return stored
+    raise TypeError(f"{name} cannot be {stored!r:.40}")
 
 
 def parse_contract(stored: Any, origin: object) -> Contract:
     """Format 1 lacks only fields that have defaults, so one reader serves both versions."""
     try:
-        version = stored["format_version"]
-        if version in range(1, FORMAT_VERSION + 1):
-            parts = {
-                "preprocessing": Preprocessing(**_arguments(Preprocessing, stored["preprocessing"])),
-                "metrics": tuple(map(_metric, stored["metrics"])),
-                "embedding": tuple(Tap(**_arguments(Tap, tap)) for tap in stored.get("embedding", ())),
-            }
-            return Contract(**_arguments(Contract, stored) | parts)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise HybridsError(f"{origin} is not a valid contract ({error!r}); restore it from its source.") from error
+        if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
+            return _parsed(Contract, stored, "the contract")
+    except (ValueError, KeyError, TypeError) as error:
+        raise HybridsError(f"{origin} is not a valid contract ({error}); restore it from its source.") from error
     raise HybridsError(
         f"{origin} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
         "upgrade timm_hybrids."
@@ -299,5 +309,5 @@ def read_contract(path: Path) -> Contract:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
-        raise HybridsError(f"{path} is not a valid contract ({error!r}); restore it from its source.") from error
+        raise HybridsError(f"{path} is not a valid contract ({error}); restore it from its source.") from error
     return parse_contract(stored, path)

@@ -22,7 +22,7 @@ def first_convs(name: str | None) -> set[str]:
     return {layer for one in names for layer in layer_names(config_of(one)[0], "first_conv")[:1]}
 
 
-def stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, Any]:
+def stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, int]:
     head, first = head_weight(tensors, cfg), input_weight(tensors, cfg)
     channels = {"in_chans": first.shape[1]} if first is not None and first.ndim == 4 else {}
     return {"num_classes": 0 if head is None else len(head), **channels}

@@ -17,15 +17,15 @@ from .registry import RECORDS, Record
 from .state_dicts import Checkpoint, unwrap
 
 
-def _birder_facts(extras: Mapping[str, Any]) -> dict[str, Any]:
+def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contract:
     names = ("class_to_idx", "rgb_stats", "signature")
     if not all(name in extras for name in names):
-        return {}
+        return contract
     # safetensors metadata holds these as JSON text.
     classes, stats, signature = (json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names])
     cfg = {"input_size": signature["inputs"][0]["data_shape"][1:], "crop_pct": 1.0, "crop_mode": "squash", **stats}
     labels = tuple(sorted(classes, key=classes.get))
-    return {"preprocessing": Preprocessing.from_cfg(cfg), "labels": labels or None, "num_classes": len(labels)}
+    return replace(contract, preprocessing=Preprocessing.from_cfg(cfg), labels=labels or None, num_classes=len(labels))
 
 
 def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | None) -> Contract:
@@ -33,7 +33,7 @@ def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | N
     contract = Contract(cfg["architecture"], replace(Preprocessing.from_cfg(cfg), assumed=True), 0)
     if path:
         contract = replace(contract, source=path.name, checksum=sha256(path))
-    return replace(contract, **_birder_facts(checkpoint.extras))
+    return _with_birders_facts(contract, checkpoint.extras)
 
 
 def _loose(path: Path, cfg: Mapping[str, Any], source: str | None = None) -> Weights:

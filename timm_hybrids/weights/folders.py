@@ -95,13 +95,17 @@ class Folder:
         return contract
 
     def _contract_without_file(self) -> Contract:
-        if read_travelling_copy(self._config) is None:
-            return replace(contract_from_cfg(self.cfg), tag=None)
         cfg = cfg_of_config(self._config)
-        contract = contract_of_config(self._config, fingerprint_of(self._tensors, cfg), trust_labels=False)
-        if contract.labels is None and contract_from_cfg(cfg).labels:
+        if read_travelling_copy(self._config):
+            contract = contract_of_config(self._config, fingerprint_of(self._tensors, cfg), trust_labels=False)
+        else:
+            contract = replace(contract_from_cfg(self.cfg), tag=None)
+            if outdated := self.file(CONTRACT):  # Format 1 has no fingerprint to tell whether the head changed.
+                stale = contract.labels == read_contract(outdated).labels
+                contract = replace(contract, labels=None if stale else contract.labels, notes=())
+        if contract.labels is None and contract_from_cfg(cfg).labels and self._config.get("label_names"):
             warnings.warn(
-                f"The head in {self.place} was retrained, but {CONFIG} still has the old class names, which may be "
+                f"The weights in {self.place} have changed, but {CONFIG} still has the old class names, which may be "
                 "stale and are unused; give the names with `timm-hybrids convert --labels`.",
                 stacklevel=2,
             )
