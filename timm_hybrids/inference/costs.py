@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,26 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from ..errors import HybridsError
 from ..plots import figure
 from .run import evaluating, require_input
+
+
+class Stage(TypedDict):
+    name: str
+    shape: list[int]
+
+
+class Sheet(TypedDict):
+    """One row of the sheet command."""
+
+    model: str
+    input: list[int]
+    parameters: int
+    macs: int
+    tokens: int
+    attention_pairs: int
+    activation_bytes: int | None
+    latency_ms: float | None
+    stages: list[Stage]
+    values_per_patch: NotRequired[int]
 
 
 def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
@@ -63,7 +83,7 @@ def _activation_bytes(model: nn.Module, image: Tensor) -> int:
     return sum(size for address, size in kept.items() if address not in weights)
 
 
-def _stages(model: Any, image: Tensor) -> list[dict[str, Any]]:
+def _stages(model: Any, image: Tensor) -> list[Stage]:
     levels = list(getattr(model, "feature_info", ()))
     if not hasattr(model, "forward_intermediates"):
         return [{"name": "features", "shape": list(model.forward_features(image).shape[1:])}]
@@ -81,7 +101,7 @@ def _latency(model: nn.Module, image: Tensor) -> float:
     return 1000 * statistics.median(times[3:])
 
 
-def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False) -> dict[str, Any]:
+def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False) -> Sheet:
     if math.prod(input_size) > 2**22:
         raise HybridsError(f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values.")
     image = torch.zeros(1, *input_size)
@@ -104,7 +124,7 @@ def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency:
         }
 
 
-def patch_sheet(input_size: Sequence[int], kernel: int, stride: int, width: int) -> dict[str, Any]:
+def patch_sheet(input_size: Sequence[int], kernel: int, stride: int, width: int) -> Sheet:
     """A bare patch embedding, with the pairs that attention over its tokens and a class token would have."""
     channels, *sides = input_size
     if kernel > min(sides):
@@ -130,8 +150,8 @@ def patch_plot(input_size: Sequence[int]) -> Figure:
     patches = [patch for patch in range(1, side + 1) if side % patch == 0]
     rows = [patch_sheet(input_size, patch, patch, 1) for patch in patches]
     canvas, (axes,) = figure(size=(6, 4))
-    for key, label in (("attention_pairs", "attention pairs per head"), ("tokens", "tokens")):
-        axes.loglog(patches, [row[key] for row in rows], "o-", label=label)
+    axes.loglog(patches, [row["attention_pairs"] for row in rows], "o-", label="attention pairs per head")
+    axes.loglog(patches, [row["tokens"] for row in rows], "o-", label="tokens")
     axes.minorticks_off()
     axes.set_xticks(patches, map(str, patches))
     axes.set(xlabel="patch size (pixels)", title="{1}×{2} input".format(*input_size))
