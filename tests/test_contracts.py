@@ -25,7 +25,7 @@ from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.scores import score
 from timm_hybrids.models import ARCHITECTURES
 from timm_hybrids.weights.provenance import origin_of
-from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, records_of
+from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
 
 NAME, LABELS = "hybrid_vit_lab_24", ("7", "8", "10")
 KNOWN = Contract(
@@ -67,6 +67,19 @@ def plain(known):
 def test_everything_survives_save(folder, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert plain(contract(save(open_model(folder), tmp_path / "second"))) == KNOWN
+
+
+def test_shipped_weights_open_without_a_warning():
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for name, record in RECORDS.items():
+            if record.folder:
+                assert contract(open_model(name)) == contract(name) == record.contract
+
+
+def test_the_meta_device_claims_no_weights():
+    with torch.device("meta"), pytest.warns(UserWarning, match="meta"):
+        known = contract(timm.create_model("ceit_nano_24", pretrained=True))
+    assert (known.status, known.tag, known.metrics) == ("unknown", None, ())
 
 
 def test_a_damaged_contract_gives_a_result_or_a_message():

@@ -78,6 +78,9 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
         status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
         contract = derive(contract, status=status, num_classes=model.num_classes, labels=None)
         contract = replace(contract, notes=stored.notes, embedding=stored.embedding)
+    if next(model.parameters()).is_meta:
+        warnings.warn("The meta device holds no values, so the pretrained weights were not loaded.", stacklevel=6)
+        contract = derive(contract, labels=None)
     stamp(model, contract, weights.reference if contract is stored else None)
     if stored.status == "untrained":
         warnings.warn(f"These {stored.architecture} weights were saved untrained: they are random.", stacklevel=6)

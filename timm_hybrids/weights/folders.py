@@ -86,7 +86,7 @@ class Folder:
                 stacklevel=2,
             )
             return None
-        if fields := disagreements(self._config, contract):
+        if self._config and (fields := disagreements(self._config, contract)):
             warnings.warn(
                 f"In {self.place}, {CONFIG} disagrees with {CONTRACT} on {some(fields)}. timm_hybrids follows "
                 f"{CONTRACT}, and transformers {CONFIG}; undo the edit, and make it with `timm_hybrids.save`.",
