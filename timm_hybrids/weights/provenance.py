@@ -17,7 +17,6 @@ from .fingerprints import Fingerprint, fingerprint_of
 from .key_maps import Tensors
 from .load_state import head_weight
 
-__all__ = ["Origin", "bare", "contract_of_config", "fingerprint", "origin_of", "stamp", "sync_cfg"]
 _ATTRIBUTE = "_hybrids_origin"
 
 
