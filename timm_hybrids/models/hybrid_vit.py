@@ -6,8 +6,9 @@ from typing import Any
 
 import timm
 from timm.models import register_model
-from torch import nn
+from torch import Tensor, nn
 
+from .. import _timm
 from .builder import build, make_cfgs
 from .plain_cnn import conv_layers
 from .tokens import TokenModel, last_blocks
@@ -44,6 +45,86 @@ class HybridViT(TokenModel):
         super().__init__(cnn, stride, patch_size=patch_size, in_chans=in_chans, **kwargs, **dd)
 
 
+class StagedHybridViT(HybridViT):
+    """A hybrid whose feature levels are the stages of its CNN, one for each resolution, and then its blocks.
+
+    Args:
+        **kwargs: Those of `HybridViT`, with `stem_widths` and without `backbone`.
+    """
+
+    def __init__(self, stem_widths: Sequence[int], stem_strides: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(None, stem_widths=stem_widths, stem_strides=stem_strides, **kwargs)
+        self.stage_ends = [index for index, stride in enumerate([*stem_strides[1:], 2]) if stride > 1]
+        self.feature_info[:0] = [
+            {
+                "module": f"patch_embed.backbone.{end}",
+                "num_chs": stem_widths[end],
+                "reduction": math.prod(stem_strides[: end + 1]),
+            }
+            for end in self.stage_ends
+        ]
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        return_prefix_tokens: bool = False,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """As timm's ViT. A stage has no prefix tokens, so none are returned, and `norm` is for the blocks."""
+        if output_fmt not in ("NCHW", "NLC"):
+            raise ValueError("output_fmt must be NCHW or NLC.")
+        stages = len(self.stage_ends)
+        take, last = _timm.feature_take_indices(stages + len(self.blocks), indices)
+        x = self.patch_embed.checked(x)
+        levels = []
+        for index, layer in enumerate(self.patch_embed.backbone):
+            x = layer(x)
+            if index in self.stage_ends:
+                levels.append(x)
+        grid = self.patch_embed.project(x)
+        x = self.enter(grid)
+        outputs = self.run_blocks(
+            x, grid.shape[1], grid.shape[2], last + 1 - stages if stop_early else len(self.blocks)
+        )
+        for tokens in outputs:
+            cells = (self.norm(tokens) if norm else tokens)[:, self.num_prefix_tokens :]
+            levels.append(cells.transpose(1, 2).unflatten(2, (grid.shape[1], grid.shape[2])))
+        maps = [levels[index] for index in sorted(take)]
+        if output_fmt == "NLC":
+            maps = [level.flatten(2).transpose(1, 2) for level in maps]
+        if intermediates_only:
+            return maps
+        return self.finish([x] + outputs), maps
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """Cut after a stage, the model's tokens are the cells of that stage's map."""
+        take, last = _timm.feature_take_indices(len(self.stage_ends) + len(self.blocks), indices)
+        self.blocks = self.blocks[: max(0, last + 1 - len(self.stage_ends))]
+        if last < len(self.stage_ends):
+            self.stage_ends = self.stage_ends[: last + 1]
+            embed, width = self.patch_embed, self.feature_info[last]["num_chs"]
+            embed.backbone, embed.proj, embed.patch_size = (
+                embed.backbone[: self.stage_ends[-1] + 1],
+                nn.Identity(),
+                (1, 1),
+            )
+            self.pos_embed = self.cls_token = self.reg_token = None
+            self.num_prefix_tokens, self.num_features, self.embed_dim, self.head_hidden_size = 0, width, width, width
+            self.norm_pre, prune_norm, prune_head = nn.Identity(), True, True
+        if prune_norm:
+            self.norm = nn.Identity()
+        if prune_head:
+            self.fc_norm = nn.Identity()
+            self.reset_classifier(0, "")
+        return take
+
+
 _STEM, _RESNET = {"first_conv": "patch_embed.backbone.0.conv"}, {"first_conv": "patch_embed.backbone.conv1"}
 default_cfgs = make_cfgs(
     {
@@ -52,6 +133,7 @@ default_cfgs = make_cfgs(
         "hybrid_vit_r18_224": _RESNET,
         "hybrid_vit_r50_224": _RESNET,
         "hybrid_vit_nano_24": _STEM,
+        "hybrid_vit_micro_24": _STEM,
     },
     fixed_input_size=True,
     classifier="head",
@@ -92,3 +174,11 @@ def hybrid_vit_nano_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
     stem = dict(stem_widths=(32, 32, 64, 64, 96, 64), stem_strides=(1, 1, 2, 1, 2, 1), stem_norm=True)
     args = dict(patch_size=2, embed_dim=64, depth=3, num_heads=2, mlp_ratio=2.0)
     return _create("hybrid_vit_nano_24", pretrained, stem | args | kwargs)
+
+
+@register_model
+def hybrid_vit_micro_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
+    stem = dict(stem_widths=(32, 64, 64, 128, 128), stem_strides=(1, 2, 1, 2, 1), stem_norm=True)
+    args = dict(patch_size=2, embed_dim=192, depth=2, num_heads=4, mlp_ratio=2.0, out_indices=5)
+    head = dict(class_token=False, global_pool="avg", fc_norm=True)
+    return build(StagedHybridViT, "hybrid_vit_micro_24", pretrained, **(stem | args | head | kwargs))

@@ -1,0 +1,10 @@
+# The shipped hybrid_vit_micro_24.synthetic. micro_stage1.yaml explains the fields.
+model: hybrid_vit_micro_24
+start: runs/micro_stage1/model
+seed: 1
+steps: 6600
+lr: 0.003
+decay_share: 0.7
+mixture: {strokes: 12, handwritten: 20, printed: 8, textures: 16, objects: 16, pictures: 16, scenes: 8}
+trained: [{level: 4, pool: 1}, {level: 2, pool: 3, weight: 0.5}, {level: 1, pool: 2, weight: 0.25}]
+embedding: [{level: 4, pool: 1}, {level: 2, pool: 3}, {level: 1, pool: 1}]
