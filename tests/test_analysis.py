@@ -9,7 +9,7 @@ from helpers import NANOS
 from timm.layers import set_fused_attn
 
 from timm_hybrids.inference.costs import model_sheet
-from timm_hybrids.studies import compare
+from timm_hybrids.studies import compare, intervals
 from timm_hybrids.studies.inside import attention_weights
 from timm_hybrids.studies.intervals import bootstrap_interval, paired_difference
 from timm_hybrids.weights.registry import GREY_24
@@ -97,8 +97,8 @@ def test_only_the_group_bootstrap_covers_the_truth():
     random, groups, covered = np.random.RandomState(0), np.arange(800) // 8, []
     for _ in range(300):
         right = (random.rand(800) < random.beta(0.8, 0.2, 100)[groups]).astype(float)
-        intervals = [bootstrap_interval(right, units, draws=300) for units in (groups, np.arange(800))]
-        covered.append([low <= 0.8 <= high for low, high in intervals])
+        found = [bootstrap_interval(right, units, draws=300) for units in (groups, np.arange(800))]
+        covered.append([low <= 0.8 <= high for low, high in found])
     by_group, by_image = np.mean(covered, axis=0)
     assert 0.91 <= by_group <= 0.98 and by_image < 0.75
 
@@ -107,7 +107,7 @@ def test_a_verdict_needs_the_interval_and_every_seed():
     control, groups = np.tile(np.arange(400) < 200, (3, 1)), np.arange(400)
 
     def verdict(*counts):
-        return paired_difference(np.arange(400) < np.array(counts)[:, None], control, groups)["verdict"]
+        return intervals.verdict(paired_difference(np.arange(400) < np.array(counts)[:, None], control, groups))
 
     assert (verdict(300, 310, 290), verdict(100, 90, 110)) == ("better", "worse")
     assert verdict(350, 350, 199) == verdict(201, 201, 201) == "no difference shown"

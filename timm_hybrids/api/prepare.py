@@ -1,22 +1,41 @@
 """A clean copy of the data and a config for timm's unmodified train.py."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from PIL import Image
 
 from ..contracts import Preprocessing
+from ..conversion.train_run import PREPARED
 from ..data.dataset import Dataset, folder_name
 from ..data.preprocess import to_pixels
 from ..data.splits import Splits, make_splits
 from ..errors import HybridsError
-from ..files import check_output, staged_folder
-from ..hub.resolve import timm_name
+from ..files import Layout, check_output, staged_folder
+from ..hub.folder import write_json
+from ..hub.resolve import model_sources, timm_name
+from ..inference.run import Device, pick_device
 from ..progress import progress
-from ..training.job import ModelChoice, announce
-from ..training.loop import Recipe, best_device
+from ..training.job import ModelChoice
+from ..training.loop import Log, Recipe
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Path
+    labels: tuple[str, ...]
+    images_by_split: dict[str, int]
+    commands: tuple[str, ...]
+
+
+def _is_prepared(folder: Path) -> bool:
+    marked = "class_map:" in (folder / "train.yaml").read_text(encoding="utf-8")
+    return marked and (folder / "class_map.txt").is_file() and (folder / "images/train").is_dir()
+
+
+_LAYOUT = Layout(("train.yaml", "class_map.txt", PREPARED, f"images/*/*/{'[0-9]' * 7}.png"), _is_prepared)
 
 
 def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> None:
@@ -35,7 +54,7 @@ def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> N
                 advance(1)
 
 
-def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: Recipe, out: Path) -> dict[str, Any]:
+def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: Recipe, out: Path) -> dict[str, object]:
     name, (height, width) = timm_name(choice.name), known.size
     if name.startswith("local-dir:"):
         name = f"local-dir:{Path(name.removeprefix('local-dir:')).resolve()}"
@@ -59,7 +78,7 @@ def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: R
         "train_interpolation": known.interpolation,
         "scale": [1.0, 1.0],
         "ratio": [width / height] * 2,
-        "hflip": 0.5 * recipe.flip,
+        "hflip": 0.5 if recipe.flip else 0.0,
         "color_jitter": 0.0,
         "opt": recipe.optimizer,
         "lr": recipe.lr,
@@ -76,27 +95,32 @@ def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: R
 
 
 def prepare(
-    data: Dataset, choice: ModelChoice, out: Path, recipe: Recipe, seed: int, max_labels: int | None, force: bool
-) -> dict[str, Any]:
-    check_output(out, force)
+    data: Dataset,
+    choice: ModelChoice,
+    out: Path,
+    recipe: Recipe,
+    *,
+    seed: int,
+    max_labels: int | None,
+    device: Device,
+    force: bool,
+    log: Log,
+) -> Prepared:
+    inputs = (*data.sources, *model_sources(choice.name))
+    check_output(out, force, _LAYOUT, inputs=inputs)
     splits, known = make_splits(data, seed, max_labels), choice.preprocessing()
     model, _ = choice.build(splits.classes, seed)  # What train.py could not build should fail here.
-    announce(splits)
+    log(splits.describe())
     recipe = recipe.for_job(len(splits.rows["train"]), min(known.size), model)
-    config: dict[str, Any] = _config(choice, splits, known, recipe, out.resolve()) | {
-        "seed": seed,
-        "device": best_device().type,
-    }
-    with staged_folder(out, force) as folder:
+    config = _config(choice, splits, known, recipe, out.resolve()) | {"seed": seed, "device": str(pick_device(device))}
+    with staged_folder(out, force, _LAYOUT, inputs=inputs) as folder:
         _write_images(splits, folder / "images", known)
         (folder / "train.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
         # validate.py takes no config, and a class map only as a file.
-        (folder / "class_map.txt").write_text("".join(f"{name}\n" for name in config["class_map"]), encoding="utf-8")
+        names = "".join(f"{folder_name(label)}\n" for label in splits.classes)
+        (folder / "class_map.txt").write_text(names, encoding="utf-8")
+        facts = {"title": data.title, "terms": data.terms, "label_type": data.label_type}
+        write_json(folder / PREPARED, facts | {"background": known.background})
     train = ["python", "train.py", "-c", str(out / "train.yaml"), "--experiment", "first"]
     convert = ["timm-hybrids", "convert", str(out / "runs/first/model_best.pth.tar"), "--out", str(out / "model")]
-    return {
-        "config": str(out / "train.yaml"),
-        "labels": splits.classes,
-        "images_by_split": splits.sizes(),
-        "commands": [shlex.join(train), shlex.join(convert)],
-    }
+    return Prepared(out / "train.yaml", splits.classes, splits.sizes(), (shlex.join(train), shlex.join(convert)))

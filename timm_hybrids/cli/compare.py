@@ -1,13 +1,16 @@
 """The compare command."""
 
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from pathlib import Path
 
-from ..errors import HybridsError, first_line
+from ..errors import HybridsError, first_line, some
 from . import flags, options
 from .output import Result, result, table
 
 SUMMARY = "a controlled comparison with intervals"
+_SWITCHES, _LISTS = ("--flip", "--pretrained", "--force", "--json"), ("--models", "--seeds", "--img-size")
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -18,6 +21,13 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="YAML", help="defaults for DATA and these flags")
     flags.learning(parser, data_nargs="?")
     flags.loop(parser)
+    flags.device(parser)
+
+
+def _switch(path: Path, key: str, value: object) -> bool:
+    if str(value).lower() not in _TRUTH:
+        raise HybridsError(f"{path}: {key} is {value}, but it must be true or false.")
+    return _TRUTH[str(value).lower()]
 
 
 def _config_flags(path: Path) -> tuple[str | None, list[str]]:
@@ -26,23 +36,35 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
 
     try:
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # Every value stays text.
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise HybridsError(f"{path} is not valid YAML: {first_line(error)}") from error
     if not isinstance(config, dict):
         raise HybridsError(f"{path} must map flag names to values, such as `epochs: 10`.")
-    data, words = config.pop("data", None), []
+    keys = Counter(key.value.replace("_", "-") for key, _ in yaml.compose(path.read_bytes()).value)
+    if twice := [key for key, count in keys.items() if count > 1]:
+        raise HybridsError(f"{path} gives {some(twice)} more than once; keep one.")
+    words = []
     for key, value in config.items():
-        flag = "--" + key.replace("_", "-")
+        flag, values = "--" + key.replace("_", "-"), value if isinstance(value, list) else [value]
         if not value:
             raise HybridsError(f"{path}: {key} has no value; give one or remove the line.")
-        if key in ("flip", "pretrained") and str(value).lower() in ("true", "yes", "false", "no"):
-            words += [flag] * (value.lower() in ("true", "yes"))
-        else:
-            words += [flag, *map(str, value if isinstance(value, list) else [value])]
-    return data and str(data), words
+        if key in ("config", "help"):
+            raise HybridsError(f"{path}: {key} has no meaning in a config; remove the line.")
+        if flag in _SWITCHES:
+            words += [flag] if _switch(path, key, value) else []
+        elif not all(isinstance(one, str) and not one.startswith("--") for one in values):
+            raise HybridsError(f"{path}: {key} must be a value as its flag takes it, or a list of such values.")
+        elif len(values) > 1 and flag not in _LISTS:
+            raise HybridsError(f"{path}: {key} takes one value, not {len(values)}.")
+        elif key != "data":
+            words += [flag, *values]
+    source = config.get("data")
+    return source[0] if isinstance(source, list) else source, words
 
 
 def run(args: Namespace) -> Result:
+    from ..hub.resolve import model_sources
+    from ..progress import say
     from ..studies.compare import compare as run_comparison
     from ..studies.report import accuracy_table, difference_table
     from .parser import make_parser
@@ -60,15 +82,21 @@ def run(args: Namespace) -> Result:
         args.data = args.data or source
     if not args.data or not args.models:
         raise HybridsError("compare needs DATA and --models, on the command line or in --config.")
+    data = options.data(args)
+    choices = [(spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models]
+    weights = [path for _, choice in choices for path in model_sources(choice.name)]
     report = run_comparison(
-        options.data(args),
-        [(spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models],
+        data,
+        choices,
         args.out,
         options.recipe(args),
         args.seeds,
         split_seed=args.seed,
         max_labels=args.max_labels,
         force=args.force,
+        device=args.device or "auto",
+        inputs=(*data.sources, *weights, *filter(None, [args.config])),
+        log=say,
     )
     return result(
         report, table(*accuracy_table(report)), "", table(*difference_table(report)), f"wrote {args.out}/report.md"

@@ -1,9 +1,7 @@
 """The prepare command."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from ..errors import HybridsError
 from . import flags, options
 from .output import Result, result
 
@@ -15,14 +13,23 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.learning(parser)
     flags.recipe(parser)
     flags.model_kwargs(parser)
+    flags.device(parser)
 
 
 def run(args: Namespace) -> Result:
     from ..api.prepare import prepare
+    from ..progress import say
 
     choice = options.choice(args, args.model, options.keywords(args.model_kwargs))
-    data = options.data(args)
-    if Path(args.data).exists() and Path(args.data).resolve().is_relative_to((args.out / "images").resolve()):
-        raise HybridsError(f"prepare would replace {args.data} with its own images; choose another --out.")
-    report = prepare(data, choice, args.out, options.recipe(args), args.seed, args.max_labels, args.force)
-    return result(report, f"wrote {report['config']}; next:", *report["commands"])
+    done = prepare(
+        options.data(args),
+        choice,
+        args.out,
+        options.recipe(args),
+        seed=args.seed,
+        max_labels=args.max_labels,
+        device=args.device or "auto",
+        force=args.force,
+        log=say,
+    )
+    return result(done, f"wrote {done.config}; next:", *done.commands)

@@ -50,18 +50,20 @@ def _cell(value: Any, plain: bool) -> Any:
 
 def run(args: Namespace) -> Result:
     from .. import markup, plots
-    from ..files import check_output, staged_file
+    from ..files import check_file, staged_file
+    from ..hub.resolve import model_sources
     from ..inference.costs import patch_plot, patch_sheet
 
     if not (args.models or args.patch or args.plot) or ((args.patch or args.plot) and not args.input):
         raise HybridsError("Name a model, or give --patch or --plot together with --input C H W.")
+    inputs = [path for spec in args.models for path in model_sources(options.name_and_keywords(spec)[0])]
     if args.plot:
-        check_output(args.plot, args.force, folder=False)
+        check_file(args.plot, args.force, inputs=inputs)
     rows = [_model_row(spec, args) for spec in args.models] + (
         [patch_sheet(args.input, *args.patch)] if args.patch else []
     )
     if args.plot:
-        with staged_file(args.plot, args.force) as draft:
+        with staged_file(args.plot, args.force, inputs=inputs) as draft:
             plots.write(patch_plot(args.input), draft)
     if not rows:
         return result(rows, f"wrote {args.plot}")

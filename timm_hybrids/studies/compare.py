@@ -5,13 +5,12 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
@@ -19,17 +18,17 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
 from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
-from ..files import check_output, staged_file, staged_folder
-from ..hub.folder import write_json
+from ..files import Inputs, staged_folder
 from ..inference.costs import count_macs
-from ..inference.run import logits
-from ..progress import say
-from ..training.job import ModelChoice, announce
-from ..training.loop import Recipe, train
+from ..inference.run import Device, logits, pick_device
+from ..training.job import ModelChoice
+from ..training.loop import Log, Recipe, train
 from ..training.search import fit_head
 from ..weights.provenance import fingerprint
-from .intervals import paired_difference, summarise
-from .report import write_report
+from .intervals import paired_difference, summarise, verdict
+from .journal import LAYOUT, claim, open_journal
+from .report import limits, write_report
+from .results import Baseline, Candidate, Difference, Protocol, Report, Run, Training
 
 Parts = dict[str, tuple[Tensor, Tensor]]
 CORRUPTED = "test_corrupted"
@@ -53,9 +52,9 @@ def _digest(parts: Parts) -> str:
     return digest.hexdigest()
 
 
-def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, seed: int) -> dict[str, Any]:
+def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int) -> Run:
     known, (model, _) = choice.preprocessing(), choice.build(splits.classes, seed)
-    history = train(model, parts["train"], parts["val"], known, recipe, seed, quiet=True)
+    history = train(model, parts["train"], parts["val"], known, recipe, seed, device=device)
     if history.interrupted:
         raise KeyboardInterrupt
     guesses = {name: logits(model, images, known).argmax(1).tolist() for name, (images, _) in _tests(parts).items()}
@@ -83,24 +82,23 @@ def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
     }
 
 
-def _start(out: Path, protocol: dict[str, Any], force: bool) -> Path:
-    """The folder of finished runs. Those of the same protocol are kept, so an interrupted comparison resumes."""
-    path = out / "protocol.json"
-    same = path.is_file() and path.read_text(encoding="utf-8") == json.dumps(protocol, indent=1) + "\n"
-    if force or not same or (out / "report.md").exists():
-        stale = ("runs", "report.md", "report.json", "accuracy.png", "learning_curves.png")
-        with staged_folder(out, force, stale if path.is_file() else ()) as folder:
-            write_json(folder / "protocol.json", protocol)
-    return out / "runs"
+def _parameters(model: nn.Module) -> int:
+    return sum(part.numel() for part in model.parameters())
 
 
-def _budget_warning(parameters: Mapping[str, int]) -> str | None:
+def _budget_warning(models: Mapping[str, nn.Module]) -> str | None:
+    parameters = {name: _parameters(model) for name, model in models.items()}
     small, large = min(parameters, key=parameters.__getitem__), max(parameters, key=parameters.__getitem__)
     if parameters[large] <= 1.1 * parameters[small]:
         return None
     return (
         f"Parameter budgets differ by more than 10%: {large} has {parameters[large]:,}, {small} {parameters[small]:,}."
     )
+
+
+def _conditions(protocol: Protocol, choices: Mapping[str, ModelChoice], models: Mapping[str, nn.Module]) -> str:
+    starts = [(repr(choices[name].preprocessing()), fingerprint(model)) for name, model in models.items()]
+    return hashlib.sha256(json.dumps([protocol, starts]).encode()).hexdigest()
 
 
 def compare(
@@ -113,99 +111,98 @@ def compare(
     split_seed: int = 0,
     max_labels: int | None = None,
     force: bool = False,
-) -> dict[str, Any]:
+    device: Device = "auto",
+    inputs: Inputs = (),
+    log: Log = lambda line: None,
+) -> Report:
+    """Trains every model under every seed, and writes the report to `out`. `inputs` are the files being read."""
     names = [name for name, _ in specs]
     choices = {
         f"{name} ({index + 1})" if name in names[:index] else name: one for index, (name, one) in enumerate(specs)
     }
     if len(choices) < 2 or len(set(seeds)) < len(seeds):
         raise HybridsError("compare needs two or more --models, and --seeds that differ.")
-    check_output(out, force or ((out / "protocol.json").is_file() and not (out / "report.md").exists()))
-    splits = make_splits(data, split_seed, max_labels, need_test=True)
-    inputs = {choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()}
-    if len(inputs) > 1:
-        raise HybridsError(f"The models take different inputs, {list(inputs)}; give --img-size and --in-chans.")
-    ((input_size, known),) = inputs.items()
-    models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
-    parameters = {name: sum(part.numel() for part in model.parameters()) for name, model in models.items()}
-    if budget := _budget_warning(parameters):
-        warnings.warn(budget, stacklevel=2)
-    announce(splits)
-    parts = _decode(splits, known, split_seed)
-    recipe = recipe.for_job(
-        len(parts["train"][0]), min(known.size), models[max(parameters, key=parameters.__getitem__)]
-    )
-    protocol = {
-        "data": data.title,
-        "data_terms": data.terms,
-        "data_sha256": _digest(parts),
-        "images_by_split": {name: len(images) for name, (images, _) in parts.items()},
-        "made_splits": [*splits.made, *(name for name in parts if name not in splits.rows)],
-        "resampled": "groups" if data.groups else "images",
-        "input": input_size,
-        "models": list(choices),
-        "pretrained": specs[0][1].pretrained,
-        "seeds": list(seeds),
-        "split_seed": split_seed,
-        "recipe": asdict(recipe),
-    }
-    folder = _start(out, protocol, force)
+    device = pick_device(device)
+    with claim(out, force, inputs):
+        splits = make_splits(data, split_seed, max_labels, need_test=True)
+        sizes = {choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()}
+        if len(sizes) > 1:
+            raise HybridsError(f"The models take different inputs, {list(sizes)}; give --img-size and --in-chans.")
+        (known,) = sizes.values()
+        models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
+        if budget := _budget_warning(models):
+            warnings.warn(budget, stacklevel=2)
+        log(splits.describe())
+        parts = _decode(splits, known, split_seed)
+        recipe = recipe.for_job(len(parts["train"][0]), min(known.size), max(models.values(), key=_parameters))
+        protocol = Protocol(
+            data=data.title,
+            data_terms=data.terms,
+            data_sha256=_digest(parts),
+            images_by_split={name: len(images) for name, (images, _) in parts.items()},
+            made_splits=[*splits.made, *(name for name in parts if name not in splits.rows)],
+            resampled="groups" if data.groups else "images",
+            input=list(known.input_size),
+            models=list(choices),
+            pretrained=specs[0][1].pretrained,
+            seeds=list(seeds),
+            split_seed=split_seed,
+            recipe=asdict(recipe),
+        )
+        journal = open_journal(out, _conditions(protocol, choices, models), force)
 
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in choices}
-    for index, (name, choice) in enumerate(choices.items()):
-        for seed in seeds:
-            path = folder / f"model{index}-seed{seed}.json"
-            if not path.is_file():
-                run = _run(choice, splits, parts, recipe, seed)
-                with staged_file(path, force=True) as draft:
-                    draft.write_text(json.dumps(run), encoding="utf-8")
-            runs[name].append(run := json.loads(path.read_bytes()))
-            say(f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}")
+        runs: dict[str, list[Run]] = {name: [] for name in choices}
+        for (index, name), seed in product(enumerate(choices), seeds):
+            if (key := f"model{index}-seed{seed}") not in journal.runs:
+                journal.add(key, _run(choices[name], splits, parts, recipe, device, seed))
+            runs[name].append(run := journal.runs[key])
+            log(f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}")
 
+        report = _report(protocol, splits, parts, models, runs)
+        with staged_folder(out, True, LAYOUT, inputs=inputs) as folder:
+            write_report(report, folder)
+            (folder / "runs").mkdir()
+            for key, run in journal.runs.items():
+                (folder / "runs" / f"{key}.json").write_text(json.dumps(run), encoding="utf-8")
+    return report
+
+
+def _report(
+    protocol: Protocol, splits: Splits, parts: Parts, models: Mapping[str, nn.Module], runs: Mapping[str, list[Run]]
+) -> Report:
+    groups = {name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"])) for name in _tests(parts)}
     guesses = {
-        name: {split: np.array([run["guesses"][split] for run in own]) for split in _tests(parts)}
+        name: {split: np.array([run["guesses"][split] for run in own]) for split in groups}
         for name, own in runs.items()
     }
-    costs = {
-        name: {"parameters": parameters[name], "macs": count_macs(model, input_size)} for name, model in models.items()
-    }
-    report = {
-        "protocol": protocol,
-        **_results(splits, parts, guesses, costs, runs),
-        "warnings": [budget] if budget else [],
-    }
-    return write_report(report, out)
-
-
-def _results(
-    splits: Splits,
-    parts: Parts,
-    guesses: Mapping[str, Mapping[str, np.ndarray]],
-    costs: Mapping[str, Mapping[str, int]],
-    runs: Mapping[str, list[dict[str, Any]]],
-) -> dict[str, Any]:
-    groups = {name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"])) for name in _tests(parts)}
     right = {
         name: {split: guess == parts[split][1].numpy() for split, guess in own.items()}
-        for name, own in {**guesses, **_baselines(parts)}.items()
+        for name, own in (guesses | _baselines(parts)).items()
     }
     scores = {name: {split: summarise(own[split], groups[split]) for split in own} for name, own in right.items()}
-    kept = ("best_epoch", "weights", "epochs")
-    return {
-        "models": [
-            {
-                "model": name,
-                **costs[name],
-                "accuracy": scores[name],
-                "runs": [{key: run[key] for key in kept} for run in own],
-            }
-            for name, own in runs.items()
-        ],
-        "baselines": [{"model": name, "accuracy": score} for name, score in scores.items() if name not in runs],
-        "differences": [
-            {"model": name, "against": control, "split": split}
-            | paired_difference(right[name][split], right[control][split], groups[split])
-            for split in groups
-            for control, name in combinations(runs, 2)
-        ],
-    }
+
+    def candidate(name: str) -> Candidate:
+        return Candidate(
+            model=name,
+            parameters=_parameters(models[name]),
+            macs=count_macs(models[name], protocol["input"]),
+            accuracy=scores[name],
+            runs=[
+                Training(best_epoch=run["best_epoch"], weights=run["weights"], epochs=run["epochs"])
+                for run in runs[name]
+            ],
+        )
+
+    def difference(name: str, control: str, split: str) -> Difference:
+        summary = paired_difference(right[name][split], right[control][split], groups[split])
+        return {"model": name, "against": control, "split": split, **summary, "verdict": verdict(summary)}
+
+    budget = _budget_warning(models)
+    return Report(
+        protocol=protocol,
+        models=[candidate(name) for name in runs],
+        baselines=[Baseline(model=name, accuracy=score) for name, score in scores.items() if name not in runs],
+        differences=[difference(name, control, split) for split in groups for control, name in combinations(runs, 2)],
+        warnings=[budget] if budget else [],
+        limits=limits(protocol),
+    )

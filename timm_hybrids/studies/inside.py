@@ -26,7 +26,7 @@ def attention_weights(
 
         def keep_weights(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name, part: Any = part) -> None:
             q, k, _v = part.qkv(inputs[0][0]).unflatten(1, (3, part.num_heads, -1)).permute(1, 2, 0, 3)
-            weights[name] = (part.q_norm(q) @ part.k_norm(k).mT * part.scale).softmax(-1).mean(0)
+            weights[name] = (part.q_norm(q) @ part.k_norm(k).mT * part.scale).softmax(-1).mean(0).cpu()
 
         def keep_grid(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name) -> None:
             grids[f"{name}.attn"] = inputs[0].shape[1:3]
@@ -45,7 +45,7 @@ def attention_weights(
 
 def _positions(model: Any) -> Figure:
     rows, columns = model.patch_embed.grid_size
-    table = F.normalize(model.pos_embed.detach()[0, -rows * columns :], dim=1)
+    table = F.normalize(model.pos_embed.detach().cpu()[0, -rows * columns :], dim=1)
     step = -(-max(rows, columns) // 14)
     similarity = (table @ table.T).view(rows, columns, rows, columns)[::step, ::step]
     tiles = F.pad(similarity, (0, 1, 0, 1), value=torch.nan).permute(0, 2, 1, 3).flatten(2).flatten(0, 1)

@@ -1,8 +1,8 @@
 """Bootstrap intervals over groups, and the verdict on a paired difference."""
 
-from typing import Any
-
 import numpy as np
+
+from .results import Summary
 
 NO_DIFFERENCE = "no difference shown"
 
@@ -14,8 +14,8 @@ def bootstrap_interval(values: np.ndarray, groups: np.ndarray, draws: int = 2000
     return np.percentile([totals[pick].sum() / sizes[pick].sum() for pick in picks], [2.5, 97.5]).tolist()
 
 
-def summarise(values: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-    """`values` is seeds × images. The interval covers the choice of test images, the spread that of the seed."""
+def summarise(values: np.ndarray, groups: np.ndarray) -> Summary:
+    """`values` is seeds × images."""
     by_seed = values.mean(1)
     return {
         "mean": float(by_seed.mean()),
@@ -25,9 +25,10 @@ def summarise(values: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
     }
 
 
-def paired_difference(right: np.ndarray, control: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-    summary = summarise(right.astype(float) - control, groups)
-    evidence = np.array([*summary["interval"], *summary["by_seed"]])
-    return summary | {
-        "verdict": "better" if (evidence > 0).all() else "worse" if (evidence < 0).all() else NO_DIFFERENCE
-    }
+def paired_difference(right: np.ndarray, control: np.ndarray, groups: np.ndarray) -> Summary:
+    return summarise(right.astype(float) - control, groups)
+
+
+def verdict(difference: Summary) -> str:
+    evidence = np.array([*difference["interval"], *difference["by_seed"]])
+    return "better" if (evidence > 0).all() else "worse" if (evidence < 0).all() else NO_DIFFERENCE

@@ -1,22 +1,19 @@
 """A comparison as Markdown, plots and JSON."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .. import plots
-from ..files import staged_file
 from ..hub.folder import write_json
 from ..markup import table, text
 from .intervals import NO_DIFFERENCE
+from .results import Protocol, Report, Summary
 
-Report = dict[str, Any]
 
-
-def _limits(protocol: Report) -> list[str]:
+def limits(protocol: Protocol) -> list[str]:
     seeds = len(protocol["seeds"])
     return [
         f"Nothing about other data, sizes or budgets: this is {protocol['data']}, under one recipe tuned for no model.",
@@ -28,8 +25,8 @@ def _limits(protocol: Report) -> list[str]:
     ]
 
 
-def cell(summary: Report, signed: bool = False) -> str:
-    sign = "+" * signed
+def cell(summary: Summary, signed: bool = False) -> str:
+    sign = "+" if signed else ""
     spread = "" if summary["seed_std"] is None else f" ± {100 * summary['seed_std']:.1f}"
     low, high = (100 * end for end in summary["interval"])
     return f"{100 * summary['mean']:{sign}.1f}{spread} ({low:{sign}.1f} to {high:{sign}.1f})"
@@ -37,13 +34,10 @@ def cell(summary: Report, signed: bool = False) -> str:
 
 def accuracy_table(report: Report) -> tuple[list[str], list[list[str]]]:
     rows = [
-        [
-            row["model"],
-            *(f"{row[key]:,}" if key in row else "" for key in ("parameters", "macs")),
-            *map(cell, row["accuracy"].values()),
-        ]
-        for row in (*report["models"], *report["baselines"])
+        [row["model"], f"{row['parameters']:,}", f"{row['macs']:,}", *map(cell, row["accuracy"].values())]
+        for row in report["models"]
     ]
+    rows += [[row["model"], "", "", *map(cell, row["accuracy"].values())] for row in report["baselines"]]
     return ["Model", "Parameters", "MACs", *report["models"][0]["accuracy"]], rows
 
 
@@ -75,8 +69,8 @@ def _accuracy_plot(report: Report) -> Figure:
 def _curves(report: Report) -> Figure:
     canvas, (loss, accuracy) = plots.figure(1, 2, size=(5.2, 4))
     for row in report["models"]:
-        for axes, key, scale in ((loss, "train_loss", 1), (accuracy, "val_accuracy", 100)):
-            curves = scale * np.array([[epoch[key] for epoch in run["epochs"]] for run in row["runs"]])
+        figures = [[(epoch["train_loss"], epoch["val_accuracy"]) for epoch in run["epochs"]] for run in row["runs"]]
+        for axes, curves in zip((loss, accuracy), (np.array(figures) * (1, 100)).transpose(2, 0, 1), strict=True):
             epochs = np.arange(curves.shape[1]) + 1
             axes.plot(epochs, curves.mean(0), label=plots.plain(row["model"]))
             axes.fill_between(epochs, curves.min(0), curves.max(0), alpha=0.15)
@@ -93,7 +87,7 @@ def _markdown(report: Report) -> str:
     facts = {
         "Data": f"{protocol['data']} (terms: {protocol['data_terms']})",
         "Images": ", ".join(
-            f"{count} {name}{' (made)' * (name in made)}" for name, count in protocol["images_by_split"].items()
+            f"{count} {name}{' (made)' if name in made else ''}" for name, count in protocol["images_by_split"].items()
         ),
         "Input": "×".join(map(str, protocol["input"])),
         "Start": "pretrained weights" if protocol["pretrained"] else "random weights",
@@ -121,14 +115,9 @@ def _markdown(report: Report) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def write_report(report: Report, out: Path) -> Report:
-    """report.md comes last: it marks the comparison as finished."""
-    report = report | {"limits": _limits(report["protocol"])}
-    for name, draw in (("accuracy.png", _accuracy_plot), ("learning_curves.png", _curves)):
-        with staged_file(out / name, force=True) as draft:
-            plots.write(draw(report), draft)
-    with staged_file(out / "report.json", force=True) as draft:
-        write_json(draft, report)
-    with staged_file(out / "report.md", force=True) as draft:
-        draft.write_text(_markdown(report), encoding="utf-8")
-    return report
+def write_report(report: Report, folder: Path) -> None:
+    plots.write(_accuracy_plot(report), folder / "accuracy.png")
+    plots.write(_curves(report), folder / "learning_curves.png")
+    write_json(folder / "protocol.json", report["protocol"])
+    write_json(folder / "report.json", report)
+    (folder / "report.md").write_text(_markdown(report), encoding="utf-8")
