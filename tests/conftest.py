@@ -19,6 +19,7 @@ from timm_hybrids.weights.fetch import hub_file
 # Tests run in parallel processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 ROOT = Path(__file__).parent.parent
 
 

@@ -2,42 +2,86 @@
 
 from . import _autoload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Python imports this file at start-up, so it loads nothing heavy, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .contracts import Contract
-    from .conversion.convert import load_checkpoint
+    from .api.check import check
+    from .api.embed import embed
+    from .api.fit import fit
+    from .api.predict import predict
+    from .api.probe import ProbeResult, probe
+    from .contracts import Contract, Metric, Preprocessing, Tap
+    from .conversion.opening import load_checkpoint
     from .deploy.optimize import optimize
-    from .drift.batch import ShiftReport, check
+    from .drift.batch import ShiftReport
     from .errors import DomainShiftWarning, HybridsError
+    from .estimators import ImageClassifier, ImageEmbedder
     from .hub.folder import save
     from .hub.resolve import contract
+    from .inference.predictions import Guess, Prediction, Predictions
+    from .inference.scores import ClassScores, Scores
     from .training.adapt import adapt
+    from .training.result import FitResult
+    from .training.search import Trial
 
 _HOMES = {
+    "ClassScores": "inference.scores",
     "Contract": "contracts",
     "DomainShiftWarning": "errors",
+    "FitResult": "training.result",
+    "Guess": "inference.predictions",
     "HybridsError": "errors",
+    "ImageClassifier": "estimators",
+    "ImageEmbedder": "estimators",
+    "Metric": "contracts",
+    "Prediction": "inference.predictions",
+    "Predictions": "inference.predictions",
+    "Preprocessing": "contracts",
+    "ProbeResult": "api.probe",
+    "Scores": "inference.scores",
     "ShiftReport": "drift.batch",
+    "Tap": "contracts",
+    "Trial": "training.search",
     "adapt": "training.adapt",
-    "check": "drift.batch",
+    "check": "api.check",
     "contract": "hub.resolve",
-    "load_checkpoint": "conversion.convert",
+    "embed": "api.embed",
+    "fit": "api.fit",
+    "load_checkpoint": "conversion.opening",
     "optimize": "deploy.optimize",
+    "predict": "api.predict",
+    "probe": "api.probe",
     "save": "hub.folder",
 }
 __all__ = [
+    "ClassScores",
     "Contract",
     "DomainShiftWarning",
+    "FitResult",
+    "Guess",
     "HybridsError",
+    "ImageClassifier",
+    "ImageEmbedder",
+    "Metric",
+    "Prediction",
+    "Predictions",
+    "Preprocessing",
+    "ProbeResult",
+    "Scores",
     "ShiftReport",
+    "Tap",
+    "Trial",
     "adapt",
     "check",
     "contract",
+    "embed",
+    "fit",
     "load_checkpoint",
     "optimize",
+    "predict",
+    "probe",
     "save",
 ]
 

@@ -1,0 +1,81 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+from PIL import Image
+from sklearn.base import clone
+from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import timm_hybrids as th
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
+
+# scikit-learn's checks make tables of a few columns, which are read here as images one pixel high.
+CANNOT_APPLY = {}
+
+
+@parametrize_with_checks(
+    [th.ImageClassifier(method="head", image_shape=(1, -1)), th.ImageEmbedder(image_shape=(1, -1))],
+    expected_failed_checks=lambda estimator: CANNOT_APPLY,
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("names", [[10, -1, 2], ["b", "NA", "B"], [2.0, 1.0, 10.0]], ids=str)
+def test_classes_are_scikit_learns_and_the_saved_model_keeps_them(names, tmp_path):
+    y = np.array(names)[Y]
+    fitted = pickle.loads(pickle.dumps(th.ImageClassifier(method="head").fit(X[:30], y[:30])))
+    assert fitted.classes_.tolist() == sorted(names) and fitted.predict(X[30:]).dtype == y.dtype
+    assert fitted.score(X[30:], y[30:]) > 0.9
+    fitted.result_.save(tmp_path / "model")
+    saved = th.predict(tmp_path / "model", X[30:].reshape(-1, 8, 8) / 16).labels
+    assert list(map(str, saved)) == list(map(str, fitted.predict(X[30:])))
+
+
+def test_every_form_and_scale_gives_the_same_embedding():
+    images = (X[:6] * 255 / 16).round().astype(np.uint8).reshape(-1, 8, 8)
+    rows = images.reshape(6, -1)
+    forms = [
+        X[:6],
+        rows,
+        rows / 255,
+        pd.DataFrame(rows.astype(float), columns=[f"pixel{index}" for index in range(64)]),
+        images,
+        pd.Series([Image.fromarray(image) for image in images]),
+    ]
+    expected = th.embed("hybrid_vit_micro_24", images)
+    for form, white in zip(forms, (16, 255, 1, 255, 255, None), strict=True):
+        embedder = th.ImageEmbedder()
+        assert np.allclose(embedder.fit_transform(form), expected, atol=1e-5) and embedder.white_ == white
+    assert len(embedder.get_feature_names_out()) == expected.shape[1]
+
+
+def test_white_is_kept_from_fit_and_another_scale_is_no_secret():
+    embedder = th.ImageEmbedder().fit(X)
+    assert np.array_equal(embedder.transform(X[:2] / 4), th.ImageEmbedder(white=64).fit_transform(X[:2]))
+    with pytest.warns(th.DomainShiftWarning, match="white is 16"):
+        embedder.transform(X[:2] * 15)
+    with pytest.raises(th.HybridsError, match="63 feature.*image_shape"):
+        th.ImageEmbedder().fit(X[:, 1:])
+
+
+def test_model_selection_in_two_processes_and_pipelines():
+    assert cross_val_score(th.ImageClassifier(method="head"), X, Y, cv=2, n_jobs=2).min() > 0.85
+    pipeline = make_pipeline(th.ImageEmbedder(), RidgeClassifier())
+    search = GridSearchCV(pipeline, {"imageembedder__white": [10_000, 16]}, cv=2).fit(X, Y)
+    assert search.best_params_ == {"imageembedder__white": 16} and search.best_score_ > 0.85
+
+
+def test_a_live_model_is_cloned_and_left_as_it_was():
+    model = timm.create_model("ceit_nano_24", pretrained=True)
+    before = th.contract(model)
+    fitted = clone(th.ImageClassifier(model, epochs=1)).fit(X, Y)
+    assert fitted.predict_proba(X[:2]).shape == (2, 3) and th.contract(model) == before and model.training
