@@ -11,8 +11,7 @@ import timm
 import torch
 from helpers import NANOS, scrambled
 
-from timm_hybrids import HybridsError, adapt, check, contract, optimize
-from timm_hybrids.api.predict import predict
+from timm_hybrids import HybridsError, adapt, check, contract, optimize, predict
 from timm_hybrids.contracts import Tap
 from timm_hybrids.data.corruptions import noise
 from timm_hybrids.data.preprocess import decode

@@ -16,10 +16,8 @@ from helpers import scrambled, write_folders
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
-from timm_hybrids import HybridsError, check, contract, save
+from timm_hybrids import HybridsError, check, contract, embed, predict, save
 from timm_hybrids.api import running
-from timm_hybrids.api.embed import embed
-from timm_hybrids.api.predict import predict
 from timm_hybrids.contracts import Tap
 from timm_hybrids.data.preprocess import normalize
 from timm_hybrids.data.reader import as_dataset

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from ..errors import HybridsError
 
 if TYPE_CHECKING:
-    import numpy as np
 
     from ..data.dataset import Dataset
     from ..training.job import ModelChoice
@@ -75,12 +74,6 @@ def recipe(args: Namespace) -> Recipe:
 
     fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
     return Recipe(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
-
-
-def rows(data: Dataset, split: str | None) -> np.ndarray:
-    from ..data.dataset import select_rows
-
-    return select_rows(data, split)
 
 
 def command_line(args: Namespace) -> str:

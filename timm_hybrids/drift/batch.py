@@ -238,9 +238,3 @@ def judge(
         unfamiliar=unfamiliar,
         note="" if _is_general(contract) and not watch.reference else note,
     )
-
-
-def __getattr__(name: str) -> Any:  # Until the package exports check from api.
-    if name != "check":
-        raise AttributeError(name)
-    return __import__("timm_hybrids.api.check", fromlist=["check"]).check
