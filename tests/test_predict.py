@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import scrambled, write_folders
+from helpers import python, scrambled, write_folders
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
@@ -114,6 +114,11 @@ def test_the_process_and_the_model_are_left_as_found(function, digits, capfd, mo
     assert state() == before and contract(live).status == "trained" and capfd.readouterr() == ("", "")
     function(live, digits[0][:20])
     assert capfd.readouterr().err
+
+
+def test_a_function_may_be_used_before_timm_is_imported():
+    done = python("from timm_hybrids import predict", "-W", "error::RuntimeWarning")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_model_that_must_move_is_copied(model, monkeypatch):

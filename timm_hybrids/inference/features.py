@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..contracts import Preprocessing, Tap
-from ..data.preprocess import batch_size, normalize
 from ..errors import HybridsError
-from .run import evaluating
 
 
 def average_to(grid: Tensor, side: int) -> Tensor:
@@ -40,6 +38,10 @@ def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
 
 def embeddings(model: Any, images: Tensor, preprocessing: Preprocessing, taps: Sequence[Tap] = ()) -> Tensor:
     """The embedding, as float32 on the CPU, of bytes or of floats in 0..1."""
+    # Not at the top: these import timm, which registers the models, and the adapter imports this module.
+    from ..data.preprocess import batch_size, normalize
+    from .run import evaluating
+
     like = next(model.parameters())
     with evaluating(model):
         batches = (normalize(batch, preprocessing).to(like) for batch in images.split(batch_size(images.shape[1:])))
