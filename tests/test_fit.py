@@ -120,7 +120,7 @@ def test_the_temperature_is_found_and_stays_sane():
     for count in (2, 20, 2000):
         right = torch.eye(2).repeat(count // 2, 1)
         temperature, _ = Outputs.of(right, right.argmax(1)).calibrate(False)
-        assert (right / temperature).softmax(1).max().item() == pytest.approx((count + 1) / (count + 2), abs=2e-3)
+        assert (right / temperature).softmax(1).min().item() == pytest.approx(1 / (count + 2), rel=0.2)
     assert 0 < Outputs.of(scores, scores.argmin(1)).calibrate(True)[0] < 1e3
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..contracts import Tap
 from ..errors import HybridsError
-from ..inference.features import average_to, tap_features
+from ..inference.pooling import average_to, tap_features
 from ..weights.registry import GREY_24
 from .builder import Loadable, build, make_cfgs
 from .folding import fold_cnn, mark_fused

@@ -201,7 +201,7 @@ def _tune_in_folds(
 def head_then_tune(job: Job, backbone: Any, parent: Contract | None, stated: Mapping[str, Any], method: str) -> Fitted:
     """Scores on the validation split or, without one, by cross-validation. Ctrl-C during fine-tuning gives the head."""
     folds, validation = _folds(job, FOLDS), job.parts.get("val")
-    search = HeadSearch(backbone, job, folds)
+    search = HeadSearch(backbone, job, folds, stated["flip"])
     choices, scored = search.choose(), range(0 if validation else folds.max() + 1)
     starts = [search.model(choices[fold], np.flatnonzero(folds != fold)) for fold in scored]
     parts = [_run(job, starts[fold], _part(job, np.flatnonzero(folds == fold))) for fold in scored]

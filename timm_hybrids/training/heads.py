@@ -1,7 +1,7 @@
 """Linear heads on a frozen backbone's levels, and the choice among them by nested cross-validation."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import Any
@@ -13,25 +13,28 @@ from torch import Tensor
 from ..contracts import Tap
 from ..data.dataset import require_memory
 from ..data.preprocess import batch_size, unit
-from ..inference.features import tap_features
+from ..inference.pooling import tap_features
 from ..progress import progress
+from ..weights.provenance import origin_of
 from . import ridge
 from .adapt import make_adapter
 from .batches import warp
 from .job import Job
 from .outputs import Outputs
 
-# The levels and grids that a head may read: all-round, then for shapes, for textures and for layouts.
+# What a head may read, beside the weights' own embedding.
 TAP_SETS = (
-    (Tap(1, 1), Tap(2, 1), Tap(2, 3), Tap(4, 1)),
-    (Tap(3, 1), Tap(4, 1), Tap(4, 3)),
-    (Tap(0, 1), Tap(1, 1), Tap(2, 1)),
-    (Tap(1, 3), Tap(2, 3)),
+    (Tap(2, 1), Tap(3, 1), Tap(4, 1, 1.4)),  # Shapes, such as letters.
+    (Tap(0, 1), Tap(1, 1), Tap(2, 1)),  # Textures.
+    (Tap(0, 1), Tap(1, 1), Tap(2, 1), Tap(4, 1)),  # Both.
+    (Tap(0, 6), Tap(1, 6), Tap(2, 3)),  # Centred objects, where place matters.
+    (Tap(0, 1), Tap(0, 6), Tap(1, 1), Tap(1, 3), Tap(2, 1), Tap(2, 3), Tap(4, 1)),  # All round.
 )
-PENALTIES = (ridge.USUAL_PENALTY, 0.05, 1.5)
+PENALTIES = (ridge.USUAL_PENALTY, 0.03, 0.7)
 # Few images each get slightly warped copies, or views, up to so many rows in all.
-VIEWED_ROWS, MOST_VIEWS, WARP = 1000, 8, 0.15
-MOST_SEARCHED, MOST_SEARCHED_CLASSES = 1500, 300
+VIEWED_ROWS, MOST_VIEWS, WARP = 800, 4, 0.1
+MOST_SEARCHED, MOST_SEARCHED_CLASSES = 1200, 200
+# Even with equal weight, a class with fewer images scores lower on new ones. This, by their logarithm, makes up for it.
 TILT = 0.03
 
 
@@ -39,7 +42,7 @@ TILT = 0.03
 class Head:
     """`scale` turns the ridge regression's scores into logits."""
 
-    taps: tuple[Tap, ...] = TAP_SETS[0]
+    taps: tuple[Tap, ...]
     penalty: float = ridge.USUAL_PENALTY
     scale: float = ridge.USUAL_SCALE
 
@@ -52,15 +55,17 @@ def _adapter(backbone: Any, job: Job, taps: Sequence[Tap], classes: int) -> Any:
 
 
 @torch.no_grad()
-def _features(backbone: Any, job: Job, views: int) -> dict[Tap, Tensor]:
-    """For each tap, views × images × width. The first view is the image itself."""
-    images, taps = job.parts["train"][0], list(dict.fromkeys(tap for taps in TAP_SETS for tap in taps))
-    adapter, levels = _adapter(backbone, job, taps, 0).to(job.device), sorted({tap.level for tap in taps})
-    require_memory(8 * views * len(images) * adapter.num_features, "The features")
+def _features(backbone: Any, job: Job, taps: Sequence[Tap], views: int, flip: bool) -> dict[Tap, Tensor]:
+    """For each tap, views × images × width. The first view is the image itself; `flip` mirrors the odd ones."""
+    images, levels = job.parts["train"][0], sorted({tap.level for tap in taps})
+    adapter = _adapter(backbone, job, taps, 0).to(job.device)
+    require_memory(4 * views * len(images) * adapter.num_features, "The features")
     generator, parts = torch.Generator().manual_seed(job.seed), defaultdict(list)
     with progress("embedding", views * len(images)) as advance:
         for view, batch in product(range(views), images.split(batch_size(images.shape[1:]))):
             shown = warp(batch, WARP, generator) if view else unit(batch)
+            if flip and view % 2:
+                shown = shown.flip(3)
             maps = adapter.trunk.maps(adapter.backbone_input(shown.to(job.device)), levels)
             for tap in taps:
                 parts[tap].append(tap_features(maps[levels.index(tap.level)][0], tap).cpu())
@@ -68,72 +73,82 @@ def _features(backbone: Any, job: Job, views: int) -> dict[Tap, Tensor]:
     return {tap: torch.cat(parts.pop(tap)).unflatten(0, (views, -1)) for tap in taps}
 
 
-def _searched(targets: np.ndarray, most: int, seed: int) -> np.ndarray:
+def _searched(targets: np.ndarray, seed: int) -> np.ndarray:
     """The positions of a sample to search on: every class's first image, then every class's second, and so on."""
     random = np.random.RandomState(seed)
     order = random.permutation(len(targets))
     order = order[np.isin(targets[order], random.permutation(targets.max() + 1)[:MOST_SEARCHED_CLASSES])]
     order = order[targets[order].argsort(kind="stable")]
     turn = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
-    return np.sort(order[turn.argsort(kind="stable")[:most]])
+    return np.sort(order[turn.argsort(kind="stable")[:MOST_SEARCHED]])
 
 
 class HeadSearch:
-    """Every candidate head on one pass of the training images through the backbone. `folds` has each image's fold."""
+    """Every candidate head, on one pass of the training images through the backbone. `folds` has each image's fold."""
 
-    def __init__(self, backbone: Any, job: Job, folds: np.ndarray) -> None:
+    def __init__(self, backbone: Any, job: Job, folds: np.ndarray, flip: bool = False) -> None:
         self.backbone, self.job, self.folds, self.targets = backbone, job, folds, job.parts["train"][1]
+        self.tap_sets = [origin_of(backbone).contract.embedding, *(TAP_SETS if folds.max() >= 0 else ())]
         self.views = max(1, min(MOST_VIEWS, VIEWED_ROWS // len(folds)))
-        self.features = _features(backbone, job, self.views)
-        # Each tap gets the same variance, so that none drowns the others.
-        self.gains = {tap: (float(own.flatten(0, 1).var(0).sum()) + 1e-6) ** -0.5 for tap, own in self.features.items()}
+        plain = dict.fromkeys(Tap(tap.level, tap.pool) for taps in self.tap_sets for tap in taps)
+        self.features = _features(backbone, job, list(plain), self.views, flip)
+        self.spreads = {
+            tap: (float(own.flatten(0, 1).var(0).sum()) + 1e-6) ** 0.5 for tap, own in self.features.items()
+        }
+
+    def _weighted(self, taps: Sequence[Tap]) -> list[Tap]:
+        """With weights relative to each tap's spread over these images, so that none drowns the others."""
+        return [Tap(tap.level, tap.pool, round(tap.weight / self.spreads[Tap(tap.level, tap.pool)], 4)) for tap in taps]
 
     def _joined(self, taps: Sequence[Tap], positions: np.ndarray) -> Tensor:
-        return torch.cat([self.gains[tap] * self.features[tap][:, positions].flatten(0, 1) for tap in taps], dim=1)
+        parts = [tap.weight * self.features[Tap(tap.level, tap.pool)][:, positions] for tap in self._weighted(taps)]
+        return torch.cat(parts, dim=2).flatten(0, 1)
 
     def _tilt(self, targets: Tensor) -> Tensor:
-        """Even with equal weight, a class with fewer images gets lower scores on new ones; this makes up for it."""
         logs = targets.bincount().log()
         return TILT * (logs.mean() - logs) if self.job.balanced else torch.zeros(len(logs))
 
-    def choose(self) -> Mapping[int | None, Head]:
-        """The best head, under None; and under each fold, the best that is found without that fold's images."""
-        positions = _searched(self.targets.numpy(), MOST_SEARCHED, self.job.seed)
-        targets, folds = self.targets[positions].unique(return_inverse=True)[1], self.folds[positions]
+    def _nested(
+        self, left_out: ridge.LeftOut, targets: Tensor, folds: np.ndarray
+    ) -> Iterator[tuple[int | None, Outputs]]:
+        """Under None, cross-validation on all images; under each fold, on the images of the others alone."""
         present, tilt = np.unique(folds[folds >= 0]).tolist(), self._tilt(targets)
-        omitted: list[tuple[int, ...]] = [(fold,) for fold in present]
-        if len(present) > 2:
-            omitted += combinations(present, 2)
-        best: dict[int | None, tuple[float, Head]] = {}
-        for taps in TAP_SETS:
+
+        def outputs(omitted: Sequence[int]) -> list[Outputs]:
+            held = np.isin(folds, omitted)
+            scores = left_out.scores(np.flatnonzero(np.tile(held, self.views)))[: held.sum()] + tilt
+            return [Outputs.of(scores[folds[held] == fold], targets[folds == fold]) for fold in omitted]
+
+        yield None, Outputs.join(outputs([fold])[0] for fold in present)
+        inner = defaultdict(list)
+        for first, second in combinations(present, 2) if len(present) > 2 and "val" not in self.job.parts else ():
+            for unseen, part in zip((second, first), outputs((first, second)), strict=True):
+                inner[unseen].append(part)
+        yield from ((unseen, Outputs.join(parts)) for unseen, parts in inner.items())
+
+    def choose(self) -> Mapping[int | None, Head]:
+        """The best head, under None; and under each fold, the best that is found without that fold's labels."""
+        chosen: dict[int | None, Head] = defaultdict(lambda: Head(self.tap_sets[0]))
+        positions = _searched(self.targets.numpy(), self.job.seed)
+        targets, folds = self.targets[positions].unique(return_inverse=True)[1], self.folds[positions]
+        merits: dict[int | None, float] = {}
+        for taps in self.tap_sets if folds.max() >= 0 else ():
             features = self._joined(taps, positions)
             features -= features.mean(0)
             kernel = features @ features.T
             for penalty in PENALTIES:
                 left_out = ridge.LeftOut(kernel, targets.repeat(self.views), penalty, self.job.balanced, self.views)
-                parts: dict[int | None, list[Outputs]] = defaultdict(list)
-                for pair in omitted:
-                    held = np.isin(folds, pair)
-                    scores = (
-                        left_out.scores(torch.from_numpy(np.flatnonzero(np.tile(held, self.views))))[: held.sum()]
-                        + tilt
-                    )
-                    for scored, unseen in zip(pair, pair[::-1] if len(pair) == 2 else [None], strict=True):
-                        own = torch.from_numpy(folds[held] == scored)
-                        parts[unseen].append(Outputs.of(scores[own], targets[held][own]))
-                for unseen, outputs in ((unseen, Outputs.join(own)) for unseen, own in parts.items()):
-                    temperature, loss = outputs.calibrate(self.job.balanced)
-                    merit = outputs.accuracy(self.job.balanced) - loss
-                    if unseen not in best or merit > best[unseen][0]:
-                        best[unseen] = merit, Head(taps, penalty, 1 / temperature)
-        return defaultdict(Head, {unseen: head for unseen, (_, head) in best.items()})
+                for unseen, outputs in self._nested(left_out, targets, folds):
+                    # Accuracy alone is too coarse on few images.
+                    temperature, brier = outputs.calibrate(self.job.balanced)
+                    if (merit := outputs.accuracy(self.job.balanced) - brier) > merits.get(unseen, -np.inf):
+                        merits[unseen], chosen[unseen] = merit, Head(taps, penalty, 1 / temperature)
+        return chosen
 
     def model(self, head: Head, positions: np.ndarray) -> Any:
         """A classifier whose head learnt from these training images."""
-        targets = self.targets[positions]
-        features = self._joined(head.taps, positions)
+        features, targets = self._joined(head.taps, positions), self.targets[positions]
         weight, bias = ridge.solve(features, targets.repeat(self.views), head.penalty, self.job.balanced, self.views)
-        taps = [Tap(tap.level, tap.pool, round(self.gains[tap], 6)) for tap in head.taps]
-        model = _adapter(self.backbone, self.job, taps, len(weight))
+        model = _adapter(self.backbone, self.job, self._weighted(head.taps), len(weight))
         model.head.load_state_dict({"weight": head.scale * weight, "bias": head.scale * (bias + self._tilt(targets))})
         return model

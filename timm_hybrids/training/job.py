@@ -18,7 +18,6 @@ from ..errors import DomainShiftWarning, HybridsError, option, some
 from ..hub.resolve import config_of, contract, is_ours, open_model, require_weights, timm_name
 from ..inference.run import require_input
 from ..models.folding import is_fused
-from ..progress import say
 from .batches import Labelled
 from .loop import Log
 
@@ -120,7 +119,3 @@ class Job:
         return cls(
             splits, preprocessing, parts, balance and bool(counts.max() > UNEVEN * counts.min()), seed, device, log
         )
-
-
-def announce(splits: Splits) -> None:
-    say(splits.describe())

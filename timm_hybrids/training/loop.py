@@ -78,10 +78,6 @@ class History:
     interrupted: bool = False
 
 
-def best_device() -> torch.device:
-    return pick_device("auto")
-
-
 def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
     if recipe.optimizer == "adamw":
         return [create_optimizer_v2(model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True)]
@@ -245,7 +241,6 @@ def train(
     fixed_statistics: bool = False,
     device: Device = "auto",
     log: Log | None = None,
-    quiet: bool = True,
 ) -> History:
     """`train_batches` on decoded images, of which every class has some. It seeds torch, for dropout."""
     torch.manual_seed(seed)

@@ -1,6 +1,5 @@
 """What a classifier made of held-out images, and the temperature that makes its probabilities fit them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -55,23 +54,25 @@ class Outputs:
         return float(image_weights(self.targets, balanced) @ self.losses)
 
     def calibrate(self, balanced: bool) -> tuple[float, float]:
-        """The temperature with the lowest cross-entropy, and that cross-entropy.
+        """The temperature with the lowest Brier score, which a few wrong labels cannot sway, and that score.
 
         As in Platt (1999), n images never prove more than (n + 1) / (n + 2), so the nearest rival keeps the rest.
         That stops the temperature from falling to 0 when no image is wrong.
         """
-        from scipy.optimize import minimize_scalar
-
         weights, margins = image_weights(self.targets, balanced), F.pad(self.margins, (1, 0))
         doubt = 1 / (1 / weights.square().sum() + 2)
 
-        def loss(log_temperature: float) -> float:
-            scaled = margins / math.exp(log_temperature)
-            return float(weights @ (scaled.logsumexp(1) - doubt * scaled[:, 1]))
+        def brier(temperature: Tensor) -> Tensor:
+            chances = (margins / temperature).softmax(1)
+            return weights @ (1 + chances.square().sum(1) - 2 * chances[:, 0].lerp(chances[:, 1], doubt))
 
-        spread = math.log(float(self.margins.abs().mean()) or 1.0)
-        best = minimize_scalar(loss, bounds=(spread - 4, spread + 4), method="bounded", options={"xatol": 5e-3})
-        return math.exp(best.x), float(best.fun)
+        # The score may have flat stretches, so a grid is safer than descent: a wide one, then two finer ones.
+        best = torch.tensor(float(self.margins.abs().mean()) or 1.0)
+        for reach in (4, 0.8, 0.16):
+            grid = best * torch.linspace(-reach, reach, 9).exp()
+            score, index = torch.stack([brier(temperature) for temperature in grid]).min(0)
+            best = grid[index]
+        return float(best), float(score)
 
 
 def run_model(model: nn.Module, images: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Outputs:

@@ -1,7 +1,6 @@
 """Ridge regression on one-hot labels: a linear head in closed form, with cross-validation almost for free."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from .outputs import image_weights
 
 # Penalties are relative to the features' total variance. The scale turns scores near 0..1 into fair logits.
-USUAL_PENALTY, USUAL_SCALE = 0.3, 8.0
+USUAL_PENALTY, USUAL_SCALE = 0.15, 8.0
 
 
 def _row_weights(targets: Tensor, balanced: bool, views: int) -> Tensor:
@@ -48,6 +47,6 @@ class LeftOut:
         self.inverse, self.wanted = torch.linalg.inv(system), F.one_hot(targets).double()
         self.coefficients = self.inverse @ self.wanted
 
-    def scores(self, rows: Sequence[int] | Tensor) -> Tensor:
+    def scores(self, rows: np.ndarray) -> Tensor:
         errors = torch.linalg.solve(self.inverse[rows][:, rows], self.coefficients[rows])
         return (self.wanted[rows] - errors).float()
