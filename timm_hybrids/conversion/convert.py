@@ -20,10 +20,8 @@ from ..weights.folders import Weights
 from ..weights.key_maps import Tensors
 from ..weights.provenance import origin_of
 from ..weights.registry import RECORDS, records_of
-from .opening import Choices, Opened, load_checkpoint, open_checkpoint
+from .opening import Choices, Opened, open_checkpoint
 from .train_run import stored_args
-
-__all__ = ["Converted", "convert", "load_checkpoint"]
 
 
 @dataclass(frozen=True)

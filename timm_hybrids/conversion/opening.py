@@ -118,6 +118,7 @@ def load_checkpoint(
         **model_args: Constructor arguments that shapes cannot show, such as `num_heads` or a rectangular `img_size`.
 
     Example:
+        >>> import timm, torch
         >>> torch.save(timm.create_model("ceit_nano_24", pretrained=True).state_dict(), "mine.pth")
         >>> load_checkpoint("mine.pth").num_classes
         10

@@ -1,7 +1,6 @@
 """Model cards, written from the contract alone."""
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 
 from huggingface_hub import ModelCard
 
@@ -134,7 +133,7 @@ def _results(contract: Contract, pictures: Sequence[str]) -> str:
     parts = [table(("Metric", "Value", "Data", "Origin"), rows) if rows else f"Scores are {UNKNOWN}."]
     if any(metric.details for metric in contract.metrics):
         parts.append("Balanced accuracy is the mean recall of the classes. Recalls are given for the worst ones only.")
-    return "\n\n".join([*parts, *(f"![{PurePosixPath(picture).stem}]({picture})" for picture in pictures)])
+    return "\n\n".join([*parts, *(f"![{picture.partition('.')[0]}]({picture})" for picture in pictures)])
 
 
 def _limits(contract: Contract) -> str:
@@ -179,8 +178,10 @@ def _citation(architecture: str) -> str | None:
     return None
 
 
-def card(contract: Contract, name: str, pretrained: bool = True, pictures: Sequence[str] = ()) -> ModelCard:
-    """`name` is what the snippet passes to `timm.create_model`."""
+def card(
+    contract: Contract, name: str, pretrained: bool = True, pictures: Sequence[str] = (), samples: Sequence[str] = ()
+) -> ModelCard:
+    """`name` is what the snippet passes to `timm.create_model`. `pictures` show results, and `samples` the data."""
     contract = without_paths(contract)
     facts = {
         "Architecture": contract.architecture,
@@ -206,6 +207,7 @@ def card(contract: Contract, name: str, pretrained: bool = True, pictures: Seque
         f"# {text(contract.name)}",
         _STATUS.get(contract.status),
         *map(text, contract.notes),
+        *(f"![Samples of the training data]({path})" for path in samples),
         table(("Fact", "Value"), facts.items()),
         *(f"## {heading}\n\n{body}" for heading, body in sections.items() if body),
     ]

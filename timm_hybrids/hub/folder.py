@@ -168,6 +168,7 @@ def save(
         The folder.
 
     Example:
+        >>> import timm
         >>> model = timm.create_model("ceit_nano_24", pretrained=True)
         >>> contract(save(model, "runs/copy", labels=list("abcdefghij"))).labels[0]
         'a'
