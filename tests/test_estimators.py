@@ -17,13 +17,14 @@ import timm_hybrids as th
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
 
+
 # scikit-learn's checks make tables of a few columns, which are read here as images one pixel high.
-CANNOT_APPLY = {}
-
-
+# So none needs to be left out. They fit some ninety times, hence the small model.
 @parametrize_with_checks(
-    [th.ImageClassifier(method="head", image_shape=(1, -1)), th.ImageEmbedder(image_shape=(1, -1))],
-    expected_failed_checks=lambda estimator: CANNOT_APPLY,
+    [
+        th.ImageClassifier("plain_cnn_24", pretrained=False, epochs=6, lr=0.01, image_shape=(1, -1)),
+        th.ImageEmbedder(image_shape=(1, -1)),
+    ],
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, column
 from .api.embed import embed
 from .api.fit import fit
 from .api.predict import predict
+from .data.images import to_bytes
 from .data.reader import as_dataset
 from .errors import DomainShiftWarning, HybridsError
 from .hub.resolve import ModelLike, as_model
@@ -41,16 +42,19 @@ class _ImageEstimator(BaseEstimator):
         tags.input_tags.positive_only = tags.input_tags.three_d_array = True
         return tags
 
-    def _shaped(self, rows: np.ndarray) -> np.ndarray:
-        side = math.isqrt(rows.shape[1])
+    def _unflatten(self, rows: np.ndarray) -> list[Image.Image]:
+        """As pictures, whose axes cannot be mistaken however small they are."""
+        shape = self.image_shape or (math.isqrt(rows.shape[1]),) * 2
         try:
-            return rows.reshape(len(rows), *(self.image_shape or (side, side)))
-        except ValueError:
-            shape = f"images of image_shape={self.image_shape}" if self.image_shape else "square images"
-            raise HybridsError(f"Rows of {rows.shape[1]} feature(s) are no {shape}; set image_shape.") from None
+            return [
+                Image.fromarray(row.reshape(shape[:2] if shape[2:] == (1,) else shape)) for row in to_bytes(rows, 1)
+            ]
+        except (ValueError, TypeError):
+            wanted = f"images of image_shape={self.image_shape}" if self.image_shape else "square images"
+            raise HybridsError(f"Rows of {rows.shape[1]} feature(s) are no {wanted}; set image_shape.") from None
 
     def _images(self, X: Any, fitting: bool) -> Any:
-        """What the library takes: pictures as they are, and numbers as an array in 0..1."""
+        """What the library takes: pictures, or an array in 0..1."""
         if fitting:
             self.white_ = self.white
         if _are_pictures(X):
@@ -68,7 +72,8 @@ class _ImageEstimator(BaseEstimator):
         if brightest > 1.25 * white:
             message = f"range: pixel values reach {brightest:g}, but white is {white:g}, so they are clipped."
             warnings.warn(f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=3)
-        return np.minimum((self._shaped(pixels) if pixels.ndim == 2 else pixels) / np.float32(white), 1)
+        pixels = np.minimum(pixels / np.float32(white), 1)
+        return self._unflatten(pixels) if pixels.ndim == 2 else pixels
 
 
 class ImageClassifier(ClassifierMixin, _ImageEstimator):
