@@ -54,16 +54,19 @@ def test_spawned_workers_find_the_models():
     succeeds(python(code))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
 def test_any_module_may_be_imported_first():
     """Importing timm imports the models, so each module below them meets a cycle that must be harmless."""
     below = [
         "_timm",
         "contracts",
-        "weights.reading",
-        "weights.sources",
+        "weights.checkpoint",
+        "weights.fetch",
         "models.guard",
         "models.ceit",
         "data.preprocess",
+        "inference.run",
+        "estimators",
     ]
     code = f"""if True:
         import importlib, os, warnings, torchvision, huggingface_hub.hf_api
@@ -87,7 +90,7 @@ def test_the_wheel_installs_works_and_uninstalls(tmp_path):
 
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    assert wheel.stat().st_size < 6e6
+    assert wheel.stat().st_size < 12e6
     venv.create(tmp_path / "env")
     inner = tmp_path / "env/bin/python"
     # torch and timm are borrowed from this environment; its own .pth files do not run through a path entry.
@@ -95,8 +98,18 @@ def test_the_wheel_installs_works_and_uninstalls(tmp_path):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip = [inner, "-m", "pip", "-q"]
     run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", wheel)
-    code = f"{CREATE}; timm.create_model('ceit_nano_24', pretrained=True); import timm_hybrids as t; print(t.__file__)"
+    code = f"""if True:
+        import os; os.environ["HF_HUB_OFFLINE"] = "1"
+        {CREATE}
+        timm.create_model("ceit_nano_24", pretrained=True), timm.create_model("hybrid_vit_micro_24", pretrained=True)
+        import timm_hybrids; print(timm_hybrids.__file__)
+    """
     assert Path(succeeds(run(inner, "-c", code)).strip()).is_relative_to(site)
+    # As Python does from 3.15 on, where the .start file takes the .pth file's place.
+    (start,) = site.glob("timm_hybrids*.start")
+    assert start.with_suffix(".pth").is_file()
+    code = f"import pkgutil, sys; pkgutil.resolve_name({start.read_text().strip()!r})(); sys.modules['timm_hybrids']"
+    succeeds(python(code, "-S", cwd=site))
     assert run(tmp_path / "env/bin/timm-hybrids", "--version").stdout.startswith("timm-hybrids 0.")
     run(*pip, "uninstall", "-y", "timm-hybrids")
     succeeds(run(inner, "-c", "import timm; assert not timm.is_model('edgevit_xs')"))
