@@ -1,4 +1,7 @@
-"""Runs tests/test_models.py from the sdist of the installed timm on our models. Other arguments go to pytest."""
+"""Runs tests/test_models.py from the sdist of the installed timm on our models.
+
+`--small` keeps to the 24-pixel models. Other arguments go to pytest.
+"""
 
 import os
 import subprocess
@@ -19,11 +22,13 @@ TOKEN_MODELS = ["ceit_*", "hybrid_vit_*"]
 MODULES = ["edgevit", "ceit", "hybrid_vit", "plain_cnn"]
 # Parametrised with a fixed list of timm's models, which ours replace.
 PRUNING_TEST = "test_prune_intermediate_layers_params_used"
+SMALL = "--small" in sys.argv
+CHOSEN = [name for name in ARCHITECTURES if name.endswith("_24") or not SMALL]
 list_every_model = timm.list_models
 
 
 def is_ours(name: str) -> bool:
-    return name.partition(".")[0] in ARCHITECTURES
+    return name.partition(".")[0] in CHOSEN
 
 
 def list_our_models(filter: Any = "", module: Any = "", exclude_filters: Any = "", **kwargs: Any) -> list[str]:
@@ -44,7 +49,7 @@ class OurModelsOnly:
         if metafunc.function.__name__ == PRUNING_TEST:
             markers = metafunc.definition.own_markers
             markers[:] = [marker for marker in markers if marker.name != "parametrize"]
-            metafunc.parametrize("model_name", ARCHITECTURES)
+            metafunc.parametrize("model_name", CHOSEN)
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         items[:] = self._chosen(items)
@@ -83,10 +88,12 @@ def main() -> int:
         with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
             tests = sdist.extractfile(f"timm-{timm.__version__}/tests/test_models.py")
             (folder / "test_models.py").write_bytes(tests.read())
-        install_stand_ins(folder)
+        if not SMALL:
+            install_stand_ins(folder)
         os.environ.pop("GITHUB_ACTIONS", None)  # It would turn some tests off.
         timm.list_models = list_our_models
-        options = ["-q", "-rs", "--disable-warnings", "--rootdir", scratch, "-c", os.devnull, *sys.argv[1:]]
+        options = ["-q", "-rs", "--disable-warnings", "--rootdir", scratch, "-c", os.devnull]
+        options += [word for word in sys.argv[1:] if word != "--small"]
         return pytest.main([str(folder / "test_models.py"), *options], [OurModelsOnly()])
 
 
