@@ -8,6 +8,7 @@ from conftest import ROOT
 from helpers import NANOS
 from timm.layers import set_fused_attn
 
+from timm_hybrids import save
 from timm_hybrids.inference.costs import model_sheet
 from timm_hybrids.studies import compare, intervals
 from timm_hybrids.studies.inside import attention_weights
@@ -188,3 +189,52 @@ def test_plotted_attention_is_the_models():
     model.blocks[1].attn.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights))
     weights, _ = attention_weights(model, torch.randint(256, (1, 24, 24), dtype=torch.uint8), GREY_24)
     torch.testing.assert_close(weights["blocks.1.attn"], seen[0][0].mean(0))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("flip: maybe", "true or false"),
+        ("epochs: [1, 2]", "one value"),
+        ("epochs: 0", "at least 1"),
+        ("lr: {peak: 1}", "lr must be"),
+        ("seeds: [0, --force]", "seeds must be"),
+        ("max_labels: 5\nmax-labels: 6", "more than once"),
+        ("config: other.yaml", "no meaning"),
+    ],
+)
+def test_config_values_are_checked_as_flags_are(config, cause, tmp_path, cli):
+    (tmp_path / "study.yaml").write_text(config)
+    assert cause in cli.refuses("compare", "digits", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out")
+
+
+def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli, monkeypatch):
+    np.savez(tmp_path / "data.npz", images=digits[0][:100], labels=digits[1][:100])
+    start, out, calls, run = tmp_path / "start", tmp_path / "out", [], compare._run
+    command = ["compare", tmp_path / "data.npz", "--models", start, start, "--pretrained", "--epochs", 1, "--seeds", 0]
+    command += ["--out", out]
+
+    def new_start():
+        model = timm.create_model("plain_cnn_24")
+        model.head.fc.weight.data.normal_()
+        save(model, start, force=True)
+
+    def interrupt_the_second(*args):
+        calls.append(args)
+        if len(calls) == 2:
+            assert "Another comparison is running" in cli.refuses(*command, "--force")
+            raise KeyboardInterrupt
+        return run(*args)
+
+    new_start()
+    cli.json(*command)
+    (out / "runs/notes.txt").write_text("mine")
+    report = (out / "report.json").read_bytes()
+    monkeypatch.setattr(compare, "_run", interrupt_the_second)
+    (tmp_path / "study.yaml").write_text("force: off")
+    assert "--force" in cli.refuses(*command, "--config", tmp_path / "study.yaml")
+    assert cli(*command, "--force").status == 130 and (out / "report.json").read_bytes() == report
+    new_start()
+    cli.json(*command, "--force")
+    assert len(calls) == 4 and (out / "runs/notes.txt").read_text() == "mine"
+    assert not (out / "unfinished.json").exists() and not list(tmp_path.glob(".*lock"))

@@ -1,11 +1,14 @@
 """The manual's Python runs, its commands parse, and its links lead somewhere."""
 
+import doctest
 import re
 import shlex
 
+import make_api_reference
 import pytest
 from conftest import ROOT
 
+import timm_hybrids
 from timm_hybrids.cli.parser import make_parser
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +39,20 @@ def test_commands_parse(page):
 def test_links(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_api_reference_is_current():
+    assert make_api_reference.PAGE.read_text(encoding="utf-8") == make_api_reference.reference()
+
+
+def test_the_api_references_examples_run(tmp_path, monkeypatch, need_hub):
+    need_hub("timm/resnet18.a1_in1k")
+    monkeypatch.chdir(tmp_path)
+    public = {name: getattr(timm_hybrids, name) for name in timm_hybrids.__all__}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in blocks(make_api_reference.PAGE, "pycon"):
+        runner.run(doctest.DocTestParser().get_doctest(example, dict(public), "api.md", None, None))
+    assert runner.tries and not runner.failures
 
 
 def test_ci_runs_the_readmes_test_command():

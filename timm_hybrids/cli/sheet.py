@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -26,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.force(parser)
 
 
-def _model_row(spec: str, args: Namespace) -> dict[str, Any]:
+def _model_row(spec: str, args: Namespace) -> Mapping[str, Any]:
     from ..hub.resolve import contract, open_model
     from ..inference.costs import model_sheet
     from ..training.job import ModelChoice
