@@ -216,7 +216,7 @@ def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli
 
     def new_start():
         model = timm.create_model("plain_cnn_24")
-        model.head.fc.weight.data.normal_()
+        model.stages[0].conv.weight.data += 1 + len(calls)
         save(model, start, force=True)
 
     def interrupt_the_second(*args):

@@ -2,7 +2,7 @@
 model: hybrid_vit_micro_24
 start: runs/micro_stage1/model
 seed: 1
-steps: 6600
+steps: 5200
 lr: 0.003
 decay_share: 0.7
 mixture: {strokes: 12, handwritten: 20, printed: 8, textures: 16, objects: 16, pictures: 16, scenes: 8}
