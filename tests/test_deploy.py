@@ -12,11 +12,16 @@ from timm.utils import reparameterize_model
 from torch import nn
 from torch.testing import assert_close
 
-from timm_hybrids import HybridsError, adapt, contract, optimize, save
-from timm_hybrids.deploy import export
-from timm_hybrids.deploy.relayout import relayout
-from timm_hybrids.deploy.rounding import PEAK, round_weights
-from timm_hybrids.deploy.sensitivity import candidates, choose_layers
+from timm_hybrids import HybridsError, adapt, contract, export, optimize, save
+from timm_hybrids.deploy import export as exporting
+from timm_hybrids.deploy import onnx_file
+from timm_hybrids.deploy.equalize import equalize
+from timm_hybrids.deploy.fuse import fused_copy
+from timm_hybrids.deploy.graph import capture
+from timm_hybrids.deploy.int8 import candidates, quantize
+from timm_hybrids.deploy.onnx_file import Runtime
+from timm_hybrids.deploy.relayout import unfold_skips
+from timm_hybrids.deploy.rounding import Inputs, round_weights
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 
@@ -39,9 +44,9 @@ def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
     overlay = {"state_dict": cases.tensors(name)}
     model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, img_size=size).eval()
     x = cases.images(name)[..., : size[0], : size[1]].contiguous()
-    export.export(model, tmp_path / "model.onnx")
+    export(model, tmp_path / "model.onnx")
     with torch.no_grad():
-        for fast in (optimize(model), export.Runtime(tmp_path / "model.onnx")):
+        for fast in (optimize(model), Runtime(tmp_path / "model.onnx")):
             assert_close(fast(x), model(x), atol=1e-4, rtol=0)
 
 
@@ -76,7 +81,7 @@ def test_the_adapter_optimizes_and_exports(tmp_path):
     fast = optimize(adapter)
     assert batch_norms(fast) == 0
     assert_close(fast(X), adapter(X), atol=1e-4, rtol=0)
-    assert export.export(adapter, tmp_path / "adapter.onnx")["max_error"] < 1e-4
+    assert export(adapter, tmp_path / "adapter.onnx", untrained=True).max_error < 1e-4
 
 
 def test_export_carries_the_contract_and_can_normalise(tmp_path, cli):
@@ -86,14 +91,14 @@ def test_export_carries_the_contract_and_can_normalise(tmp_path, cli):
     assert json.loads(metadata["contract"])["license"] == "apache-2.0"
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     model = timm.create_model("hybrid_vit_nano_24", pretrained=True).eval()
-    assert_close(export.Runtime(tmp_path / "model.onnx")(X), model(2 * X - 1), atol=1e-4, rtol=0)
+    assert_close(Runtime(tmp_path / "model.onnx")(X), model(2 * X - 1), atol=1e-4, rtol=0)
     assert "--data" in cli.refuses("export", "hybrid_vit_nano_24", "--out", tmp_path / "b.onnx", "--precision", "int8")
 
 
 def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "fused_copy", lambda model: timm.create_model("plain_cnn_24").eval())
+    monkeypatch.setattr(exporting, "fused_copy", lambda model: timm.create_model("plain_cnn_24").eval())
     with pytest.raises(HybridsError, match="Nothing was written"):
-        export.export(timm.create_model("plain_cnn_24"), tmp_path / "model.onnx")
+        export(timm.create_model("plain_cnn_24"), tmp_path / "model.onnx", untrained=True)
     assert not list(tmp_path.iterdir())
 
 
@@ -113,34 +118,40 @@ def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
 @pytest.mark.parametrize("name", NANOS)
 def test_the_layout_for_int8_is_exact(name):
     model = scrambled(timm.create_model(name))
-    relayout(rewritten := export.fused_copy(model))
-    assert_close(rewritten(X), model(X), atol=1e-4, rtol=1e-4)
+    unfold_skips(rewritten := fused_copy(model))
+    equalize(graph := capture(rewritten, X), X)
+    assert_close(graph(X), model(X), atol=1e-4, rtol=1e-4)
 
 
 def test_a_costly_int8_warns():
-    report = {"precision": "int8", "accuracy": 0.9, "accuracy_change": -0.02, "int8_layers": 9, "layers": 9}
+    result = exporting.ExportResult("a.onnx", "ONNX Runtime", "int8", 0.1, 9, 9, accuracy=0.9, accuracy_change=-0.02)
     with pytest.warns(UserWarning, match="costs 2.0 points"):
-        export._warn(report)
+        exporting.warn_of_costs(result)
 
 
 def test_a_tighter_budget_keeps_more_layers_in_float(digits):
-    model, x = (
-        export.fused_copy(timm.create_model("ceit_nano_24", pretrained=True)),
-        torch.tensor(digits[0][:64, None]) / 127.5 - 1,
-    )
-    assert len(choose_layers(model, x, 1e-6)) < len(choose_layers(model, x, 1)) == len(candidates(model))
+    x = torch.tensor(digits[0][:64, None]) / 127.5 - 1
+    graph = capture(fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), x[:2])
+    tight, loose = (quantize(copy.deepcopy(graph), x, budget, narrow_sums=True) for budget in (1e-6, 1))
+    assert tight < loose == len(candidates(graph))
 
 
 def test_compensated_rounding_beats_the_nearest_step():
-    x, errors = torch.randn(512, 8) @ torch.randn(8, 200), []
+    x = torch.randn(512, 8) @ torch.randn(8, 200) + 3
     layer = nn.Linear(200, 16).requires_grad_(False)
-    for images in (None, x):
-        rounded = copy.deepcopy(layer)
-        round_weights(rounded, [rounded], images)
-        steps = PEAK * rounded.weight / rounded.weight.abs().amax(1, keepdim=True)
-        assert_close(steps, steps.round(), atol=1e-3, rtol=0)
-        errors.append((rounded(x) - layer(x)).std())
-    assert errors[1] < errors[0] / 2
+    (inputs := Inputs(layer)).add(x)
+    levels, steps, bias = round_weights(layer, 64, inputs, 0.1)
+    assert levels.dtype == torch.int8 and levels.abs().max() == 64
+    error = nn.functional.linear(x, levels * steps[:, None], bias) - layer(x)
+    nearest = (layer.weight / steps[:, None]).round() * steps[:, None]
+    assert error.std() < (x @ (nearest - layer.weight).T).std() / 2
+    assert error.mean(0).abs().max() < 1e-4
+
+
+def int8_runtime(model, x, path):
+    graph, count, _ = exporting.int8_graph(model.requires_grad_(False).eval(), onnx_file, x, None)
+    onnx_file.write(graph, x, path, {})
+    return Runtime(path), count
 
 
 def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
@@ -149,5 +160,18 @@ def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
         layer.weight.uniform_(0.9, 1)  # Large weights on large inputs: the worst case for a 16-bit sum.
     x = torch.rand(16, 4, 32)
     expected = model(x)
-    assert export.write_int8(model, x, tmp_path / "model.onnx", None) == 1
-    assert_close(export.Runtime(tmp_path / "model.onnx")(x), expected, atol=0, rtol=0.02)
+    runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
+    assert count == 1
+    assert_close(runtime(x), expected, atol=0, rtol=0.02)
+
+
+def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
+    block = scrambled(timm.models.resnet.BasicBlock(8, 8))
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), block, nn.Conv2d(8, 4, 1)).requires_grad_(False).eval()
+    block.bn1.weight[0] *= 50  # A wide channel inside the branch, which weighs little afterwards.
+    block.conv2.weight[:, 0] /= 50
+    block.bn2.bias[1] = -200  # A tail that the ReLU drops.
+    x = torch.randn(32, 1, 12, 12)
+    expected = model(x)
+    runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
+    assert count == 2 and (runtime(x) - expected).std() < 0.05 * expected.std()

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from timm_hybrids.models import ARCHITECTURES
 
-SMALL = [*NANOS, "hybrid_vit_lab_24", "hybrid_vit_lab_patch8_24", "plain_cnn_24"]
+SMALL = [*NANOS, "hybrid_vit_micro_24", "hybrid_vit_lab_24", "hybrid_vit_lab_patch8_24", "plain_cnn_24"]
 TOKEN_MODELS = ["ceit_nano_24", "hybrid_vit_nano_24", "hybrid_vit_lab_24", "hybrid_vit_lab_patch8_24"]
 X = torch.randn(2, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 
@@ -24,8 +24,8 @@ def count(name, **kwargs):
     return sum(parameter.numel() for parameter in timm.create_model(name, **kwargs).parameters())
 
 
-def test_fifteen_models_and_the_control():
-    assert len(timm.list_models(["edgevit_*", "ceit_*", "hybrid_vit_*"])) == 15 == len(ARCHITECTURES) - 1
+def test_sixteen_models_and_the_control():
+    assert len(timm.list_models(["edgevit_*", "ceit_*", "hybrid_vit_*"])) == 16 == len(ARCHITECTURES) - 1
 
 
 def test_budgets():

@@ -9,11 +9,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .api.check import check
     from .api.embed import embed
+    from .api.export import export
     from .api.fit import fit
     from .api.predict import predict
     from .api.probe import ProbeResult, probe
     from .contracts import Contract, Metric, Preprocessing, Tap
     from .conversion.opening import load_checkpoint
+    from .deploy.export import ExportResult
     from .deploy.optimize import optimize
     from .drift.batch import ShiftReport
     from .errors import DomainShiftWarning, HybridsError
@@ -30,6 +32,7 @@ _HOMES = {
     "ClassScores": "inference.scores",
     "Contract": "contracts",
     "DomainShiftWarning": "errors",
+    "ExportResult": "deploy.export",
     "FitResult": "training.result",
     "Guess": "inference.predictions",
     "HybridsError": "errors",
@@ -48,6 +51,7 @@ _HOMES = {
     "check": "api.check",
     "contract": "hub.resolve",
     "embed": "api.embed",
+    "export": "api.export",
     "fit": "api.fit",
     "load_checkpoint": "conversion.opening",
     "optimize": "deploy.optimize",
@@ -59,6 +63,7 @@ __all__ = [
     "ClassScores",
     "Contract",
     "DomainShiftWarning",
+    "ExportResult",
     "FitResult",
     "Guess",
     "HybridsError",
@@ -77,6 +82,7 @@ __all__ = [
     "check",
     "contract",
     "embed",
+    "export",
     "fit",
     "load_checkpoint",
     "optimize",

@@ -1,1 +1,1 @@
-"""Faster copies and ONNX files."""
+"""Faster copies of a model, and verified files for ONNX Runtime and ExecuTorch."""

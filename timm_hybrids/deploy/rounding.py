@@ -1,65 +1,83 @@
 """Rounds weights onto the int8 grid so that the errors cancel on real inputs (GPTQ, arXiv 2210.17323).
 
-Rounding each weight to its nearest step is the largest source of int8 error in a ResNet.
+What error is left in the mean moves into the bias.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .sensitivity import watching
-
-# Weights stay within ±64: x86 CPUs without VNNI add pairs of products in 16 bits, which ±127 would overflow.
-PEAK = 64
-_BLOCK, _ROWS_PER_BATCH = 128, 1024
+_BLOCK, _ROWS_PER_BATCH, _DAMPING = 128, 512, 0.01
 
 
-def _input_rows(layer: Any, x: Tensor) -> Tensor:
-    """A sample of the vectors that the layer's weight matrix multiplies."""
-    if isinstance(layer, nn.Conv2d):
-        x = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT  # type: ignore[arg-type]
-    rows = x.reshape(-1, x.shape[-1])
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_ROWS_PER_BATCH]]
+class Inputs:
+    """The mean and covariance of the vectors that a layer's weight matrix multiplies."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.groups = layer, getattr(layer, "groups", 1)
+        width = layer.weight[0].numel()
+        self.count, self.total = 0, torch.zeros(width * self.groups)
+        self.products = torch.zeros(width, width) if self.groups == 1 else None
+
+    def add(self, x: Tensor) -> None:
+        layer, draw = self.layer, torch.Generator().manual_seed(self.count)
+        if isinstance(layer, nn.Conv2d):
+            (rows, columns), (down, across) = layer.kernel_size, layer.dilation
+            x = F.pad(x, [int(side) for side in layer.padding[::-1] for _ in range(2)])
+            x = x.unfold(2, (rows - 1) * down + 1, layer.stride[0]).unfold(
+                3, (columns - 1) * across + 1, layer.stride[1]
+            )
+            x = x[..., ::down, ::across].permute(0, 2, 3, 1, 4, 5)
+        places = x.shape[:3] if isinstance(layer, nn.Conv2d) else x.shape[:-1]
+        chosen = torch.randperm(places.numel(), generator=draw)[:_ROWS_PER_BATCH]
+        sample = x[torch.unravel_index(chosen, places)].flatten(1)
+        self.count += len(sample)
+        self.total += sample.sum(0)
+        if self.products is not None:
+            self.products.addmm_(sample.T, sample)
+
+    def mean(self) -> Tensor:
+        """A row for each output channel."""
+        return (
+            (self.total / self.count).view(self.groups, -1).repeat_interleave(len(self.layer.weight) // self.groups, 0)
+        )
+
+    def covariance(self) -> Tensor | None:
+        if self.products is None:
+            return None
+        mean, moments = self.total / self.count, self.products / self.count
+        covariance = moments - mean.outer(mean)
+        covariance.diagonal().add_(_DAMPING * moments.diag().mean() + 1e-12)  # A sample leaves directions unseen.
+        return covariance
 
 
-def _round(weight: Tensor, step: Tensor, moments: Tensor) -> Tensor:
+def _round(levels: Tensor, peak: int, covariance: Tensor) -> Tensor:
     """Round column by column, and let the later columns make up for each error."""
-    columns, peak_at = weight.T.clone(memory_format=torch.contiguous_format), weight.abs().argmax(1)
-    moments = moments + (0.01 * moments.diag().mean() + 1e-12) * torch.eye(len(moments))
-    # The upper Cholesky factor of the inverse, from one factorisation.
-    spread = torch.linalg.solve_triangular(
-        torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1), torch.eye(len(moments)), upper=True
-    )
-    for start in range(0, len(spread), _BLOCK):
-        end, errors = min(start + _BLOCK, len(spread)), []
-        for index in range(start, end):
-            rounded = (columns[index] / step).round().clamp(-PEAK, PEAK) * step
-            # Each row keeps its peak, from which the quantiser finds the same step again.
-            rounded = torch.where(peak_at == index, weight[:, index], rounded)
-            errors.append((columns[index] - rounded) / spread[index, index])
-            columns[index:end] -= spread[index, index:end].outer(errors[-1])
-            columns[index] = rounded
-        columns[end:] -= spread[start:end, end:].T @ torch.stack(errors)
-    return columns.T
+    # With covariance = U Uᵀ, each column's target moves by the earlier columns' errors, weighted by U.
+    upper = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
+    upper = upper / upper.diag()
+    exact, errors = levels.T.contiguous(), torch.zeros(levels.shape[::-1])
+    for start in range(0, len(exact), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        targets = exact[block] + upper[:start, block].T @ errors[:start]
+        for index, target in enumerate(targets, start):
+            moved = torch.addmv(target, errors[start:index].T, upper[start:index, index])
+            errors[index] = exact[index] - moved.round_().clamp_(-peak, peak)
+    return (exact - errors).round().T
 
 
 @torch.no_grad()
-def round_weights(model: nn.Module, layers: Sequence[Any], images: Tensor | None) -> None:
-    """Round these layers in place. Depthwise ones, and all of them without images, go to the nearest step."""
-    moments: dict[nn.Module, Tensor] = {}
+def round_weights(layer: Any, peak: int, inputs: Inputs, input_step: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights as whole numbers within ±peak, each output channel's step, and the bias that goes with them.
 
-    def gather(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        rows = _input_rows(layer, inputs[0])
-        moments[layer] = moments.get(layer, 0) + rows.T @ rows
-
-    with watching([layer for layer in layers if getattr(layer, "groups", 1) == 1], gather, before=True):
-        for batch in () if images is None else images.split(16):
-            model(batch)
-    for layer in layers:
-        weight = layer.weight.flatten(1)
-        step = weight.abs().amax(1).clamp(min=1e-20) / PEAK
-        rounded = _round(weight, step, moments[layer]) if layer in moments else (weight.T / step).round().mul(step).T
-        layer.weight.copy_(rounded.reshape(layer.weight.shape))
+    Grouped layers go to the nearest step.
+    """
+    weight = layer.weight.flatten(1)
+    # The bias is counted in steps of the product, and must fit in 32 bits even beside a row of zeros.
+    step = torch.maximum(weight.abs().amax(1) / peak, layer.bias.abs() / input_step / 2**29).clamp(min=1e-7)
+    levels, covariance = weight / step[:, None], inputs.covariance()
+    levels = levels.round() if covariance is None else _round(levels, peak, covariance)
+    bias = layer.bias + ((weight - levels * step[:, None]) * inputs.mean()).sum(1)
+    return levels.to(torch.int8).reshape(layer.weight.shape).contiguous(), step, bias

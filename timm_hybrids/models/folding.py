@@ -1,5 +1,6 @@
 """Exact rewrites for inference, which the modules' `fuse()` methods share."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from ..inference import pooling
 
 
 def mark_fused(module: nn.Module) -> bool:
@@ -53,14 +56,17 @@ def fold_into_next(norm: Any, conv: nn.Module | None) -> nn.Module:
 
 
 @torch.no_grad()
-def fold_skip(conv: nn.Conv2d) -> bool:
-    """Make a depthwise `conv(x)` give `x + conv(x)`. Returns whether that could be done."""
+def fold_skip(conv: nn.Conv2d, times: int = 1) -> bool:
+    """Make a depthwise `conv(x)` give `times * x + conv(x)`. Returns whether that could be done."""
     if plain := is_plain(conv, nn.Conv2d):
-        conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += 1
+        conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += times
     return plain
 
 
 class _Tracer(torch.fx.Tracer):
+    def __init__(self) -> None:
+        super().__init__(autowrap_modules=(math, pooling))  # type: ignore[arg-type]  # Pooling branches on the device.
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return isinstance(module, nn.Conv2d | nn.BatchNorm2d) or super().is_leaf_module(module, name)
 

@@ -1,0 +1,93 @@
+"""Calibrated int8, decided and simulated in PyTorch. Each back end then spells these layers in its own operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from .equalize import equalize
+from .graph import module_at, nodes_of, only_reader
+from .ranges import Ranges, watching_sums
+from .rounding import Inputs, round_weights
+from .sensitivity import keep_within_budget
+from .watch import run_watched
+
+
+def geometry(conv: Any) -> tuple[Any, ...]:
+    """What `F.conv2d` takes after the bias."""
+    return conv.stride, conv.padding, conv.dilation, conv.groups
+
+
+class Int8Layer(nn.Module):
+    """A convolution or linear layer from bytes to bytes, with the ReLU after it if there is one."""
+
+    def __init__(self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool) -> None:
+        super().__init__()
+        self.exact, self.relu = exact, ranges.relu is not None
+        self.grid_in, (self.grid_out, scale) = ranges.grid_in(), ranges.grid_out()
+        peak = ranges.safe_peak() if narrow_sums and getattr(exact, "groups", 1) == 1 else 127
+        self.levels, self.steps, self.bias = round_weights(exact, peak, inputs, self.grid_in.step)
+        self.scale = None if scale is None else scale.view(1, -1, 1, 1)
+        if scale is not None:
+            self.steps, self.bias = self.steps / scale, self.bias / scale
+        self.active = True
+        self.fed_bytes = False  # Whether the input comes straight from another int8 layer, on this grid already.
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.active:
+            return self.exact(x).relu() if self.relu else self.exact(x)
+        x = self.grid_in.snap(x)
+        if isinstance(self.exact, nn.Conv2d):
+            x = F.conv2d(x, self.levels * self.steps.view(-1, 1, 1, 1), self.bias, *geometry(self.exact))
+        else:
+            x = F.linear(x, self.levels * self.steps.view(-1, 1), self.bias)
+        x = self.grid_out.snap(x)  # After a ReLU the grid starts at zero, which does its work.
+        return x if self.scale is None else x * self.scale
+
+
+def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
+    """Every convolution and linear layer but the first and the last."""
+    return list(nodes_of(model, nn.Conv2d | nn.Linear))[1:-1]
+
+
+def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, narrow_sums: bool) -> int:
+    """Make a captured model int8, in place, from normalised images. Returns the number of int8 layers.
+
+    With `max_disagreement` None every candidate becomes int8.
+    """
+    equalize(model, images)
+    chosen = candidates(model)
+    ranges = {layer: Ranges(node, layer) for node, layer in chosen}
+    inputs = {layer: Inputs(layer) for layer in ranges}
+
+    def observe(layer: nn.Module, x: Tensor, output: Tensor) -> None:
+        ranges[layer].add(x, output)
+        inputs[layer].add(x)
+
+    with watching_sums(model, ranges):
+        scores = run_watched(model, images, ranges, observe)
+    work = {}
+    for node, layer in chosen:
+        rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums)
+        model.set_submodule(str(node.target), rounded)
+        work[rounded] = ranges[layer].work
+        if relu := ranges[layer].relu:
+            relu.replace_all_uses_with(node)
+            model.graph.erase_node(relu)
+    model.recompile()
+    if max_disagreement is not None:
+        keep_within_budget(model, work, images, scores, max_disagreement)
+    for node, layer in nodes_of(model, Int8Layer):
+        after = module_at(model, only_reader(node))
+        if layer.active and isinstance(after, Int8Layer) and after.active:
+            after.fed_bytes = after.grid_in == layer.grid_out
+    return sum(layer.active for layer in work)
+
+
+def spell(model: fx.GraphModule, operators: Callable[[Int8Layer], nn.Module]) -> None:
+    """Replace each simulated layer by a back end's operators, or by the float layer that it stood for."""
+    for node, layer in nodes_of(model, Int8Layer):
+        exact = nn.Sequential(layer.exact, nn.ReLU()) if layer.relu else layer.exact
+        model.set_submodule(str(node.target), operators(layer) if layer.active else exact)
+    model.eval()

@@ -1,0 +1,175 @@
+"""Operators that ExecuTorch would not hand to XNNPACK, written in those that it does.
+
+Each one left over cuts the graph in two and runs in a slow portable kernel. All shapes here are fixed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from ..models.folding import absorb
+from .graph import arguments, aten, module_at, nodes_of, only_reader
+
+
+def _linear(matrix: Tensor) -> nn.Linear:
+    layer = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
+    layer.weight = nn.Parameter(matrix.contiguous(), requires_grad=False)
+    return layer
+
+
+class _LayerNorm(nn.Module):
+    def __init__(self, norm: nn.LayerNorm, affine: bool) -> None:
+        super().__init__()
+        self.norm, self.affine = norm, affine
+        # A product with a column of 1/C is several times faster than XNNPACK's mean, on rows this short.
+        self.centre, self.spread = (_linear(torch.ones(1, norm.weight.numel()) / norm.weight.numel()) for _ in range(2))
+        self.spread.bias = nn.Parameter(torch.tensor([norm.eps]), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x if self.norm.weight.ndim == 1 else x.flatten(-self.norm.weight.ndim)
+        rows = rows - self.centre(rows)
+        rows = rows * self.spread(rows * rows).rsqrt()
+        rows = rows if self.norm.weight.ndim == 1 else rows.reshape(x.shape)
+        return rows * self.norm.weight + self.norm.bias if self.affine else rows
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool) -> Tensor:
+    if causal or grouped or (mask is not None and mask.dtype == torch.bool):
+        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+    leading = q.shape[:-2]
+    q, k, v = (part.reshape(-1, *part.shape[-2:]) for part in (q, k, v))
+    scores = torch.bmm(q * (scale or 1 / math.sqrt(q.shape[-1])), k.transpose(1, 2))
+    if mask is not None:
+        scores = (scores.reshape(*leading, *scores.shape[1:]) + mask).reshape(scores.shape)
+    return torch.bmm(scores.softmax(-1), v).reshape(*leading, -1, v.shape[-1])
+
+
+def _permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Going through three dimensions ends the delegate's own layout, which it would convert back and forth."""
+    if list(order) == [0, 2, 3, 1]:
+        return x.flatten(2).transpose(1, 2).reshape(len(x), *x.shape[2:], -1)
+    return x.permute(*order)
+
+
+def _slice(x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    dim %= x.ndim
+    first, last, _ = slice(start, end).indices(x.shape[dim])
+    if last - first < x.shape[dim]:
+        x = x.narrow(dim, first, last - first)
+    if step == 1:
+        return x
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    if missing := -x.shape[dim] % step:
+        x = F.pad(x, (0, 0) * len(after) + (0, missing))
+    return x.reshape(-1, step, after.numel())[:, :1].reshape(*before, -1, *after)
+
+
+def _select(x: Tensor, dim: int, index: int) -> Tensor:
+    dim %= x.ndim
+    return x.narrow(dim, index % x.shape[dim], 1).reshape(*x.shape[:dim], *x.shape[dim + 1 :])
+
+
+def _unbind(x: Tensor, dim: int) -> list[Tensor]:
+    return [_select(x, dim, index) for index in range(x.shape[dim])]
+
+
+def _unsqueeze(x: Tensor, dim: int) -> Tensor:
+    dim %= x.ndim + 1
+    return x.reshape(*x.shape[:dim], 1, *x.shape[dim:])
+
+
+def _expand(x: Tensor, size: Sequence[int], _: bool) -> Tensor:
+    wide = x.expand(*size)
+    return x.reshape(wide.shape) if wide.numel() == x.numel() else wide
+
+
+def _mean(x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> Tensor:
+    axes = sorted(dim % x.ndim for dim in dims or range(x.ndim))
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [side if axis in kept else 1 for axis, side in enumerate(x.shape) if keepdim or axis in kept]
+    if x.ndim != 4 or axes != [2, 3]:  # Only the mean of a map's cells is delegated.
+        x = x.permute(*kept, *axes).reshape(math.prod(shape), 1, 1, -1)
+    return x.mean((2, 3), keepdim=True).reshape(shape)
+
+
+def _length(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> Tensor:
+    if order != 2:
+        return torch.linalg.vector_norm(x, order, dims, keepdim)
+    squares = _mean(x * x, dims, keepdim, dtype)
+    return (squares * (x.numel() / squares.numel())).sqrt()
+
+
+class _Separable(nn.Module):
+    """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
+
+    def __init__(self, resample: Callable[[Tensor, Sequence[int]], Tensor], given: Sequence[int], size: Sequence[int]):
+        super().__init__()
+        self.passes = nn.ModuleList()
+        for before, after in zip(given[::-1], size[::-1], strict=True):
+            matrix = resample(torch.eye(before).view(before, 1, 1, before), (1, after)).flatten(1)
+            self.passes.append(_linear(matrix.T))
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = x.flatten(0, 1)
+        for layer in self.passes:
+            maps = layer(maps).transpose(1, 2)
+        return maps.reshape(*x.shape[:2], *maps.shape[1:])
+
+
+def _resampler(node: fx.Node) -> nn.Module | None:
+    if node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec) or not node.args[1]:
+        return None
+    given, (_, size, *rest) = node.meta["input_sides"][-2:], arguments(node)
+    if tuple(size) == given:
+        return nn.Identity()
+    if node.target is aten.upsample_bicubic2d.vec:
+        return _Separable(partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size)
+    if given[0] % size[0] or given[1] % size[1]:
+        return _Separable(F.adaptive_avg_pool2d, given, size)
+    return (
+        nn.AdaptiveAvgPool2d(1) if tuple(size) == (1, 1) else nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
+    )
+
+
+_SPELLINGS: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.permute.default: _permute,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.unbind.int: _unbind,
+    aten.unsqueeze.default: _unsqueeze,
+    aten.expand.default: _expand,
+    aten.mean.dim: _mean,
+    aten.linalg_vector_norm.default: _length,
+    aten.clamp_min.default: lambda x, least: x.clamp(min=float(least)),
+    aten.rsub.Scalar: lambda x, number, alpha: x * -alpha + number,
+}
+
+
+def _only_divides(node: fx.Node) -> bool:
+    """Whether `x.expand_as(y)` is only used in `y / x`, which broadcasts by itself. `F.normalize` writes that."""
+    return all(user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users)
+
+
+def delegable(model: fx.GraphModule) -> None:
+    """Rewrite a captured model in place."""
+    for node, norm in nodes_of(model, nn.LayerNorm):
+        after = module_at(model, only_reader(node))
+        if folds := isinstance(after, nn.Linear) and norm.weight.ndim == 1:
+            absorb(after, norm.weight, norm.bias)
+        model.set_submodule(str(node.target), _LayerNorm(norm, affine=not folds))
+    for node in list(model.graph.nodes):
+        if resampler := _resampler(node):
+            model.add_module(node.name, resampler)
+            node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
+        elif node.target is aten.expand_as.default and _only_divides(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            model.graph.erase_node(node)
+        elif node.target in _SPELLINGS:
+            node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _SPELLINGS[node.target]
+    model.recompile()
