@@ -1,7 +1,7 @@
 """`fit` without a model: a head on the foundation model, fine-tuned only where validation shows a gain."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from ..contracts import Contract
 from ..data.splits import Splits, make_folds
+from ..hub.resolve import contract
 from ..inference.run import on_device
 from ..inference.scores import score
 from .assess import OutOfFold, Trained, independent_units
@@ -168,7 +169,7 @@ def _tune_on_val(job: Job, head: Trained, outputs: Outputs, recipe: Recipe, forc
 
 
 def _tune_in_folds(
-    job: Job, head: Trained, starts: Sequence[nn.Module], head_parts: Sequence[Outputs], recipe: Recipe, forced: bool
+    job: Job, head: Trained, starts: Iterable[nn.Module], head_parts: Sequence[Outputs], recipe: Recipe, forced: bool
 ) -> Fitted:
     """Fold by fold, for as long as fine-tuning keeps up with the head; then, if it won, on every image."""
     folded, models, parts = head.out_of_fold, [], []
@@ -181,10 +182,10 @@ def _tune_in_folds(
         models.append(model)
         parts.append(_run(job, model, _part(job, np.flatnonzero(folded.folds == fold))))
         contest = _Contest(Outputs.join(head_parts[: fold + 1]), Outputs.join(parts), job.balanced)
-        job.log(f"fold {fold + 1}/{len(starts)}: fine-tuning gains {100 * contest.gain:+.1f} points so far")
-        reason = contest.describe(f"images in {fold + 1} of {len(starts)} folds")
+        job.log(f"fold {fold + 1}/{len(head_parts)}: fine-tuning gains {100 * contest.gain:+.1f} points so far")
+        reason = contest.describe(f"images in {fold + 1} of {len(head_parts)} folds")
         # The first two folds may end level; after them it must lead, and at the end clearly.
-        going = contest.won if fold + 1 == len(starts) else contest.gain > (1e-6 if fold else -1e-6)
+        going = contest.won if fold + 1 == len(head_parts) else contest.gain > (1e-6 if fold else -1e-6)
         if not (going or forced):
             return Fitted(head, "head", reason)
     model, history = _tune(job, head.model, job.parts["train"], recipe)
@@ -201,15 +202,15 @@ def _tune_in_folds(
 def head_then_tune(job: Job, backbone: Any, parent: Contract | None, stated: Mapping[str, Any], method: str) -> Fitted:
     """Scores on the validation split or, without one, by cross-validation. Ctrl-C during fine-tuning gives the head."""
     folds, validation = _folds(job, FOLDS), job.parts.get("val")
-    search = HeadSearch(backbone, job, folds, stated["flip"])
+    search = HeadSearch(backbone, job, folds, contract(NAME).embedding, stated["flip"])
     choices, scored = search.choose(), range(0 if validation else folds.max() + 1)
-    starts = [search.model(choices[fold], np.flatnonzero(folds != fold)) for fold in scored]
-    parts = [_run(job, starts[fold], _part(job, np.flatnonzero(folds == fold))) for fold in scored]
+    starts = [search.fit(choices[fold], np.flatnonzero(folds != fold)) for fold in scored]
+    parts = [search.run(choices[fold], starts[fold], np.flatnonzero(folds == fold)) for fold in scored]
     levels = ", ".join(f"{tap.level} ({tap.pool}×{tap.pool})" for tap in choices[None].taps)
     note = (
         f"A ridge head on levels {levels} of {NAME}, with penalty {choices[None].penalty:g}, from {len(folds)} images."
     )
-    model = search.model(choices[None], np.arange(len(folds)))
+    model = search.fit(choices[None], np.arange(len(folds))).on(backbone, job.preprocessing.size)
     head = Trained(model, parent, note, True, _out_of_fold(folds, parts) if parts else None)
     del search  # Its features are large.
 
@@ -224,7 +225,9 @@ def head_then_tune(job: Job, backbone: Any, parent: Contract | None, stated: Map
             if validation and outputs:
                 fitted = _tune_on_val(job, head, outputs, recipe, forced)
             else:
-                fitted = _tune_in_folds(job, head, starts, parts, recipe, forced)
+                fitted = _tune_in_folds(
+                    job, head, (start.on(backbone, model.size) for start in starts), parts, recipe, forced
+                )
         except KeyboardInterrupt:
             fitted = Fitted(head, "head", "Fine-tuning was interrupted.", History(interrupted=True))
     reason = f"Fine-tuning was asked for. {fitted.reason}" if forced else fitted.reason

@@ -2,22 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..contracts import Tap
 from ..data.dataset import require_memory
-from ..data.preprocess import batch_size, unit
-from ..inference.pooling import tap_features
+from ..data.preprocess import batch_size
+from ..inference.features import embeddings
+from ..inference.run import on_device
 from ..progress import progress
 from ..weights.provenance import origin_of
 from . import ridge
-from .adapt import make_adapter
+from .adapt import levels, make_adapter
 from .batches import warp
 from .job import Job
 from .outputs import Outputs
@@ -35,7 +37,7 @@ PENALTIES = (ridge.USUAL_PENALTY, 0.03, 0.7)
 VIEWED_ROWS, MOST_VIEWS, WARP = 800, 4, 0.1
 MOST_SEARCHED, MOST_SEARCHED_CLASSES = 1200, 200
 # Even with equal weight, a class with fewer images scores lower on new ones. This, by their logarithm, makes up for it.
-TILT = 0.03
+TILT = 0.07
 
 
 @dataclass(frozen=True)
@@ -47,30 +49,35 @@ class Head:
     scale: float = ridge.USUAL_SCALE
 
 
-def _adapter(backbone: Any, job: Job, taps: Sequence[Tap], classes: int) -> Any:
-    size, stored = job.preprocessing.size, [(tap.level, tap.pool, tap.weight) for tap in taps]
-    return make_adapter(
-        backbone, classes, size, size=size, depth=max(tap.level for tap in taps), taps=stored, frozen=False
-    )
+@dataclass(frozen=True)
+class FittedHead:
+    taps: Sequence[Tap]
+    weight: Tensor
+    bias: Tensor
+
+    def on(self, backbone: Any, size: tuple[int, int]) -> Any:
+        """A classifier made of a copy of the backbone and this head."""
+        taps, depth = [astuple(tap) for tap in self.taps], max(tap.level for tap in self.taps)
+        model = make_adapter(backbone, len(self.weight), size, size=size, depth=depth, taps=taps, frozen=False)
+        model.head.load_state_dict({"weight": self.weight, "bias": self.bias})
+        return model
 
 
-@torch.no_grad()
 def _features(backbone: Any, job: Job, taps: Sequence[Tap], views: int, flip: bool) -> dict[Tap, Tensor]:
     """For each tap, views × images × width. The first view is the image itself; `flip` mirrors the odd ones."""
-    images, levels = job.parts["train"][0], sorted({tap.level for tap in taps})
-    adapter = _adapter(backbone, job, taps, 0).to(job.device)
-    require_memory(4 * views * len(images) * adapter.num_features, "The features")
-    generator, parts = torch.Generator().manual_seed(job.seed), defaultdict(list)
+    images, own = job.parts["train"][0], origin_of(backbone).contract.preprocessing
+    widths = [levels(backbone)[tap.level]["num_chs"] * tap.pool**2 for tap in taps]
+    require_memory(4 * views * len(images) * sum(widths), "The features")
+    features, model = torch.empty(views, len(images), sum(widths)), on_device(backbone, job.device)
+    generator, step = torch.Generator().manual_seed(job.seed), batch_size(images.shape[1:])
     with progress("embedding", views * len(images)) as advance:
-        for view, batch in product(range(views), images.split(batch_size(images.shape[1:]))):
-            shown = warp(batch, WARP, generator) if view else unit(batch)
+        for view, start in product(range(views), range(0, len(images), step)):
+            batch = warp(images[start : start + step], WARP, generator) if view else images[start : start + step]
             if flip and view % 2:
-                shown = shown.flip(3)
-            maps = adapter.trunk.maps(adapter.backbone_input(shown.to(job.device)), levels)
-            for tap in taps:
-                parts[tap].append(tap_features(maps[levels.index(tap.level)][0], tap).cpu())
+                batch = batch.flip(3)
+            features[view, start : start + step] = embeddings(model, batch, own, taps)
             advance(len(batch))
-    return {tap: torch.cat(parts.pop(tap)).unflatten(0, (views, -1)) for tap in taps}
+    return dict(zip(taps, features.split(widths, dim=2), strict=True))
 
 
 def _searched(targets: np.ndarray, seed: int) -> np.ndarray:
@@ -84,11 +91,14 @@ def _searched(targets: np.ndarray, seed: int) -> np.ndarray:
 
 
 class HeadSearch:
-    """Every candidate head, on one pass of the training images through the backbone. `folds` has each image's fold."""
+    """Every candidate head, on one pass of the training images through the backbone.
 
-    def __init__(self, backbone: Any, job: Job, folds: np.ndarray, flip: bool = False) -> None:
-        self.backbone, self.job, self.folds, self.targets = backbone, job, folds, job.parts["train"][1]
-        self.tap_sets = [origin_of(backbone).contract.embedding, *(TAP_SETS if folds.max() >= 0 else ())]
+    `folds` has each image's fold. `usual` are the taps to read where nothing can be held out to choose others.
+    """
+
+    def __init__(self, backbone: Any, job: Job, folds: np.ndarray, usual: tuple[Tap, ...], flip: bool) -> None:
+        self.job, self.folds, self.targets = job, folds, job.parts["train"][1]
+        self.tap_sets = [usual, *(TAP_SETS if folds.max() >= 0 else ())]
         self.views = max(1, min(MOST_VIEWS, VIEWED_ROWS // len(folds)))
         plain = dict.fromkeys(Tap(tap.level, tap.pool) for taps in self.tap_sets for tap in taps)
         self.features = _features(backbone, job, list(plain), self.views, flip)
@@ -145,10 +155,17 @@ class HeadSearch:
                         merits[unseen], chosen[unseen] = merit, Head(taps, penalty, 1 / temperature)
         return chosen
 
-    def model(self, head: Head, positions: np.ndarray) -> Any:
-        """A classifier whose head learnt from these training images."""
+    def fit(self, head: Head, positions: np.ndarray) -> FittedHead:
+        """The head that these training images give."""
         features, targets = self._joined(head.taps, positions), self.targets[positions]
         weight, bias = ridge.solve(features, targets.repeat(self.views), head.penalty, self.job.balanced, self.views)
-        model = _adapter(self.backbone, self.job, self._weighted(head.taps), len(weight))
-        model.head.load_state_dict({"weight": head.scale * weight, "bias": head.scale * (bias + self._tilt(targets))})
-        return model
+        return FittedHead(self._weighted(head.taps), head.scale * weight, head.scale * (bias + self._tilt(targets)))
+
+    def run(self, head: Head, fitted: FittedHead, positions: np.ndarray) -> Outputs:
+        """What a head makes of these training images."""
+        return Outputs.join(
+            Outputs.of(
+                F.linear(self._joined(head.taps, part)[: len(part)], fitted.weight, fitted.bias), self.targets[part]
+            )
+            for part in np.array_split(positions, len(positions) // 1000 + 1)
+        )
