@@ -1,6 +1,5 @@
 """A progress bar on a terminal's stderr or in a notebook, and nothing elsewhere."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,10 +9,6 @@ from rich.markup import escape
 from rich.progress import Progress
 
 _WANTED = ContextVar("progress_wanted", default=True)
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

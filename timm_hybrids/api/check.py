@@ -67,9 +67,10 @@ def check(
         progress: False hides the progress bar.
 
     Example:
-        >>> report = timm_hybrids.check("ceit_nano_24", "digits")
-        >>> report.shifted, len(report.unfamiliar) > 1000
-        (True, True)
+        >>> import torch
+        >>> report = check("ceit_nano_24", torch.rand(32, 24, 24))
+        >>> report.shifted, len(report.unfamiliar)
+        (True, 32)
     """
     require_rate(false_alarm_rate)
     with as_found(progress):

@@ -34,8 +34,9 @@ def embed(
         progress: False hides the progress bar.
 
     Example:
-        >>> timm_hybrids.embed("ceit_nano_24", "digits").shape
-        (1797, 64)
+        >>> import torch
+        >>> embed("ceit_nano_24", torch.rand(5, 24, 24)).shape
+        (5, 64)
     """
     with as_found(progress):
         data = as_dataset(images)

@@ -115,9 +115,10 @@ def predict(
         progress: False hides the progress bar.
 
     Example:
-        >>> found = timm_hybrids.predict("hybrid_vit_nano_24", "fashion-mnist", split="test")
-        >>> found.labels[:2].tolist(), found.probabilities.shape
-        (['Ankle boot', 'Pullover'], (10000, 10))
+        >>> import torch
+        >>> found = predict("hybrid_vit_nano_24", torch.rand(2, 24, 24))
+        >>> found.probabilities.shape, found.unfamiliar.tolist()
+        ((2, 10), [True, True])
     """
     require_rate(false_alarm_rate)
     if not isinstance(top_k, Integral) or top_k < 1:

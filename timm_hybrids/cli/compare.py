@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import HybridsError, first_line, some
 from . import flags, options
-from .output import Result, result, table
+from .output import Result, result, say, table
 
 SUMMARY = "a controlled comparison with intervals"
 _SWITCHES, _LISTS = ("--flip", "--pretrained", "--force", "--json"), ("--models", "--seeds", "--img-size")
@@ -64,7 +64,6 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
 
 def run(args: Namespace) -> Result:
     from ..hub.resolve import model_sources
-    from ..progress import say
     from ..studies.compare import compare as run_comparison
     from ..studies.report import accuracy_table, difference_table
     from .parser import make_parser

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from . import flags, options
-from .output import Result, result
+from .output import Result, result, say
 
 SUMMARY = "write DIR/train.yaml and images for timm's train.py -c"
 
@@ -18,7 +18,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     from ..api.prepare import prepare
-    from ..progress import say
 
     choice = options.choice(args, args.model, options.keywords(args.model_kwargs))
     done = prepare(

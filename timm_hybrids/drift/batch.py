@@ -48,8 +48,9 @@ class ShiftReport:
         note: How many are unfamiliar and how many are expected by chance, or why they cannot be judged.
 
     Example:
-        >>> timm_hybrids.check("ceit_nano_24", "digits").shifted
-        True
+        >>> import torch
+        >>> check("ceit_nano_24", 255 * torch.rand(8, 24, 24))
+        <ShiftReport: shifted=True, 8 tested, causes: range>
     """
 
     shifted: bool | None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contracts import Preprocessing
-from ..inference.features import average_to
+from ..inference.pooling import average_to
 from ..inference.run import logits, sample_images
 
 HEAD = "head input"

@@ -4,23 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..contracts import Preprocessing, Tap
+from ..data.preprocess import batch_size, normalize
 from ..errors import HybridsError
-
-
-def average_to(grid: Tensor, side: int) -> Tensor:
-    """An N×C×H×W map averaged to N×C×side×side."""
-    if grid.is_mps and (grid.shape[2] % side or grid.shape[3] % side):  # MPS pools only to a size that divides.
-        return F.adaptive_avg_pool2d(grid.cpu(), side).to(grid.device)
-    return F.adaptive_avg_pool2d(grid, side)
-
-
-def tap_features(grid: Tensor, tap: Tap) -> Tensor:
-    """One tap's part of an embedding, from the map of its level."""
-    return tap.weight * F.normalize(average_to(grid.float(), tap.pool).flatten(1), dim=1)
+from .pooling import tap_features
+from .run import evaluating
 
 
 def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
@@ -38,10 +28,6 @@ def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
 
 def embeddings(model: Any, images: Tensor, preprocessing: Preprocessing, taps: Sequence[Tap] = ()) -> Tensor:
     """The embedding, as float32 on the CPU, of bytes or of floats in 0..1."""
-    # Not at the top: these import timm, which registers the models, and the adapter imports this module.
-    from ..data.preprocess import batch_size, normalize
-    from .run import evaluating
-
     like = next(model.parameters())
     with evaluating(model):
         batches = (normalize(batch, preprocessing).to(like) for batch in images.split(batch_size(images.shape[1:])))

@@ -11,7 +11,18 @@ _COLUMN = {"json": False}  # The JSON has these row by row.
 
 @dataclass(frozen=True, slots=True)
 class Guess:
-    """One of an image's likeliest classes."""
+    """One of an image's likeliest classes.
+
+    Args:
+        label: The class, as text.
+        probability: The model's probability for it.
+
+    Example:
+        >>> import torch
+        >>> best, second = predict("ceit_nano_24", torch.rand(1, 24, 24), top_k=2).predictions[0].top
+        >>> best.probability >= second.probability
+        True
+    """
 
     label: str
     probability: float
@@ -19,7 +30,23 @@ class Guess:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """One image's row, as in the command's JSON: labels are text, and what is not known is None."""
+    """One image's row, as in the command's JSON: labels are text, and what is not known is None.
+
+    Args:
+        image: Its path, or its place in the array.
+        label: The likeliest class.
+        probability: The model's probability for that class.
+        true_label: The data's label.
+        unfamiliar: Whether the image is unlike the training data.
+        novelty: How unlike, to rank by.
+        top: The `top_k` likeliest classes, best first.
+
+    Example:
+        >>> import torch
+        >>> row = predict("ceit_nano_24", torch.rand(1, 24, 24)).predictions[0]
+        >>> row.image, row.true_label, row.unfamiliar
+        ('0', None, True)
+    """
 
     image: str
     label: str
@@ -41,8 +68,7 @@ class Predictions:
         names: Each image's path, or its place in the array.
         unfamiliar: For each image, whether it is unlike the training data; None without a reference that can tell.
         novelty: How unlike, to rank by; None as `unfamiliar` is.
-        predictions: A row for each image: `image`, `label`, `probability`, `true_label`, `unfamiliar`, `novelty`, and
-            `top`, the `label` and `probability` of its `top_k` likeliest classes.
+        predictions: The same as a row for each image.
         accuracy: On all labelled images; None if there are none.
         accuracy_by_split: For each split that the data names.
         shifted: `check`'s verdict on the whole batch.
@@ -52,7 +78,8 @@ class Predictions:
         note: How many are unfamiliar and how many are expected by chance, or why they cannot be judged.
 
     Example:
-        >>> found = timm_hybrids.predict("ceit_nano_24", "digits")
+        >>> import torch
+        >>> found = predict("ceit_nano_24", torch.rand(8, 24, 24))
         >>> oddest = [found.names[index] for index in found.novelty.argsort()[-3:]]
     """
 
