@@ -145,14 +145,8 @@ def check_file(out: Path, force: bool, *, inputs: Inputs = ()) -> None:
         _require_force(out, force, "replace")
 
 
-def check_output(
-    out: Path, force: bool, layout: Layout | None = None, *, inputs: Inputs = (), folder: bool = True
-) -> list[Path]:
+def check_output(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> list[Path]:
     """As `check_file`, for a folder. Returns the files that will be replaced."""
-    if not folder:
-        check_file(out, force, inputs=inputs)
-        return []
-    layout = layout or Layout((), lambda _: True)
     _require_writable(out)
     target = out.resolve()
     if not target.exists():
@@ -240,16 +234,10 @@ def _swap(draft: Path, target: Path, replaced: list[Path]) -> None:
 
 
 @contextmanager
-def staged_folder(
-    out: Path, force: bool, layout: Layout | Collection[str] = (), *, inputs: Inputs = (), stale: Collection[str] = ()
-) -> Iterator[Path]:
+def staged_folder(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> Iterator[Path]:
     """Yield an empty folder whose files go into `out`, in place of those that `layout` owns there."""
-    known = layout if isinstance(layout, Layout) else None
-    check_output(out, force, known, inputs=inputs)
+    check_output(out, force, layout, inputs=inputs)
     with _aside(out.resolve()) as draft:
         draft.mkdir()
         yield draft
-        if not isinstance(layout, Layout):
-            names = (*layout, *stale, *(entry.name for entry in draft.iterdir()))
-            known = Layout(tuple(name + "/*" * depth for name in names for depth in range(4)), lambda _: True)
-        _swap(draft, out.resolve(), check_output(out, force, known, inputs=inputs))
+        _swap(draft, out.resolve(), check_output(out, force, layout, inputs=inputs))
