@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from ..errors import HybridsError
 
 if TYPE_CHECKING:
-
     from ..data.dataset import Dataset
     from ..training.job import ModelChoice
     from ..training.loop import Recipe
@@ -51,21 +50,13 @@ def size(sides: Sequence[int] | None) -> tuple[int, int] | None:
     return (sides[0], sides[-1]) if sides else None
 
 
-def background(args: Namespace) -> str | None:
-    from PIL import ImageColor
-
-    try:
-        ImageColor.getrgb(args.background or "white")
-    except ValueError:
-        raise HybridsError(f"--background {args.background} is no colour; try black, white or '#808080'.") from None
-    return args.background
-
-
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
     from ..training.job import ModelChoice
+    from ..training.settings import require_valid
 
+    require_valid(background=args.background)
     return ModelChoice(
-        name, args.pretrained, model_args, args.in_chans, size(args.img_size), background(args) or "white"
+        name, args.pretrained, model_args, args.in_chans, size(args.img_size), args.background or "white"
     )
 
 

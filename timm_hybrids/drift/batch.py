@@ -50,7 +50,7 @@ class ShiftReport:
     Example:
         >>> import torch
         >>> check("ceit_nano_24", 255 * torch.rand(8, 24, 24))
-        <ShiftReport: shifted=True, 8 tested, causes: range>
+        <ShiftReport: shifted=True, 8 images tested, causes: range>
     """
 
     shifted: bool | None
