@@ -116,6 +116,14 @@ def test_the_process_and_the_model_are_left_as_found(function, digits, capfd, mo
     assert capfd.readouterr().err
 
 
+def test_a_notebook_gets_a_bar(model, digits, capsys, monkeypatch):
+    monkeypatch.setattr("builtins.get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
+    embed(model, digits[0][:4], progress=False)
+    assert capsys.readouterr() == ("", "")
+    embed(model, digits[0][:4])
+    assert "embedding" in capsys.readouterr().err
+
+
 def test_a_function_may_be_used_before_timm_is_imported():
     done = python("from timm_hybrids import predict", "-W", "error::RuntimeWarning")
     assert done.returncode == 0, done.stderr
