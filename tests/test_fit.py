@@ -14,10 +14,7 @@ from helpers import same_weights, write_folders
 from matplotlib.figure import Figure
 from torch.testing import assert_close
 
-from timm_hybrids import HybridsError, contract, plots
-from timm_hybrids.api.fit import fit
-from timm_hybrids.api.predict import predict
-from timm_hybrids.api.probe import probe
+from timm_hybrids import HybridsError, contract, fit, plots, predict, probe
 from timm_hybrids.cli.output import to_document
 from timm_hybrids.data.dataset import Dataset
 from timm_hybrids.data.splits import make_folds, sample
@@ -66,7 +63,7 @@ def test_the_command_is_the_function(digits, tmp_path, cli):
 
 
 def test_a_live_model_is_left_as_it_was(digits):
-    model = timm.create_model("edgevit_nano_24", pretrained=True).train()
+    model = timm.create_model("hybrid_vit_nano_24", pretrained=True).train()
     before, known = copy.deepcopy(model), contract(model)
     result = fit(*some_digits(digits, 10, 10), model=model, epochs=1)
     assert (result.method, contract(result.model).parent) == ("fine-tune", known.name)
@@ -121,6 +118,9 @@ def test_the_temperature_is_found_and_stays_sane():
         right = torch.eye(2).repeat(count // 2, 1)
         temperature, _ = Outputs.of(right, right.argmax(1)).calibrate(False)
         assert (right / temperature).softmax(1).min().item() == pytest.approx(1 / (count + 2), rel=0.2)
+    # One hopeless image among right ones, of which some are close, must not make the model certain.
+    margins = torch.tensor([-3.0] + [0.3] * 3 + [3.0] * 15)
+    assert Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).calibrate(False)[0] > 0.3
     assert 0 < Outputs.of(scores, scores.argmin(1)).calibrate(True)[0] < 1e3
 
 
@@ -164,7 +164,7 @@ def test_no_fold_or_sample_loses_a_class(seed):
 
 
 def test_one_image_a_class_trains_without_a_score(digits, tmp_path):
-    for learn, settings in [(fit, QUICK), (probe, {"model": "edgevit_nano_24"})]:
+    for learn, settings in [(fit, QUICK), (probe, {"model": "hybrid_vit_nano_24"})]:
         with pytest.warns(UserWarning, match="no score"):
             result = learn(*some_digits(digits, 1, 1, 1), **settings)
         assert (result.scores, result.val_accuracy, result.test_accuracy) == ({}, None, None)
@@ -184,11 +184,11 @@ def test_copies_of_training_images_are_named(digits):
 
 
 def test_probe_keeps_a_rare_class_and_saves_its_report(digits, tmp_path):
-    result = probe(*some_digits(digits, 40, 20, 2, 1), model="edgevit_nano_24")
+    result = probe(*some_digits(digits, 12, 6, 2, 1), model="hybrid_vit_nano_24")
     assert result.balanced and result.val_accuracy == result.chosen.cv_accuracy
     report = json.loads((result.save(tmp_path / "out") / "probe.json").read_text())
     assert report | {"out": str(tmp_path / "out")} == to_document(pickle.loads(pickle.dumps(result)))
-    assert set(predict(result.model, some_digits(digits, 40, 20, 2, 1)[0]).labels) == {0, 1, 2, 3}
+    assert set(predict(result.model, some_digits(digits, 12, 6, 2, 1)[0]).labels) == {0, 1, 2, 3}
 
 
 def test_ctrl_c_after_training_still_saves(digits_npz, tmp_path, cli, monkeypatch):
@@ -214,4 +214,4 @@ def test_saving_spares_the_images_that_were_read(digits, tmp_path):
     with pytest.raises(HybridsError, match="being read"):
         result.save(folder, force=True)
     with pytest.raises(HybridsError, match="being read"):
-        probe(tmp_path / "data", model="edgevit_nano_24", out=folder, force=True)
+        probe(tmp_path / "data", model="hybrid_vit_nano_24", out=folder, force=True)

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Too few|The model is not clearly
 @pytest.fixture(autouse=True)
 def small_search(monkeypatch):
     monkeypatch.setattr(heads, "MOST_VIEWS", 2)
+    monkeypatch.setattr(heads, "VIEWED_ROWS", 100)
+    monkeypatch.setattr(foundation, "FOLDS", 3)
 
 
 def some_digits(digits, *counts):
@@ -122,10 +124,17 @@ def test_fine_tuning_is_dropped_when_it_loses_or_is_interrupted(digits, monkeypa
 def test_a_fine_tuned_model_is_scored_out_of_fold_and_saved(many, digits, tmp_path, monkeypatch):
     if many:
         monkeypatch.setattr(foundation, "TOO_MANY_FOR_A_HEAD", 10)
-    result = fit(*some_digits(digits, 9, 9), method="auto" if many else "fine-tune", epochs=1, precision="fp32")
-    assert (result.method, result.best_epoch, result.scores["cross-validation"].images) == ("fine-tune", 1, 18)
+    result = fit(*some_digits(digits, 24, 24), method="auto" if many else "fine-tune", epochs=1, precision="fp32")
+    assert (result.method, result.best_epoch, result.scores["cross-validation"].images) == ("fine-tune", 1, 48)
     assert contract(result.save(tmp_path / "out")).architecture == ("hybrid_vit_micro_24" if many else "grey_adapter")
     assert predict(tmp_path / "out", digits[0][:4]).unfamiliar is not None
+
+
+def test_other_sizes_and_many_classes():
+    images = np.random.RandomState(0).randint(0, 256, (300, 8, 12), np.uint8)
+    result = fit(images, np.arange(300) % 297, img_size=(16, 20), method="head")
+    assert result.scores["cross-validation"].images == 6 and result.scores["cross-validation"].interval[1] > 0.98
+    assert np.mean(predict(result.model, images[:30]).labels == np.arange(30)) > 0.9
 
 
 def test_enough_labels_get_splits(digits):

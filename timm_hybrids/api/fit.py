@@ -157,9 +157,11 @@ def fit(
         command: What the model card gives as the way to reproduce the model.
 
     Example:
-        >>> result = fit("digits")
-        >>> result.scores["test"].balanced_accuracy > 0.95
-        True
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> result = fit(digits.images[:30] / 16, digits.target[:30])
+        >>> result.method, result.scores["cross-validation"].balanced_accuracy > 0.8
+        ('head', True)
     """
     stated: dict[str, Any] = dict(
         epochs=epochs, batch_size=batch_size, lr=lr, shift=shift, precision=precision, optimizer=optimizer
@@ -206,8 +208,8 @@ def fit(
                 reason=fitted.reason,
                 best_epoch=history.best_epoch,
                 epochs=history.epochs,
-                interrupted=history.interrupted,
             )
+            result.interrupted = history.interrupted
             if out is not None:
                 # Half a run must not replace a whole one.
                 taken = history.interrupted and Path(out).exists() and any(Path(out).iterdir())

@@ -1,6 +1,7 @@
 """`probe`: the best linear classifier on a frozen backbone, for small grey images."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
@@ -56,7 +57,9 @@ class ProbeResult(TrainingResult):
         candidates: Every setting that was tried.
 
     Example:
-        >>> timm_hybrids.probe("digits", model="edgevit_nano_24").chosen.size
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> probe(digits.images[:3] / 16, digits.target[:3], model="hybrid_vit_nano_24").chosen.size
         24
     """
 
@@ -150,9 +153,10 @@ def probe(
         command: What the model card gives as the way to reproduce the model.
 
     Example:
-        >>> result = probe("digits", model="resnet18.a1_in1k")
-        >>> result.scores["test"].balanced_accuracy > 0.95
-        True
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> list(probe(digits.images[:9] / 16, digits.target[:9], model="hybrid_vit_nano_24").scores)
+        ['cross-validation', 'test']
     """
     require_valid(background=background, max_labels=max_labels, seed=seed)
     with as_found(progress):
@@ -199,5 +203,6 @@ def probe(
             if out is not None:
                 result.save(out, force=force)
         if pressed.is_set():
-            log("Ctrl-C came after the search, so the model was finished.")
+            result.interrupted = True
+            warnings.warn("Interrupted after the search, so the model was finished.", stacklevel=2)
     return result

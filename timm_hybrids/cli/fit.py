@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from . import flags, learning, options
-from .output import Result, result
+from .output import Result
 
 SUMMARY = "train a classifier for small images and write a Hub folder"
 
@@ -35,6 +35,4 @@ def run(args: Namespace) -> Result:
     )
     epoch = f" (epoch {fitted.best_epoch})" if fitted.best_epoch else ""
     lines = [f"method: {fitted.method}. {fitted.reason}", *learning.score_lines(fitted), f"wrote {fitted.out}{epoch}"]
-    if fitted.interrupted:
-        return result(fitted, *lines, status=130)
-    return result(fitted, *lines, *options.push(args, args.out))
+    return learning.conclude(args, fitted, *lines)

@@ -7,8 +7,11 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from . import flags, options
+from .output import Result, result
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from ..training.result import TrainingResult
 
 
@@ -30,13 +33,19 @@ def keywords(args: Namespace) -> dict[str, Any]:
     }
 
 
-def score_lines(result: TrainingResult) -> list[str]:
+def score_lines(trained: TrainingResult) -> list[str]:
     from ..inference.scores import headline, worst_classes
     from ..training.assess import BALANCED
     from ..training.result import main_split
 
-    lines = [f"{BALANCED} --no-balance turns that off."] if result.balanced else []
-    lines += [f"{split}: {headline(scores)}" for split, scores in result.scores.items()]
-    if (split := main_split(result.scores)) and (worst := worst_classes(result.scores[split])):
+    lines = [f"{BALANCED} --no-balance turns that off."] if trained.balanced else []
+    lines += [f"{split}: {headline(scores)}" for split, scores in trained.scores.items()]
+    if (split := main_split(trained.scores)) and (worst := worst_classes(trained.scores[split])):
         lines.append(f"lowest {split} recall: {worst}")
     return lines
+
+
+def conclude(args: Namespace, trained: TrainingResult, *lines: str | Table) -> Result:
+    if trained.interrupted:
+        return result(trained, *lines, status=130)
+    return result(trained, *lines, *options.push(args, args.out))

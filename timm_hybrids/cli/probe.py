@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from . import flags, learning, options
-from .output import Result, result, table
+from . import flags, learning
+from .output import Result, table
 
 SUMMARY = "find the best adapter for the data and write a Hub folder"
 
@@ -33,4 +33,4 @@ def run(args: Namespace) -> Result:
     lines = learning.score_lines(found)
     if found.chosen.cv_accuracy is not None and not found.beats_pixels:
         lines.insert(0, "The backbone does not beat raw pixels here; try `timm-hybrids fit`.")
-    return result(found, grid, *lines, f"wrote {found.out}", *options.push(args, args.out))
+    return learning.conclude(args, found, grid, *lines, f"wrote {found.out}")

@@ -15,7 +15,17 @@ FEWEST_SCORED = 5
 
 @dataclass(frozen=True)
 class ClassScores:
-    """One class: `recall` is None if it has no scored image, and `precision` if it was never predicted."""
+    """How well one class was recognised: an entry of `Scores.per_class`.
+
+    Args:
+        recall: The share of its images that were right; None if it has none.
+        precision: The share of the guesses of this class that were right; None if it was never guessed.
+        images: How many of the scored images belong to it.
+
+    Example:
+        >>> ClassScores(recall=0.75, precision=1.0, images=4).recall
+        0.75
+    """
 
     recall: float | None
     precision: float | None
@@ -35,7 +45,11 @@ class Scores:
         per_class: Recall, precision and images, by class name.
 
     Example:
-        >>> low, high = timm_hybrids.fit("digits").scores["test"].interval
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> scores = fit(digits.images[:30] / 16, digits.target[:30]).scores["cross-validation"]
+        >>> scores.images, scores.interval[0] < scores.balanced_accuracy
+        (30, True)
     """
 
     accuracy: float

@@ -106,6 +106,7 @@ def adapt(
         frozen: Keep the backbone's weights and BatchNorm statistics as they are, even after `.train()`.
 
     Example:
+        >>> import torch
         >>> adapt("edgevit_nano_24", num_classes=5)(torch.rand(8, 1, 24, 24)).shape
         torch.Size([8, 5])
     """

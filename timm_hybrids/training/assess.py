@@ -132,7 +132,12 @@ def _contract(job: Job, trained: Trained, scores: dict[str, Scores], notes: list
 
 def _reference(job: Job, trained: Trained) -> dict[str, Tensor]:
     rows, folded = job.splits.rows, trained.out_of_fold
-    folds = [(model, rows["train"][folded.folds == fold]) for fold, model in enumerate(trained.fold_models) if folded]
+    folds = [
+        (model, rows["train"][folded.folds == fold])
+        for fold, model in enumerate(trained.fold_models)
+        # A fold that chose to cut the backbone elsewhere has other features.
+        if folded and model.state_dict().keys() == trained.model.state_dict().keys()
+    ]
     held_out = rows.get("val", np.empty(0, int))
     if len(held_out) < ENOUGH_HELD_OUT:
         held_out = np.concatenate([held_out, rows.get("test", held_out[:0])])

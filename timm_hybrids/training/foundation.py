@@ -26,12 +26,12 @@ from .whole import Fitted, recipe_note
 NAME = "hybrid_vit_micro_24.synthetic"
 FOLDS = 5
 # From so many labels, with so many in a typical class, fine-tuning is not put to the test against a head.
-MANY_LABELS, MANY_IN_A_CLASS, TOO_MANY_FOR_A_HEAD = 10_000, 50, 50_000
+MANY_LABELS, MANY_IN_A_CLASS, TOO_MANY_FOR_A_HEAD = 10_000, 50, 30_000
 # How many images training on many labels may see in all, by precision: under half an hour on two cores.
 BUDGET = {"fp32": 770_000, "bf16": 1_320_000}
 # With fewer images, or fewer mistakes to correct, validation could not tell a gain from luck.
 FEWEST_TUNED, FEWEST_MISTAKES = 100, 4
-FEW_STEPS, WARP = 100, 0.15
+FEW_STEPS, WARP = 100, 0.1
 
 
 def starts_with_head(splits: Splits, method: str) -> bool:
@@ -101,7 +101,7 @@ def tune_on_many(job: Job, model: nn.Module, parent: Contract | None, stated: Ma
 def _few_labels_recipe(images: int, stated: Mapping[str, Any]) -> Recipe:
     batch_size = min(images, stated.get("batch_size", 32))
     epochs = max(8, math.ceil(FEW_STEPS / (images // batch_size)))
-    return replace(Recipe(epochs, lr=3e-4, shift=0, weight_decay=0.01), **{**stated, "batch_size": batch_size})
+    return replace(Recipe(epochs, lr=1e-3, shift=0, weight_decay=0.01), **{**stated, "batch_size": batch_size})
 
 
 def _tune(job: Job, start: nn.Module, part: Labelled, recipe: Recipe) -> tuple[nn.Module, History]:

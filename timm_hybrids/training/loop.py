@@ -160,10 +160,9 @@ def train_batches(
     model.to(place, memory_format=layout)  # type: ignore[call-overload]
     prior = None if prior is None else prior.to(place)
     optimizers, total = _optimizers(model, recipe), len(batches) * recipe.epochs
-    schedules = [
-        CosineLRScheduler(one, total, warmup_t=math.ceil(total / 20), warmup_lr_init=recipe.lr / 100, t_in_epochs=False)
-        for one in optimizers
-    ]
+    warmup: dict[str, Any] = {"warmup_t": math.ceil(total / 20), "warmup_lr_init": recipe.lr / 100}
+    # timm logs a warning about a schedule of one step.
+    schedules = [CosineLRScheduler(one, max(2, total), **warmup, t_in_epochs=False) for one in optimizers]
 
     def step(inputs: Tensor, targets: Tensor, number: int) -> Tensor:
         with torch.autocast(place.type, torch.bfloat16, low_precision), _attention(place, low_precision):

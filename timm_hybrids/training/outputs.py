@@ -54,25 +54,27 @@ class Outputs:
         return float(image_weights(self.targets, balanced) @ self.losses)
 
     def calibrate(self, balanced: bool) -> tuple[float, float]:
-        """The temperature with the lowest Brier score, which a few wrong labels cannot sway, and that score.
+        """The temperature that fits best, and the Brier score under it.
 
-        As in Platt (1999), n images never prove more than (n + 1) / (n + 2), so the nearest rival keeps the rest.
-        That stops the temperature from falling to 0 when no image is wrong.
+        The Brier score leads, since a few wrong labels cannot sway it; alone it would put up with false certainty, so
+        some cross-entropy is added. As in Platt (1999), n images never prove more than (n + 1) / (n + 2), and the
+        nearest rival keeps the rest. That stops the temperature from falling to 0 when no image is wrong.
         """
         weights, margins = image_weights(self.targets, balanced), F.pad(self.margins, (1, 0))
         doubt = 1 / (1 / weights.square().sum() + 2)
 
-        def brier(temperature: Tensor) -> Tensor:
-            chances = (margins / temperature).softmax(1)
-            return weights @ (1 + chances.square().sum(1) - 2 * chances[:, 0].lerp(chances[:, 1], doubt))
+        def losses(temperature: Tensor) -> Tensor:
+            logs = (margins / temperature).log_softmax(1)
+            chances = logs.exp()
+            brier = 1 + chances.square().sum(1) - 2 * chances[:, 0].lerp(chances[:, 1], doubt)
+            return torch.stack([brier - logs[:, 0].lerp(logs[:, 1], doubt) / 4, brier]) @ weights
 
-        # The score may have flat stretches, so a grid is safer than descent: a wide one, then two finer ones.
+        # The loss may have flat stretches, so a grid is safer than descent: a wide one, then two finer ones.
         best = torch.tensor(float(self.margins.abs().mean()) or 1.0)
-        for reach in (4, 0.8, 0.16):
+        for reach in (4, 0.6, 0.08):
             grid = best * torch.linspace(-reach, reach, 9).exp()
-            score, index = torch.stack([brier(temperature) for temperature in grid]).min(0)
-            best = grid[index]
-        return float(best), float(score)
+            best = min(grid, key=lambda temperature: float(losses(temperature)[0]))
+        return float(best), float(losses(best)[1])
 
 
 def run_model(model: nn.Module, images: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Outputs:

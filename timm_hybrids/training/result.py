@@ -42,11 +42,14 @@ class TrainingResult:
         scores: By split: "val", "test", any others that the data has, or "cross-validation".
         balanced: Whether uneven classes were given equal weight. Probabilities then assume that every class is
             equally common.
+        interrupted: Whether Ctrl-C was pressed, so that this is the best model up to then.
 
     Example:
-        >>> result = timm_hybrids.fit("digits")
-        >>> result.save("runs/digits")
-        PosixPath('runs/digits')
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> result = fit(digits.images[:6] / 16, digits.target[:6])
+        >>> contract(result.save("runs/three")).labels
+        ('0', '1', '2')
     """
 
     model: nn.Module = field(metadata={"json": False})
@@ -58,6 +61,7 @@ class TrainingResult:
     labels: tuple[str, ...]
     scores: dict[str, Scores]
     balanced: bool
+    interrupted: bool = False
     _guesses: tuple[np.ndarray, np.ndarray] | None
     _inputs: tuple[Path, ...]
 
@@ -116,18 +120,19 @@ class FitResult(TrainingResult):
         best_epoch: The epoch whose weights the model has; 0 for a head.
         epochs: A dictionary for each epoch, with `epoch`, `train_loss`, `val_loss`, `val_accuracy`,
             `val_balanced_accuracy` and `seconds`; empty for a head.
-        interrupted: Whether Ctrl-C was pressed, so that this is the best model up to then.
 
     Example:
-        >>> timm_hybrids.fit("digits", model="plain_cnn_24", epochs=2).method
-        'scratch'
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> result = fit(digits.images[:30] / 16, digits.target[:30], model="plain_cnn_24", epochs=2)
+        >>> result.method, len(result.epochs)
+        ('scratch', 2)
     """
 
     method: str
     reason: str
     best_epoch: int
     epochs: list[Epoch]
-    interrupted: bool
 
     def _extras(self) -> Writers:
         from .. import plots

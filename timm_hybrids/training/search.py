@@ -56,7 +56,9 @@ class Trial:
         features: The width of the head's input.
 
     Example:
-        >>> timm_hybrids.probe("digits", model="edgevit_nano_24").pixels.features
+        >>> from sklearn.datasets import load_digits
+        >>> digits = load_digits(n_class=3)
+        >>> probe(digits.images[:3] / 16, digits.target[:3], model="hybrid_vit_nano_24").pixels.features
         576
     """
 
