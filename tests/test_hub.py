@@ -2,10 +2,12 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import cases
 import make_cards
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -165,6 +167,18 @@ def test_folders_of_every_release_open(folder, cli):
     assert_close(reload(folder)(X), torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     assert list(contract(folder).labels) == expected["labels"]
     assert cli.json("check", folder, "digits")["shifted"] is False
+
+
+def test_what_format_2_added_keeps_its_meaning(digits):
+    folder = FIXTURES / "format2"
+    expected, stored = (json.loads((folder / name).read_bytes()) for name in ("expected.json", "contract.json"))
+    known = contract(folder)
+    assert json.loads(json.dumps(known.to_dict())).items() >= stored.items()
+    assert (known.label_type, known.metrics[-1].details[0].name) == ("integer", "balanced accuracy")
+    found = timm_hybrids.predict(folder, np.concatenate([digits[0][:4], 255 - digits[0][:2]]))
+    assert (found.labels.tolist(), found.unfamiliar.tolist()) == (expected["predicted"], [False] * 4 + [True] * 2)
+    assert found.novelty == pytest.approx(expected["novelty"], rel=0.01)
+    assert contract(AutoModelForImageClassification.from_pretrained(folder)) == replace(known, checksum="unknown")
 
 
 def test_a_later_format_is_refused(tmp_path):
