@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 from transformers import AutoModel, AutoModelForImageClassification, pipeline
 
-from timm_hybrids import HybridsError, contract, save
+from timm_hybrids import HybridsError, adapt, contract, save
 from timm_hybrids.contracts import Contract, Tap, parse_contract, with_labels
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
@@ -74,6 +74,12 @@ def test_shipped_weights_open_without_a_warning():
         for name, record in RECORDS.items():
             if record.folder:
                 assert contract(open_model(name)) == contract(name) == record.contract
+
+
+def test_a_saved_adapter_takes_its_input_without_a_warning(tmp_path):
+    model = open_model(save(adapt("ceit_nano_24"), tmp_path / "out"))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model(torch.rand(2, 1, 24, 24))
 
 
 def test_the_meta_device_claims_no_weights():

@@ -67,6 +67,11 @@ def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     return contract
 
 
+def _outer_guard(model: nn.Module) -> InputGuard | None:
+    """The guard that sees the caller's input. That of an adapter's backbone sees it normalised once more."""
+    return next((module for module in model.modules() if isinstance(module, InputGuard)), None)
+
+
 def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> None:
     """Load strictly into any timm model, and record the contract that results."""
     cfg = model.pretrained_cfg
@@ -87,9 +92,8 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     elif not stored.preprocessing.assumed:
         for message in contract_mismatches(stored, wanted.input_size):
             warnings.warn(f"{message} Fine-tune it, or use timm_hybrids.adapt.", DomainShiftWarning, stacklevel=6)
-    for module in model.modules():
-        if isinstance(module, InputGuard):
-            module.watch(wanted)
+    if guard := _outer_guard(model):
+        guard.watch(wanted)
     sync_cfg(model.pretrained_cfg, contract)
 
 
@@ -134,8 +138,8 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
         if live_cfg["first_conv"]:  # Another backbone or stem moves it.
             live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
         model.pretrained_cfg = live_cfg
-        if takes_rgb:
-            next(module for module in model.modules() if isinstance(module, InputGuard)).takes_rgb = True
+        if takes_rgb and (guard := _outer_guard(model)):
+            guard.takes_rgb = True
         if found is None:
             preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)
             contract = Contract(variant, preprocessing, model.num_classes, status="untrained")

@@ -19,9 +19,7 @@ import torch
 
 from ..errors import HybridsError, first_line, some
 from .filenames import SHARD_INDEX
-from .state_dicts import Checkpoint, require_finite, unwrap
-
-__all__ = ["load_file", "parts_of", "read_checkpoint", "require_finite", "sha256", "shards_of"]
+from .state_dicts import Checkpoint, unwrap
 
 _SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
 
