@@ -20,10 +20,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub):
+def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub, request):
     source = "\n".join(blocks(page, "python"))
     if "resnet18.a1_in1k" in source or "hybrid_vit_r18_224" in source:
         need_hub("timm/resnet18.a1_in1k")
+    if "coremltools" in source:
+        pytest.importorskip("coremltools")
+    if "fashion-mnist" in source:
+        request.getfixturevalue("fashion")
     monkeypatch.chdir(tmp_path)
     exec(compile(source, page.name, "exec"), {})
 

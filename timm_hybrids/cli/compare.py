@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
+from typing import cast
 
 from ..errors import HybridsError, first_line, some
 from . import flags, options
@@ -40,7 +41,8 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
         raise HybridsError(f"{path} is not valid YAML: {first_line(error)}") from error
     if not isinstance(config, dict):
         raise HybridsError(f"{path} must map flag names to values, such as `epochs: 10`.")
-    keys = Counter(key.value.replace("_", "-") for key, _ in yaml.compose(path.read_bytes()).value)
+    pairs = cast(yaml.MappingNode, yaml.compose(path.read_bytes())).value  # Loading keeps only a key's last value.
+    keys = Counter(key.value.replace("_", "-") for key, _ in pairs)
     if twice := [key for key, count in keys.items() if count > 1]:
         raise HybridsError(f"{path} gives {some(twice)} more than once; keep one.")
     words = []

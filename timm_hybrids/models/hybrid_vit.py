@@ -105,7 +105,7 @@ class StagedHybridViT(HybridViT):
     ) -> list[int]:
         """Cut after a stage, the model's tokens are the cells of that stage's map."""
         take, last = _timm.feature_take_indices(len(self.stage_ends) + len(self.blocks), indices)
-        self.blocks = self.blocks[: max(0, last + 1 - len(self.stage_ends))]
+        del self.blocks[max(0, last + 1 - len(self.stage_ends)) :]
         if last < len(self.stage_ends):
             self.stage_ends = self.stage_ends[: last + 1]
             embed, width = self.patch_embed, self.feature_info[last]["num_chs"]
