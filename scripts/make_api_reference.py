@@ -44,7 +44,7 @@ def call(name: str, thing: Any) -> str:
 def entry(name: str, thing: Any) -> str:
     called = inspect.isfunction(thing) or hasattr(thing, "get_params")
     blocks = [f"### {name}", *([call(name, thing)] if called else []), markdown(thing)]
-    if hasattr(thing, "save"):
+    if "save" in vars(thing):
         blocks += [f"#### {name}.save", call("save", thing.save), markdown(thing.save)]
     return "\n\n".join(blocks)
 
@@ -59,7 +59,10 @@ def reference() -> str:
         "Pass these to `timm.create_model`. The defaults are the class's; a model's name sets some of its own.",
         *(f"### {names}\n\n{call(cls.__name__, cls)}\n\n{markdown(cls)}" for names, cls in MODELS.items()),
     ]
-    head = "# API reference\n\nEvery public name of `timm_hybrids`. `scripts/make_api_reference.py` writes this page."
+    head = (
+        "# API reference\n\nEvery public name of `timm_hybrids`; `scripts/make_api_reference.py` writes this page. "
+        "The examples assume\n`import timm` and `from timm_hybrids import *`."
+    )
     return (
         "\n\n".join([head, *(f"## {title}\n\n" + "\n\n".join(entries) for title, entries in sections.items())]) + "\n"
     )

@@ -6,6 +6,7 @@ import shlex
 
 import make_api_reference
 import pytest
+import timm
 from conftest import ROOT
 
 import timm_hybrids
@@ -55,7 +56,7 @@ def test_the_api_references_examples_run(tmp_path, monkeypatch, need_hub):
     public = {name: getattr(timm_hybrids, name) for name in timm_hybrids.__all__}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for example in blocks(make_api_reference.PAGE, "pycon"):
-        runner.run(doctest.DocTestParser().get_doctest(example, dict(public), "api.md", None, None))
+        runner.run(doctest.DocTestParser().get_doctest(example, public | {"timm": timm}, "api.md", None, None))
     assert runner.tries and not runner.failures
 
 

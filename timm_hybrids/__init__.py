@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .inference.predictions import Guess, Prediction, Predictions
     from .inference.scores import ClassScores, Scores
     from .training.adapt import adapt
-    from .training.result import FitResult
+    from .training.result import FitResult, TrainingResult
     from .training.search import Trial
 
 _HOMES = {
@@ -46,6 +46,7 @@ _HOMES = {
     "Scores": "inference.scores",
     "ShiftReport": "drift.batch",
     "Tap": "contracts",
+    "TrainingResult": "training.result",
     "Trial": "training.search",
     "adapt": "training.adapt",
     "check": "api.check",
@@ -77,6 +78,7 @@ __all__ = [
     "Scores",
     "ShiftReport",
     "Tap",
+    "TrainingResult",
     "Trial",
     "adapt",
     "check",
