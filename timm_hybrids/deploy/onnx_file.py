@@ -28,7 +28,7 @@ def require_room(weight_bytes: int) -> None:
         )
 
 
-def _operator(name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
+def _operator(name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(name, (x, *inputs), attributes, dtype=dtype, shape=x.shape)
 
 

@@ -86,9 +86,9 @@ def _works() -> bool:
         return False
     like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
     x = torch.ones(1, 2, 2, 2, **like)
-    for layer in (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like)):
+    for layer, plain in ((PackedLinear(2, 2, **like), F.linear), (PackedConv(2, 2, 1, **like), F.conv2d)):
         try:
-            if not torch.allclose(layer.requires_grad_(False)(x), super(_Packed, layer).forward(x), atol=1e-5):
+            if not torch.allclose(layer.requires_grad_(False)(x), plain(x, layer.weight, layer.bias), atol=1e-5):
                 return False
         except (AttributeError, RuntimeError, TypeError):
             return False

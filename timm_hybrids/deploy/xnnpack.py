@@ -107,7 +107,7 @@ def _length(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, 
 class _Separable(nn.Module):
     """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
 
-    def __init__(self, resample: Callable[[Tensor, Sequence[int]], Tensor], given: Sequence[int], size: Sequence[int]):
+    def __init__(self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]):
         super().__init__()
         self.passes = nn.ModuleList()
         for before, after in zip(given[::-1], size[::-1], strict=True):
