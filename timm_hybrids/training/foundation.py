@@ -31,7 +31,7 @@ MANY_LABELS, MANY_IN_A_CLASS, TOO_MANY_FOR_A_HEAD = 10_000, 50, 30_000
 BUDGET = {"fp32": 770_000, "bf16": 1_320_000}
 # With fewer images, or fewer mistakes to correct, validation could not tell a gain from luck.
 FEWEST_TUNED, FEWEST_MISTAKES = 100, 4
-FEW_STEPS, WARP = 100, 0.1
+FEW_STEPS, WARP = 80, 0.1
 
 
 def starts_with_head(splits: Splits, method: str) -> bool:
@@ -152,7 +152,7 @@ def _why_not_tune(job: Job, outputs: Outputs | None) -> str | None:
     if outputs is None:
         return "No image could be held out to test fine-tuning on."
     if (mistakes := int((outputs.predicted != outputs.targets).sum())) < FEWEST_MISTAKES:
-        return f"The head got only {mistakes} held-out images wrong, too few for fine-tuning to show a gain."
+        return f"The head missed {mistakes} of {len(outputs.targets)} held-out images: too few for fine-tuning to help."
     if (images := len(job.parts["train"][0])) < FEWEST_TUNED:
         return f"{images} labels are too few for fine-tuning to show a gain."
     return None
