@@ -114,7 +114,7 @@ def test_features_only_uses_every_parameter(name):
     model = timm.create_model(name, features_only=True)
     maps = model(X)
     assert [grid.shape[1] for grid in maps] == model.feature_info.channels()
-    assert len(maps) == (1 if "lab" in name else 3)
+    assert len(maps) == (1 if "lab" in name else 5 if "micro" in name else 3)
     sum(grid.sum() for grid in maps).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert_close(torch.jit.script(model.eval())(X), model(X))
