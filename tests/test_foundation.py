@@ -6,6 +6,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
+from test_fit import some_digits
 from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, contract, fit, predict
@@ -20,11 +21,6 @@ def small_search(monkeypatch):
     monkeypatch.setattr(heads, "MOST_VIEWS", 2)
     monkeypatch.setattr(heads, "VIEWED_ROWS", 100)
     monkeypatch.setattr(foundation, "FOLDS", 3)
-
-
-def some_digits(digits, *counts):
-    rows = np.concatenate([np.flatnonzero(digits[1] == digit)[:count] for digit, count in enumerate(counts)])
-    return digits[0][rows], digits[1][rows]
 
 
 @pytest.mark.parametrize("width", [5, 200])
