@@ -237,4 +237,4 @@ def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli
     new_start()
     cli.json(*command, "--force")
     assert len(calls) == 4 and (out / "runs/notes.txt").read_text() == "mine"
-    assert not (out / "unfinished.json").exists() and not list(tmp_path.glob(".*lock"))
+    assert not (out / "unfinished.json").exists()

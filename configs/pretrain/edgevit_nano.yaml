@@ -1,8 +1,9 @@
-# The shipped edgevit_nano_24.synthetic. It learns which images the teacher's embedding finds alike.
+# The shipped edgevit_nano_24.synthetic. It learns which images the `taught` levels of the teacher find alike.
 model: edgevit_nano_24
 teacher: hybrid_vit_micro_24.synthetic
+taught: [{level: 4, pool: 1}, {level: 2, pool: 3}, {level: 1, pool: 1, weight: 1.5}]
 seed: 2
-steps: 1500
+steps: 1400
 lr: 0.006
 decay_share: 0.7
 mixture: {strokes: 8, handwritten: 16, printed: 4, textures: 12, objects: 12, pictures: 8, scenes: 4}

@@ -1,6 +1,9 @@
 """A comparison's folder: one writer at a time, and finished runs kept so that an interrupted comparison resumes."""
 
+import hashlib
 import json
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -30,8 +33,9 @@ def claim(out: Path, force: bool, inputs: Inputs) -> Iterator[None]:
     """Refuses a folder that must not be written, or that another comparison is using."""
     resumable = (out / UNFINISHED).is_file() and not (out / "report.md").exists()
     check_output(out, force or resumable, LAYOUT, inputs=inputs)
-    path = out.resolve().with_name(f".{out.resolve().name}.lock")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not beside the output, whose parent folders must not be made for a run that may yet be refused.
+    digest = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:24]
+    path = Path(tempfile.gettempdir(), f"timm-hybrids-{digest}.lock")
     lock = FileLock(path)
     try:
         lock.acquire(blocking=False)

@@ -14,7 +14,7 @@ from ...contracts import Tap
 from ...data.preprocess import normalize
 from ...errors import HybridsError
 from ...files import staged_file
-from ...hub.resolve import contract, open_model
+from ...hub.resolve import open_model
 from ...inference.features import forward_embedding
 from ...weights.registry import GREY_24
 from ..muon import Muon
@@ -39,12 +39,15 @@ class Recipe:
     seed: int = 0
     start: str | None = None
     teacher: str | None = None
+    taught: tuple[Tap, ...] = ()
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             recipe: Any = cls(**yaml.safe_load(path.read_bytes()))
-            taps = {name: tuple(Tap(**tap) for tap in getattr(recipe, name)) for name in ("trained", "embedding")}
+            taps = {
+                name: tuple(Tap(**tap) for tap in getattr(recipe, name)) for name in ("trained", "embedding", "taught")
+            }
             return replace(recipe, **taps, lr=float(recipe.lr))
         except (TypeError, ValueError, yaml.YAMLError) as error:
             raise HybridsError(f"{path} is no pretraining recipe: {error}") from error
@@ -69,7 +72,6 @@ class Pretraining:
             torch.manual_seed(recipe.seed)
             self.model = open_model(recipe.start or recipe.model, recipe.start is not None, num_classes=0)
             self.teacher = open_model(recipe.teacher).to(device) if recipe.teacher else None
-        self.taught = contract(self.teacher).embedding if self.teacher is not None else ()
         self.model.to(device, memory_format=torch.channels_last)
         weights = dict(self.model.named_parameters())
         # Depthwise kernels, the first layer and the positions are no maps between hidden features.
@@ -104,7 +106,9 @@ class Pretraining:
         targets = torch.arange(len(images), device=self.device).roll(len(images) // 2)
         if self.teacher is not None:
             with torch.no_grad():
-                targets = _similarities(forward_embedding(self.teacher, images, self.taught), temperature).softmax(1)
+                targets = _similarities(
+                    forward_embedding(self.teacher, images, self.recipe.taught), temperature
+                ).softmax(1)
         widths = [self.model.feature_info[tap.level]["num_chs"] * tap.pool**2 for tap in taps]
         parts = forward_embedding(self.model, images, taps).split(widths, 1)
         losses = [F.cross_entropy(_similarities(part, temperature), targets) for part in parts]
