@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from score_transfer import FOLDER, development
+from score_transfer import FOLDER, TASKS, development
 
 from timm_hybrids import Contract, HybridsError, Metric, contract
 from timm_hybrids.hub.folder import write_folder
@@ -18,13 +18,6 @@ from timm_hybrids.training.pretraining.fonts import GlyphBank, load_bank
 from timm_hybrids.training.pretraining.mixture import generate
 from timm_hybrids.training.pretraining.run import Pretraining, Recipe
 from timm_hybrids.weights.registry import GREY_24
-
-TASKS = {
-    "letters": "Omniglot, 8 alphabets, of which fonts showed 6 or a close relative in print",
-    "steel": "NEU surface defects",
-    "clothes": "Fashion-MNIST",
-    "photos": "CIFAR-10 in grey",
-}
 
 
 def scores(run: Pretraining, folder: Path | None) -> dict[tuple[str, int], float]:

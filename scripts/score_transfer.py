@@ -16,6 +16,13 @@ from timm_hybrids.markup import table
 
 DRAWS = 10
 FOLDER = "the folder with letters.npz, steel.npz, clothes.npz, photos.npz and one_shot_runs.npz"
+TASKS = {
+    "letters": "Omniglot, 8 alphabets (fonts showed 6 or a close relative in print)",
+    "steel": "NEU surface defects",
+    "clothes": "Fashion-MNIST, test (2000 images)",
+    "photos": "CIFAR-10 in grey",
+    "one-shot runs": "Omniglot, one-shot runs (fonts showed many of the scripts in print)",
+}
 Embed = Callable[[np.ndarray], np.ndarray]
 
 

@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
 RECALL = "recall of "
+BALANCED = "balanced accuracy"
 CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]

@@ -165,6 +165,7 @@ def check_output(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ())
 
 @contextmanager
 def _aside(target: Path) -> Iterator[Path]:
+    made = [parent for parent in target.parents if not parent.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # Windows cannot delete a draft that is still mapped, and that must not hide the real error.
@@ -176,6 +177,8 @@ def _aside(target: Path) -> Iterator[Path]:
         in_use = getattr(error, "winerror", None) in (5, 32, 1224)  # Denied, open elsewhere, mapped.
         advice = "; close any program or model that has it open" if in_use else ""
         raise HybridsError(f"Cannot write {target}: {error.strerror or error}{advice}.") from error
+    finally:
+        _remove_empty(made)  # They are empty only after a failure.
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from huggingface_hub import ModelCard
 
-from ..contracts import UNKNOWN, Contract, Metric
+from ..contracts import BALANCED, UNKNOWN, Contract, Metric
 from ..markup import code, table, text
 from .metadata import metadata
 from .paths import without_paths
@@ -131,7 +131,7 @@ def _results(contract: Contract, pictures: Sequence[str]) -> str:
         for score in (metric, *metric.details)
     ]
     parts = [table(("Metric", "Value", "Data", "Origin"), rows) if rows else f"Scores are {UNKNOWN}."]
-    if any(metric.details for metric in contract.metrics):
+    if any(name == BALANCED for name, *_ in rows):
         parts.append("Balanced accuracy is the mean recall of the classes. Recalls are given for the worst ones only.")
     return "\n\n".join([*parts, *(f"![{picture.partition('.')[0]}]({picture})" for picture in pictures)])
 

@@ -1,6 +1,6 @@
 """Scores in the form that a contract stores."""
 
-from ..contracts import RECALL, Metric
+from ..contracts import BALANCED, RECALL, Metric
 from ..inference.scores import Scores
 
 WORST_CLASSES = 3
@@ -14,7 +14,7 @@ def metric_of(scores: Scores, data: str) -> Metric:
         if own.recall is not None and own.recall < 1
     ]
     details = (
-        Metric("balanced accuracy", scores.balanced_accuracy, data, "measured", scores.interval),
+        Metric(BALANCED, scores.balanced_accuracy, data, "measured", scores.interval),
         Metric("accuracy of always guessing the commonest class", scores.majority_accuracy, data, "measured"),
         *sorted(missed, key=lambda metric: metric.value)[:WORST_CLASSES],
     )
