@@ -6,10 +6,14 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from parity import synthetic
 
 NAMES = sorted(path.stem for path in (Path(__file__).parent / "parity").glob("*.json"))
+BY_SIZE = [
+    pytest.param(name, marks=pytest.mark.large) if name.startswith(("ceit_s", "ceit_b")) else name for name in NAMES
+]
 
 
 @cache

@@ -30,7 +30,7 @@ def batch_norms(model):
     return sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize("name", cases.BY_SIZE)
 def test_optimized_parity(name):
     model = timm.create_model(
         cases.case(name)["model"], pretrained=True, pretrained_cfg_overlay={"state_dict": cases.tensors(name)}
@@ -39,7 +39,7 @@ def test_optimized_parity(name):
 
 
 @pytest.mark.parametrize("name", ["edgevit_xxs", "ceit_tiny_patch16_224"])
-@pytest.mark.parametrize("size", [(224, 224), (57, 101)])
+@pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
 def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
     overlay = {"state_dict": cases.tensors(name)}
     model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, img_size=size).eval()

@@ -20,7 +20,7 @@ def outcomes(cli):
     return {row["model"]: row["verified"] for row in cli.json("list") if row["verified"] is not None}
 
 
-@pytest.mark.parametrize("depth", [18, 50])
+@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.large)])
 def test_grafts_pass_and_scrambled_ones_do_not(depth, need_hub, cli):
     need_hub(f"timm/resnet{depth}.a1_in1k")
     name = f"hybrid_vit_r{depth}_224"

@@ -32,7 +32,7 @@ def reload(folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize("name", cases.BY_SIZE)
 def test_published_files_convert(name, tmp_path, cli):
     report = cli.json("convert", cases.publish(name, tmp_path / "weights.pth"), "--out", tmp_path / "out")["contract"]
     assert cases.error(reload(tmp_path / "out"), name) < 1e-4

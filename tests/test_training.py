@@ -20,7 +20,12 @@ QUICK = ["--model", "plain_cnn_24", "--epochs", 3]
 
 
 def test_the_first_command(tmp_path, cli):
-    report = cli.json("fit", "digits", "--model", "hybrid_vit_nano_24", "--out", tmp_path / "out")
+    assert cli.json("fit", "digits", "--max-labels", 50, "--out", tmp_path / "out")["method"] == "head"
+    assert cli.json("predict", tmp_path / "out", "digits")["accuracy"] >= 0.85
+
+
+def test_a_nano_model_learns_digits_from_scratch(tmp_path, cli):
+    report = cli.json("fit", "digits", "--model", "hybrid_vit_nano_24", "--epochs", 10, "--out", tmp_path / "out")
     assert report["test_accuracy"] >= 0.97
     known = contract(timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True))
     assert (known.status, known.labels, known.license) == ("trained", tuple("0123456789"), "unknown")

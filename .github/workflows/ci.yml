@@ -19,6 +19,8 @@ jobs:
           git clone --depth 1 https://github.com/huggingface/pytorch-image-models "$RUNNER_TEMP/timm"
           echo "TIMM_CHECKOUT=$RUNNER_TEMP/timm" >> "$GITHUB_ENV"
       - run: bash .ci/run
+      - name: The tests on large models
+        run: .venv/bin/pytest -n 2 -m large
       - name: timm's own tests, on every model
         run: .venv/bin/python scripts/run_timm_tests.py
 

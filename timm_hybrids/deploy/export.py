@@ -53,7 +53,7 @@ class ExportResult:
         accuracy_change: That accuracy minus PyTorch's.
 
     Example:
-        >>> export("ceit_nano_24", "ceit.onnx").max_error < 1e-4
+        >>> export("hybrid_vit_nano_24", "hybrid.onnx").max_error < 1e-4
         True
     """
 
