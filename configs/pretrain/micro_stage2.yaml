@@ -1,4 +1,4 @@
-# The shipped hybrid_vit_micro_24.synthetic. micro_stage1.yaml explains the fields.
+# The second stage of hybrid_vit_micro_24.synthetic. micro_stage1.yaml explains the fields.
 model: hybrid_vit_micro_24
 start: runs/micro_stage1/model
 seed: 1
