@@ -1,9 +1,6 @@
-"""CPU time to read a CSV file with a label and 784 pixels in each row.
+"""CPU time to read a CSV file with a label and 784 pixels in each row."""
 
-Usage: python scripts/benchmark_reading.py [ROWS ...]
-"""
-
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -24,8 +21,10 @@ def write_table(path: Path, rows: int) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", type=int, nargs="*", default=[4200, 42_000])
     with tempfile.TemporaryDirectory() as folder:
-        for rows in map(int, sys.argv[1:] or (4200, 42_000)):
+        for rows in parser.parse_args().rows:
             write_table(path := Path(folder, "pixels.csv"), rows)
             start = time.process_time()
             assert len(as_dataset(path)) == rows
