@@ -5,9 +5,9 @@ import timm
 from timm_hybrids import contract
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.data.splits import make_splits
-from timm_hybrids.drift.reference import make_reference
-from timm_hybrids.files import staged_file
 from timm_hybrids.hub.folder import write_tensors
+from timm_hybrids.inference.shift.reference import make_reference
+from timm_hybrids.output.files import staged_file
 from timm_hybrids.weights.filenames import REFERENCE
 from timm_hybrids.weights.registry import SHIPPED
 

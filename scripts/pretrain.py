@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from pretraining.fonts import GlyphBank, load_bank
+from pretraining.mixture import generate
+from pretraining.run import Pretraining, Recipe
 from score_transfer import FOLDER, TASKS, development
 
 from timm_hybrids import Contract, HybridsError, Metric, contract
 from timm_hybrids.hub.folder import write_folder
 from timm_hybrids.inference.features import embeddings
 from timm_hybrids.inference.run import pick_device
-from timm_hybrids.training.pretraining.fonts import GlyphBank, load_bank
-from timm_hybrids.training.pretraining.mixture import generate
-from timm_hybrids.training.pretraining.run import Pretraining, Recipe
 from timm_hybrids.weights.registry import GREY_24
 
 

@@ -9,7 +9,7 @@ from score_transfer import FOLDER, TASKS, development, embedder, one_shot_runs
 
 import timm_hybrids as th
 from timm_hybrids.hub.folder import write_json
-from timm_hybrids.markup import table
+from timm_hybrids.output.markup import table
 from timm_hybrids.weights.filenames import CONTRACT
 from timm_hybrids.weights.registry import SHIPPED
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import timm_hybrids as th
-from timm_hybrids.markup import table
+from timm_hybrids.output.markup import table
 
 DRAWS = 10
 FOLDER = "the folder with letters.npz, steel.npz, clothes.npz, photos.npz and one_shot_runs.npz"

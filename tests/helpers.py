@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -23,6 +24,11 @@ def scrambled(model):
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model.eval()
+
+
+def some_digits(digits, *counts):
+    rows = np.concatenate([np.flatnonzero(digits[1] == digit)[:count] for digit, count in enumerate(counts)])
+    return digits[0][rows], digits[1][rows]
 
 
 def write_folders(root, images, labels):

@@ -13,22 +13,23 @@ if TYPE_CHECKING:
     from .api.fit import fit
     from .api.predict import predict
     from .api.probe import ProbeResult, probe
-    from .contracts import Contract, Metric, Preprocessing, Tap
-    from .conversion.opening import load_checkpoint
+    from .contracts import Branch, Contract, Metric, Preprocessing, Tap
     from .deploy.export import ExportResult
     from .deploy.optimize import optimize
-    from .drift.batch import ShiftReport
     from .errors import DomainShiftWarning, HybridsError
     from .estimators import ImageClassifier, ImageEmbedder
+    from .hub.conversion.opening import load_checkpoint
     from .hub.folder import save
     from .hub.resolve import contract
     from .inference.predictions import Guess, Prediction, Predictions
     from .inference.scores import ClassScores, Scores
+    from .inference.shift.batch import ShiftReport
     from .training.adapt import adapt
     from .training.result import FitResult, TrainingResult
     from .training.search import Trial
 
 _HOMES = {
+    "Branch": "contracts",
     "ClassScores": "inference.scores",
     "Contract": "contracts",
     "DomainShiftWarning": "errors",
@@ -44,7 +45,7 @@ _HOMES = {
     "Preprocessing": "contracts",
     "ProbeResult": "api.probe",
     "Scores": "inference.scores",
-    "ShiftReport": "drift.batch",
+    "ShiftReport": "inference.shift.batch",
     "Tap": "contracts",
     "TrainingResult": "training.result",
     "Trial": "training.search",
@@ -54,13 +55,14 @@ _HOMES = {
     "embed": "api.embed",
     "export": "api.export",
     "fit": "api.fit",
-    "load_checkpoint": "conversion.opening",
+    "load_checkpoint": "hub.conversion.opening",
     "optimize": "deploy.optimize",
     "predict": "api.predict",
     "probe": "api.probe",
     "save": "hub.folder",
 }
 __all__ = [
+    "Branch",
     "ClassScores",
     "Contract",
     "DomainShiftWarning",

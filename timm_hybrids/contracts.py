@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
 from .errors import HybridsError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
 RECALL = "recall of "
@@ -21,6 +21,7 @@ CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mo
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
 LabelType = Literal["text", "integer"]
+PixelType = Literal["8-bit", "integer", "float"]
 
 
 def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -42,6 +43,10 @@ class Preprocessing:
         value_range: What black and white are scaled to, before `mean` and `std` apply.
         background: The colour behind transparent pixels.
         assumed: Whether this is a guess, because the weights' source does not state it.
+        levels: The pixel values that stand for black and white, where the training images had a range of their own.
+            None is the whole range of each image's type.
+        pixel_type: What the training images' values were, and so what `levels` counts in: "8-bit", wider "integer"
+            or "float". None if that is not known.
 
     Example:
         >>> contract("ceit_nano_24").preprocessing.input_size
@@ -58,12 +63,16 @@ class Preprocessing:
     value_range: tuple[float, float] = (0.0, 1.0)
     background: str = "white"
     assumed: bool = False
+    levels: tuple[float, float] | None = None
+    pixel_type: PixelType | None = None
 
     def __post_init__(self) -> None:
         if not len(self.mean) == len(self.std) == self.channels:
             raise HybridsError(f"mean {self.mean} and std {self.std} need {self.channels} value(s) each.")
         if not all(map(math.isfinite, (*self.mean, *self.std))) or min(self.std) <= 0:
             raise HybridsError(f"mean {self.mean} and std {self.std} must be finite, and std above 0.")
+        if self.levels and not -math.inf < self.levels[0] < self.levels[1] < math.inf:
+            raise HybridsError(f"levels {self.levels} must be finite, with black below white.")
 
     @property
     def input_size(self) -> tuple[int, int, int]:
@@ -100,6 +109,8 @@ class Preprocessing:
             self.from_cfg(self.to_cfg() | given),
             value_range=self.value_range,
             background=self.background,
+            levels=self.levels,
+            pixel_type=self.pixel_type,
             assumed=self.assumed and not {"mean", "std"} <= given.keys(),
         )
 
@@ -115,6 +126,7 @@ class Metric:
         origin: "reported" by the publisher, or "measured" by this package.
         interval: Its 95% confidence interval, where one is known.
         details: Scores on the same images that put this one in context, such as the balanced accuracy.
+        images: How many images were scored, where that is known.
 
     Example:
         >>> contract("edgevit_xs").metrics[0].name
@@ -127,6 +139,7 @@ class Metric:
     origin: Literal["reported", "measured"]
     interval: tuple[float, float] | None = None
     details: tuple["Metric", ...] = ()
+    images: int | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +163,37 @@ class Tap:
     def __post_init__(self) -> None:
         if self.pool < 1 or not 0 < self.weight < math.inf:
             raise HybridsError(f"{self} needs a pool of at least 1, and a finite weight above 0.")
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One view of the image that a fitted model reads.
+
+    Args:
+        backbone: The weights that it runs, or "statistics" or "pixels" where it has none.
+        view: What it is given: the "image", its "brightness" or its "colour differences".
+        size: The height and width that it is given.
+        levels: The backbone's feature maps that are read, from 0.
+        parameters: Its share of the model's parameters. Branches of one backbone share its weights.
+        macs: Its multiply-accumulates for one image.
+        license: The licence of the backbone's weights.
+        training_data: What the backbone learnt from.
+        data_terms: The terms of that data.
+
+    Example:
+        >>> Branch("pixels", "image", (8, 8)).parameters
+        0
+    """
+
+    backbone: str
+    view: str
+    size: tuple[int, int]
+    levels: tuple[int, ...] = ()
+    parameters: int = 0
+    macs: int = 0
+    license: str = UNKNOWN
+    training_data: str = UNKNOWN
+    data_terms: str = UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -177,6 +221,10 @@ class Contract:
         command: The command that trained the weights.
         label_type: "integer" if the labels stand for whole numbers, which `predict` then returns.
         embedding: The feature maps that `embed` joins; empty for the pre-logits.
+        parent_license: The licence of the weights that training started from.
+        settings: How the weights were trained, as pairs of a name and a value.
+        branches: What a model from `fit` or `probe` reads, with each backbone's terms.
+        detector: Whether the model learnt from good images alone, and gives a novelty score in place of classes.
 
     Example:
         >>> known = contract("ceit_nano_24")
@@ -202,6 +250,10 @@ class Contract:
     command: str | None = None
     label_type: LabelType = "text"
     embedding: tuple[Tap, ...] = ()
+    parent_license: str = UNKNOWN
+    settings: tuple[tuple[str, str], ...] = ()
+    branches: tuple[Branch, ...] = ()
+    detector: bool = False
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != self.num_classes:
@@ -279,10 +331,10 @@ _type_hints = cache(get_type_hints)
 def _parsed(kind: Any, stored: Any, name: str) -> Any:
     """A JSON value as the type that a field is annotated with. Others may add keys of their own to any record."""
     form, parts = get_origin(kind), get_args(kind)
-    if kind in (Contract, Preprocessing, Metric, Tap) and isinstance(stored, Mapping):
+    if kind in (Contract, Preprocessing, Metric, Tap, Branch) and isinstance(stored, Mapping):
         hints = {field: hint for field, hint in _type_hints(kind).items() if field in stored}
         return kind(**{field: _parsed(hint, stored[field], field) for field, hint in hints.items()})
-    if form is UnionType:
+    if form in (UnionType, Union):
         return None if stored is None else _parsed(parts[0], stored, name)
     if form is tuple and isinstance(stored, list | tuple) and (... in parts or len(stored) == len(parts)):
         return tuple(_parsed(parts[0], item, name) for item in stored)
@@ -294,7 +346,7 @@ def _parsed(kind: Any, stored: Any, name: str) -> Any:
 
 
 def parse_contract(stored: Any, origin: object) -> Contract:
-    """Format 1 lacks only fields that have defaults, so one reader serves both versions."""
+    """Older formats lack only fields that have defaults, so one reader serves every version."""
     try:
         if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
             return _parsed(Contract, stored, "the contract")

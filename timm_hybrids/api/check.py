@@ -9,15 +9,15 @@ from torch import Tensor
 from ..data.dataset import select_rows
 from ..data.memory import Images, Values, to_array
 from ..data.reader import as_dataset
-from ..drift.batch import ShiftReport, judge, require_rate, tested_rows
-from ..drift.watch import Watch
 from ..errors import HybridsError
-from ..files import check_file, staged_file
 from ..hub.resolve import ModelLike, as_model
 from ..inference.feed import batches
+from ..inference.process import as_found
 from ..inference.run import Device, on_device
+from ..inference.shift.batch import ShiftReport, judge, require_rate, tested_rows
+from ..inference.shift.watch import Watch
 from ..models.guard import range_problem
-from ..process import as_found
+from ..output.files import check_file, staged_file
 from ..weights.provenance import origin_of
 from .running import fast_for, inputs_of, with_background
 
@@ -95,8 +95,8 @@ def check(
                     watch(batch)
         report = judge(net, origin.contract, data, rows, watch, false_alarm_rate, batch_rate=false_alarm_rate)
         if plot is not None:
-            from .. import plots
-            from ..drift.plot import shift_plot
+            from ..inference.shift.plot import shift_plot
+            from ..output import plots
 
             with staged_file(Path(plot), force, inputs=inputs_of(model, data)) as draft:
                 plots.write(shift_plot(data, rows, watch, false_alarm_rate), draft)

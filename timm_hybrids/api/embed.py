@@ -9,8 +9,8 @@ from ..errors import HybridsError
 from ..hub.resolve import ModelLike, as_model, require_weights
 from ..inference.features import embeddings
 from ..inference.feed import batches
+from ..inference.process import as_found
 from ..inference.run import Device, on_device
-from ..process import as_found
 from .running import fast_for, with_background
 
 

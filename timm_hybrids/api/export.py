@@ -12,11 +12,11 @@ from ..data.memory import Images, Values
 from ..data.reader import as_dataset
 from ..deploy.export import ExportResult, Plan, Precision, warn_of_costs, write_verified
 from ..errors import HybridsError, option
-from ..files import check_file, staged_file
 from ..hub.resolve import ModelLike, as_model, model_sources, open_model
+from ..inference.process import as_found
 from ..inference.run import Device, pick_device
 from ..models.folding import is_fused
-from ..process import as_found
+from ..output.files import check_file, staged_file
 from ..weights.provenance import origin_of
 
 

@@ -17,11 +17,12 @@ from ..data.preprocess import is_grey
 from ..data.reader import as_dataset
 from ..data.splits import Splits, given_splits, hold_out, limit_labels
 from ..errors import HybridsError, option
-from ..files import check_output
+from ..hub.layout import FOLDER
 from ..hub.resolve import ModelLike, as_model, model_sources
+from ..inference.process import as_found
 from ..inference.run import Device, pick_device
 from ..models.adapter import RAW_GREY_24
-from ..process import as_found
+from ..output.files import check_output
 from ..training import foundation, whole
 from ..training.assess import assess
 from ..training.interrupts import finishing
@@ -29,7 +30,6 @@ from ..training.job import Job, LiveModel, ModelChoice
 from ..training.loop import Log
 from ..training.result import FitResult
 from ..training.settings import image_size, require_valid
-from ..weights.filenames import FOLDER
 
 # With so few labels in some class, none is spent on a validation split.
 FEW_LABELS = 50

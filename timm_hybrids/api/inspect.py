@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from .. import plots
 from ..data.dataset import Dataset, select_rows
 from ..data.preprocess import decode
 from ..errors import HybridsError, option
-from ..files import Layout, check_output, pictures_only, staged_folder
 from ..hub.resolve import as_model, require_weights
 from ..inference.run import Device, on_device
+from ..output import plots
+from ..output.files import Layout, check_output, pictures_only, staged_folder
 from ..studies.inside import pictures
 from .running import inputs_of, with_background
 

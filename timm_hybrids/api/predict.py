@@ -14,17 +14,17 @@ from ..data.dataset import Dataset, require_memory, select_rows
 from ..data.memory import Images, Values
 from ..data.preprocess import decode
 from ..data.reader import as_dataset
-from ..drift.batch import ShiftReport, judge, require_rate
-from ..drift.statistics import FEWEST_IMAGES
-from ..drift.watch import Watch
 from ..errors import DomainShiftWarning, HybridsError, option
-from ..files import check_file, staged_file
 from ..hub.resolve import ModelLike, as_model, require_weights
 from ..inference.feed import batches, without_damaged
 from ..inference.labels import score_splits, true_names, true_outputs
 from ..inference.predictions import Guess, Prediction, Predictions
+from ..inference.process import as_found
 from ..inference.run import Device, on_device
-from ..process import as_found
+from ..inference.shift.batch import ShiftReport, judge, require_rate
+from ..inference.shift.statistics import FEWEST_IMAGES
+from ..inference.shift.watch import Watch
+from ..output.files import check_file, staged_file
 from ..weights.provenance import origin_of
 from .running import fast_for, inputs_of, with_background
 
@@ -58,7 +58,7 @@ def _typed_classes(contract: Contract) -> np.ndarray:
 
 def _write_sheet(found: Predictions, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing, path: Path) -> None:
     from ..inference.sheet import COLUMNS, image_sheet, short_name
-    from ..plots import write
+    from ..output.plots import write
 
     table = found.predictions
     wrong = [place for place, row in enumerate(table) if found.scores and row.true_label not in (None, row.label)]

@@ -8,16 +8,16 @@ import yaml
 from PIL import Image
 
 from ..contracts import Preprocessing
-from ..conversion.train_run import PREPARED
 from ..data.dataset import Dataset, folder_name
 from ..data.preprocess import to_pixels
 from ..data.splits import Splits, make_splits
 from ..errors import HybridsError
-from ..files import Layout, check_output, staged_folder
+from ..hub.conversion.train_run import PREPARED
 from ..hub.folder import write_json
 from ..hub.resolve import model_sources, timm_name
 from ..inference.run import Device, pick_device
-from ..progress import progress
+from ..output.files import Layout, check_output, staged_folder
+from ..output.progress import progress
 from ..training.job import ModelChoice
 from ..training.loop import Log, Recipe
 

@@ -13,13 +13,14 @@ from ..data.dataset import require_memory
 from ..data.memory import Images, Values
 from ..data.reader import as_dataset
 from ..data.splits import make_splits, sample
-from ..files import check_output
 from ..hub.folder import write_json
+from ..hub.layout import FOLDER
 from ..hub.resolve import ModelLike, as_model, model_sources, require_weights
+from ..inference.process import as_found
 from ..inference.run import Device, pick_device
 from ..inference.scores import score
 from ..models.adapter import RAW_GREY_24
-from ..process import as_found
+from ..output.files import check_output
 from ..training.adapt import usual_cut
 from ..training.assess import OutOfFold, Trained, assess, independent_units
 from ..training.interrupts import finishing
@@ -39,7 +40,7 @@ from ..training.search import (
     usual_recipe,
 )
 from ..training.settings import image_size, require_valid
-from ..weights.filenames import FOLDER, PROBE_REPORT
+from ..weights.filenames import PROBE_REPORT
 
 # The search takes a sample, in which a rare class keeps at least FEWEST_SEARCHED of its images.
 MOST_SEARCHED, FEWEST_SEARCHED = 3000, 10

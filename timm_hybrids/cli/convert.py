@@ -9,7 +9,7 @@ from . import flags, options
 from .output import Result, result
 
 if TYPE_CHECKING:
-    from ..conversion.convert import Converted
+    from ..hub.conversion.convert import Converted
 
 SUMMARY = "turn any checkpoint into a Hub folder"
 _PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -52,9 +52,9 @@ def _labels(source: str | None) -> list[str] | None:
 
 
 def _convert(args: Namespace) -> "Converted":
-    from ..conversion.convert import convert
-    from ..conversion.opening import Choices
     from ..data.reader import as_dataset
+    from ..hub.conversion.convert import convert
+    from ..hub.conversion.opening import Choices
 
     model_args = options.keywords(args.model_kwargs)
     if size := options.size(args.img_size):

@@ -21,7 +21,7 @@ def run(args: Namespace) -> Result:
     from ..api.embed import embed
     from ..api.running import inputs_of
     from ..data.dataset import select_rows
-    from ..files import check_file, staged_file
+    from ..output.files import check_file, staged_file
 
     data = options.data(args)
     rows, inputs = select_rows(data, args.split), inputs_of(args.model, data)

@@ -69,7 +69,7 @@ def _summary(found: Predictions) -> Iterator[str]:
 
 def run(args: Namespace) -> Result:
     from ..api.predict import predict
-    from ..markup import write_csv
+    from ..output.markup import write_csv
 
     found = predict(
         args.model,

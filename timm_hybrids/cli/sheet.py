@@ -50,10 +50,10 @@ def _cell(value: Any, plain: bool) -> Any:
 
 
 def run(args: Namespace) -> Result:
-    from .. import markup, plots
-    from ..files import check_file, staged_file
     from ..hub.resolve import model_sources
     from ..inference.costs import patch_plot, patch_sheet
+    from ..output import markup, plots
+    from ..output.files import check_file, staged_file
 
     if not (args.models or args.patch or args.plot) or ((args.patch or args.plot) and not args.input):
         raise HybridsError("Name a model, or give --patch or --plot together with --input C H W.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..files import Layout, staged_folder
+from ..output.files import Layout, staged_folder
 from .arrays import Part, from_arrays
 from .corruptions import corrupt
 from .dataset import Dataset

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import HybridsError, option, some, suggest
-from .built_in import BUILT_IN
-from .bundles import READERS, distinct, format_of, holds_labels, read_bundles
-from .columns import Columns
 from .dataset import Dataset, split_in
-from .folders import listing, places_of
-from .idx import is_idx
-from .image_sets import MOST_TABLES, images_among, read_folder, read_listed, read_one
+from .formats.built_in import BUILT_IN
+from .formats.bundles import READERS, distinct, format_of, holds_labels, read_bundles
+from .formats.columns import Columns
+from .formats.folders import listing, places_of
+from .formats.idx import is_idx
+from .formats.image_sets import MOST_TABLES, images_among, read_folder, read_listed, read_one
+from .formats.pixel_tables import holds_pixels
+from .formats.rows import TABLE_SUFFIXES
 from .images import ImageFiles, has_image_suffix, is_image
 from .labels import warn_of_doubtful_labels
 from .memory import Images, Values, annotated, from_memory
-from .pixel_tables import holds_pixels
-from .rows import TABLE_SUFFIXES
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _ADVICE = {

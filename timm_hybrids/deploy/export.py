@@ -19,7 +19,7 @@ from ..data.preprocess import decode, normalize
 from ..errors import HybridsError, first_line, option
 from ..inference.features import forward_embedding
 from ..inference.run import Device, on_device, sample_images
-from ..progress import progress
+from ..output.progress import progress
 from ..weights.state_dicts import require_finite
 from . import onnx_file, pte_file
 from .fuse import frozen_copy, fused_copy

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import HybridsError
-from ..process import as_found
+from ..inference.process import as_found
 from ..weights.provenance import origin_of, stamp
 from .fuse import fused_copy
 from .packed import pack

@@ -13,7 +13,7 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode, normalize, stream, to_pixels
 from ..inference.labels import true_outputs
 from ..inference.run import logits, relative_error, sample_images
-from ..progress import progress
+from ..output.progress import progress
 
 Runtime = Callable[[Tensor], Tensor]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from huggingface_hub import ModelCard
 
 from ..contracts import BALANCED, UNKNOWN, Contract, Metric
-from ..markup import code, table, text
+from ..output.markup import code, table, text
 from .metadata import metadata
 from .paths import without_paths
 from .resolve import is_ours

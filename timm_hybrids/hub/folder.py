@@ -18,19 +18,20 @@ from ..contracts import CFG_FIELDS, Contract
 from ..data.memory import Images
 from ..data.reader import as_dataset
 from ..errors import HybridsError
-from ..files import Inputs, check_output, staged_folder
+from ..inference.process import as_found
 from ..inference.run import logits, relative_error, sample_images
 from ..models.builder import TAKES_RGB
 from ..models.folding import is_fused
-from ..process import as_found
+from ..output.files import Inputs, check_output, staged_folder
 from ..weights.alterations import replaced_head, require_plain
 from ..weights.checkpoint import sha256
 from ..weights.configs import placeholder_labels, sync_cfg, travelling_copy
-from ..weights.filenames import CARD, CONFIG, CONTRACT, FOLDER, PICTURES, REFERENCE, WEIGHTS
+from ..weights.filenames import CARD, CONFIG, CONTRACT, PICTURES, REFERENCE, WEIGHTS
 from ..weights.fingerprints import fingerprint_of
 from ..weights.provenance import origin_of
 from ..weights.state_dicts import require_finite
 from .cards import card
+from .layout import FOLDER
 from .paths import without_paths
 from .push import upload
 from .resolve import ModelLike, as_model, is_ours, model_sources, open_model

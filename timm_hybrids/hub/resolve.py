@@ -18,12 +18,13 @@ from ..models.builder import load_weights
 from ..weights.checkpoint import read_checkpoint
 from ..weights.configs import contract_from_cfg
 from ..weights.fetch import hub_file, hub_reason, local_folder
-from ..weights.filenames import CONFIG, FOLDER, SHARD_INDEX, WEIGHT_SUFFIXES, WEIGHTS
+from ..weights.filenames import CONFIG, SHARD_INDEX, WEIGHT_SUFFIXES, WEIGHTS
 from ..weights.find import folder_weights
 from ..weights.folders import Folder
 from ..weights.key_maps import Tensors, from_transformers_dinov2
 from ..weights.provenance import bare, origin_of, stamp
 from ..weights.registry import RECORDS
+from .layout import FOLDER
 
 Spec = str | os.PathLike[str]
 ModelLike = Spec | nn.Module

@@ -10,8 +10,8 @@ from torch import nn
 
 from ..contracts import Contract, Preprocessing, with_labels
 from ..data.dataset import Dataset, nfc
-from ..drift.reference import make_reference
 from ..errors import HybridsError
+from ..inference.shift.reference import make_reference
 from ..weights.key_maps import Tensors
 
 Labels = Iterable[str] | Iterable[int] | Mapping[Any, Any]

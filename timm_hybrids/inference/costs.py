@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from ..errors import HybridsError
-from ..plots import figure
+from ..output.plots import figure
 from .run import evaluating, require_input
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contracts import Preprocessing, Tap
 from ..data.preprocess import batch_size, normalize
 from ..errors import HybridsError
-from .pooling import tap_features
+from ..models.pooling import tap_features
 from .run import evaluating
 
 

@@ -13,7 +13,7 @@ from ..contracts import Preprocessing
 from ..data.dataset import DamagedImageError, Dataset
 from ..data.preprocess import decode, stream
 from ..errors import HybridsError, some
-from ..progress import progress
+from ..output.progress import progress
 
 
 @contextmanager

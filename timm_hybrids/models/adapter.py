@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ..contracts import Tap
 from ..errors import HybridsError
-from ..inference.pooling import average_to, tap_features
 from ..weights.registry import GREY_24
 from .builder import Loadable, build, make_cfgs
 from .folding import fold_cnn, mark_fused
 from .guard import InputGuard
+from .pooling import average_to, tap_features
 
 Pool = int | str
 RAW_GREY_24 = replace(GREY_24, mean=(0.0,), std=(1.0,))

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 from ..errors import HybridsError
-from ..files import staged_file
 from ..weights.checkpoint import sha256
-from ..weights.fetch import local_file, store
+from ..weights.fetch import cache_entry, local_file, store
 from ..weights.folders import Weights
 from ..weights.load_state import load_into
 from ..weights.registry import Record, imagenet_labels
@@ -80,7 +79,7 @@ def check_first_use(record: Record, checksum: str, weights_for: Callable[[nn.Mod
         if misses is None:
             return
         outcome = {"checksum": checksum, "verified": not misses, "misses": misses}
-        with suppress(HybridsError), staged_file(_outcome_path(record), force=True) as draft:  # It may be read-only.
+        with suppress(HybridsError), cache_entry(_outcome_path(record)) as draft:  # It may be read-only.
             draft.write_text(json.dumps(outcome, indent=1) + "\n", encoding="utf-8")
     if misses:
         warnings.warn(

@@ -9,7 +9,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ..inference import pooling
+from . import pooling
 
 
 def mark_fused(module: nn.Module) -> bool:

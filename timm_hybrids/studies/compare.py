@@ -18,9 +18,9 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
 from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
-from ..files import Inputs, staged_folder
 from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
+from ..output.files import Inputs, staged_folder
 from ..training.job import ModelChoice
 from ..training.loop import Log, Recipe, train
 from ..training.search import fit_head

@@ -12,7 +12,7 @@ from ..contracts import Preprocessing
 from ..inference.run import logits
 from ..models.ceit import LastTokenAttention
 from ..models.edgevit import SparseAttention
-from ..plots import figure, plain
+from ..output.plots import figure, plain
 
 
 def attention_weights(

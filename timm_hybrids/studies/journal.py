@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import HybridsError, option
-from ..files import Inputs, Layout, check_output, json_with, staged_file
+from ..output.files import Inputs, Layout, check_output, json_with, staged_file
 from .results import Run
 
 UNFINISHED = "unfinished.json"

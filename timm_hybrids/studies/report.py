@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .. import plots
 from ..hub.folder import write_json
-from ..markup import table, text
+from ..output import plots
+from ..output.markup import table, text
 from .intervals import NO_DIFFERENCE
 from .results import Protocol, Report, Summary
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ..contracts import Contract, derive, parent_terms
 from ..data.splits import group_ids
-from ..drift.reference import make_reference
-from ..drift.statistics import image_hashes
 from ..hub.metrics import metric_of
 from ..inference.run import on_device
 from ..inference.scores import Scores, cautions, for_all_classes, score
+from ..inference.shift.reference import make_reference
+from ..inference.shift.statistics import image_hashes
 from ..models.guard import InputGuard
 from ..weights.configs import sync_cfg
 from ..weights.provenance import stamp

@@ -16,7 +16,7 @@ from ..data.dataset import require_memory
 from ..data.preprocess import batch_size
 from ..inference.features import embeddings
 from ..inference.run import on_device
-from ..progress import progress
+from ..output.progress import progress
 from ..weights.provenance import origin_of
 from . import ridge
 from .adapt import levels, make_adapter

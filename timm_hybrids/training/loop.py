@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..contracts import Preprocessing
 from ..errors import HybridsError, option
 from ..inference.run import Device, pick_device
-from ..progress import progress
+from ..output.progress import progress
 from .batches import Batches, Labelled
 from .interrupts import finishing
 from .muon import Muon

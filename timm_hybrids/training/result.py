@@ -12,8 +12,8 @@ from torch import nn
 from ..hub.folder import write_folder
 from ..hub.push import upload
 from ..hub.statements import described
+from ..inference.process import as_found
 from ..inference.scores import Scores, headline
-from ..process import as_found
 from ..weights.filenames import PICTURES
 from ..weights.provenance import origin_of
 from .loop import Epoch
@@ -71,7 +71,7 @@ class TrainingResult:
         return f"<{type(self).__name__}: {len(self.labels)} classes, {summary}>"
 
     def _extras(self) -> Writers:
-        from .. import plots
+        from ..output import plots
 
         if self._guesses is None:
             return {}
@@ -135,7 +135,7 @@ class FitResult(TrainingResult):
     epochs: list[Epoch]
 
     def _extras(self) -> Writers:
-        from .. import plots
+        from ..output import plots
 
         extras = super()._extras()
         if self.epochs:

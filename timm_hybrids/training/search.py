@@ -24,7 +24,7 @@ from ..deploy.optimize import optimize
 from ..inference.costs import count_macs
 from ..inference.run import Device, pick_device
 from ..models.adapter import Pool, has_tokens, pool_features
-from ..progress import progress
+from ..output.progress import progress
 from ..weights.provenance import origin_of
 from .adapt import SMALL, levels, make_adapter, patch_stride
 from .outputs import Outputs

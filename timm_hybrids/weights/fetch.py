@@ -4,6 +4,8 @@ import hashlib
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,6 @@ from urllib.request import urlopen
 import torch
 
 from ..errors import HybridsError, first_line
-from ..files import staged_file
 from .checkpoint import read_checkpoint
 from .filenames import CONFIG, CONTRACT, WEIGHT_FILES, WEIGHTS
 from .registry import Record
@@ -22,6 +23,21 @@ CacheDir = str | Path | None
 
 def store() -> Path:
     return Path(os.environ.get("TIMM_HYBRIDS_HOME") or Path(torch.hub.get_dir(), "timm_hybrids"))
+
+
+@contextmanager
+def cache_entry(path: Path) -> Iterator[Path]:
+    """Yields a draft that becomes `path` only once it is whole."""
+    draft = path.with_name(f".{path.name}.partial-{os.urandom(4).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise HybridsError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def local_folder(record: Record) -> Path | None:
@@ -51,7 +67,7 @@ def download(name: str, url: str, cache_dir: CacheDir = None) -> Path:
     if path.is_file():
         return path
     try:
-        with staged_file(path, force=True) as draft:
+        with cache_entry(path) as draft:
             try:
                 # Not torch.hub.download_url_to_file, which would wait for ever on a silent server.
                 with urlopen(url, timeout=30) as response, draft.open("wb") as file:

@@ -1,7 +1,5 @@
 """The files of a Hub folder. No other module spells their names."""
 
-from ..files import Layout, json_with
-
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 CONTRACT, REFERENCE, PROBE_REPORT = "contract.json", "reference.safetensors", "probe.json"
 PICTURES = ("learning_curve.png", "confusion_matrix.png")
@@ -16,8 +14,3 @@ WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pth.tar", ".bin", ".pt", ".ckpt")
 
 # What describes one set of weights, and so must not outlive it.
 FOLDER_FILES = (WEIGHTS, CONTRACT, REFERENCE, CONFIG, CARD, PICKLED_WEIGHTS, PROBE_REPORT, *PICTURES)
-FOLDER = Layout(
-    FOLDER_FILES,
-    json_with(CONTRACT, "format_version", "architecture", "preprocessing"),
-    renews=(WEIGHTS, CONTRACT, REFERENCE, CONFIG),
-)

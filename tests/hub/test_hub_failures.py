@@ -1,0 +1,57 @@
+"""A failing Hub never changes what is loaded. huggingface_hub reads its address on import, hence the subprocess."""
+
+import os
+from pathlib import Path
+
+from helpers import python
+
+SCRIPT = """
+import os, pathlib, shutil, time
+from servers import hub_server
+
+time.sleep = lambda seconds: None  # Retries need not wait.
+repos, faults = {}, {}
+with hub_server(repos, faults) as address:
+    os.environ["HF_ENDPOINT"] = address
+    import huggingface_hub, pytest, safetensors.torch, timm, timm_hybrids as th
+    from helpers import same_weights, scrambled
+    from timm_hybrids.hub.resolve import open_model
+    from timm_hybrids.weights.provenance import origin_of
+
+    th.save("ceit_nano_24", "out", push="lab/net")
+    for name in ("contract.json", "reference.safetensors", "model.safetensors"):
+        for fault in (429, 503, "cut", "drop"):
+            shutil.rmtree("hf", ignore_errors=True)
+            faults[name] = fault
+            with pytest.raises(th.HybridsError, match=str(fault) if isinstance(fault, int) else "lab/net"):
+                timm.create_model("hf-hub:lab/net", pretrained=True)
+            faults.clear()
+    whole = origin_of(open_model("hf-hub:lab/net"))
+    assert whole.contract.metrics and whole.reference
+
+    th.save(scrambled(timm.create_model("plain_cnn_24")), "bare", push="lab/bare")
+    open_model("hf-hub:lab/bare")
+    for fault in (503, "drop"):
+        faults.update(dict.fromkeys(repos["lab/net"]["files"], fault))
+        assert th.contract(open_model("hf-hub:lab/net")) == whole.contract
+        assert origin_of(open_model("hf-hub:lab/bare")).reference is None
+    faults.clear()
+
+    other = timm.create_model("ceit_nano_24")
+    tensors = {key: value.contiguous() for key, value in other.state_dict().items()}
+    repos["lab/net"]["files"]["other.safetensors"] = safetensors.torch.save(tensors)
+    chosen = open_model("hf-hub:lab/net", pretrained_cfg_overlay={"hf_hub_filename": "other.safetensors"})
+    assert same_weights(chosen, other) and not th.contract(chosen).metrics
+
+    faults["create"] = 400
+    with pytest.raises(th.HybridsError, match="is saved.*400 .Out of quota"):
+        th.save(other, "refused", push="lab/more")
+"""
+
+
+def test_failures_of_the_hub(tmp_path):
+    own = {"HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [env.get("PYTHONPATH")])])
+    done = python(SCRIPT, cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -1,0 +1,170 @@
+"""What the columns of a table mean: labels, splits and groups."""
+
+import re
+import unicodedata
+import warnings
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import HybridsError, option, some
+from ..dataset import nfc, readable, standard_split
+from ..labels import may_mean_missing
+
+LABEL_COLUMNS = (
+    *("label", "labels", "class", "class_name", "class_id", "classid", "category", "target", "y"),
+    *("emotion", "species", "breed", "diagnosis"),
+)
+FILE_COLUMNS = (
+    *("file_name", "filename", "file", "file_path", "filepath", "filepaths", "path", "image_path", "image_name"),
+    *("image", "img", "image_id", "imageid", "id", "name"),
+)
+GROUP_COLUMNS = ("group", "group_id", "scene_id", "scene", "subject_id", "patient_id", "writer_id")
+POSITION_COLUMNS = ("index", "idx", "image_index", "row", "", "unnamed:_0")
+MAX_COLUMNS = 2000
+_SPLIT_COLUMNS = ("usage", "set", "subset", "data_set", "partition")
+_MISSING = ("", "#N/A")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_NUMBER = re.compile(r"-?\d{1,15}(\.\d+([eE]\+?\d{1,2})?)?")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns or arrays that the user named. A test set may lack them, and then they are not `required`."""
+
+    label: str | None = None
+    group: str | None = None
+    required: bool = True
+
+    def refuse_label(self, what: object) -> None:
+        if self.label and self.required:
+            flag = option("label_column", self.label)
+            raise HybridsError(f"{what} has no column or array named {self.label}; leave out {flag}.")
+
+
+def heading_key(heading: str) -> str:
+    return "_".join(unicodedata.normalize("NFKC", heading).lower().replace("-", " ").split())
+
+
+def whole_numbers(values: list[str]) -> list[str]:
+    """pandas and spreadsheets write a column of whole numbers as 3.0 or 3.00E+00. Codes such as 007 stay."""
+    distinct = {value for value in set(values) if value and not may_mean_missing(value) or _NUMBER.fullmatch(value)}
+    if not all(_NUMBER.fullmatch(value) and float(value).is_integer() for value in distinct):
+        return values
+    whole = {value: str(int(float(value))) for value in distinct if not (value.isascii() and value.isdigit())}
+    return [whole.get(value, value) for value in values]
+
+
+def _looks_like_several(label: str, labels: Collection[str]) -> bool:
+    if "," in label:
+        return any(part.strip() in labels for part in label.split(","))
+    parts = re.split(r"[\s;|]+", label)
+    return len(parts) > 1 and all(parts) and (";" in label or "|" in label or all(part in labels for part in parts))
+
+
+class Table:
+    """Rows of text under their headings. `unit` is what a row's number counts."""
+
+    def __init__(
+        self, path: Path, headings: list[str], rows: Iterable[tuple[int, list[str]]], unit: str = "line"
+    ) -> None:
+        self.path, self.headings, self.unit = path, headings, unit
+        self.numbers: list[int] = []
+        self._rows: list[list[str]] = []
+        if len(set(headings)) > MAX_COLUMNS:
+            raise HybridsError(f"{path} is over the limit of {MAX_COLUMNS:,} columns that are not numbered as pixels.")
+        for number, cells in rows:
+            if any(map(str.strip, cells[len(headings) :])):
+                raise HybridsError(
+                    f"{path}, line {number}: more cells than headings; quote values that hold the separator."
+                )
+            self.numbers.append(number)
+            self._rows.append(cells)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def where(self, flags: Iterable[object]) -> str:
+        """The flagged rows for a message, or nothing."""
+        numbers = [number for number, flag in zip(self.numbers, flags, strict=True) if flag]
+        return f"{self.unit} {some(numbers)}" if numbers else ""
+
+    def cells(self, name: str) -> list[str]:
+        position = self.headings.index(name)
+        return [nfc(readable(row[position].strip())) if position < len(row) else "" for row in self._rows]
+
+    def column(self, name: str, *, gaps: bool = False) -> list[str]:
+        """The checked values of a column; with `gaps`, a missing one is empty."""
+        if self.headings.count(name) != 1:
+            found = "more than one" if name in self.headings else "no"
+            raise HybridsError(f"{self.path} has {found} column named {name}; it has {some(self.headings, 10)}.")
+        values = ["" if value in _MISSING else value for value in self.cells(name)]
+        if not gaps and (where := self.where(not value for value in values)):
+            raise HybridsError(f"{self.path}: no {name} on {where}; fill it in.")
+        if where := self.where(map(_CONTROL.search, values)):
+            raise HybridsError(f"{self.path}: the {name} on {where} holds control characters; remove them.")
+        return whole_numbers(values)
+
+    def _chosen(self, name: str, columns: Columns) -> str | None:
+        return heading_key(name) if columns.required or heading_key(name) in self.headings else None
+
+    def _split_column(self) -> str | None:
+        if "split" in self.headings:
+            return "split"
+        others = (name for name in _SPLIT_COLUMNS if name in self.headings)
+        return next((name for name in others if "train" in map(standard_split, set(self.cells(name)))), None)
+
+    def label_column(self, columns: Columns, *, guess: bool = True, taken: Collection[str] = ()) -> str | None:
+        """The column that was asked for, or the one with a usual name, or with `guess` the only one left."""
+        if columns.label:
+            return self._chosen(columns.label, columns)
+        if "label" in self.headings:
+            return "label"
+        group = heading_key(columns.group or "")
+        taken = {*taken, *FILE_COLUMNS, *GROUP_COLUMNS, *POSITION_COLUMNS, self._split_column() or "", group}
+        left = [name for name in dict.fromkeys(self.headings) if name not in taken and any(self.cells(name))]
+        usual = [name for name in left if name in LABEL_COLUMNS]
+        if len(usual) == 1:
+            return usual[0]
+        if not guess or not left:
+            return None
+        flag = option("label_column")
+        if len(left) == 1:
+            message = f"{self.path}: column {left[0]} is read as the labels; say so with {flag} to silence this."
+        else:
+            message = f"{self.path}: no labels are read, since any of {some(usual or left, 10)} could hold them; "
+            message += f"name the column with {flag}."
+        warnings.warn(message, stacklevel=2)
+        return left[0] if len(left) == 1 else None
+
+    def labels(self, name: str | None, *, gaps: bool = True) -> list[str | int | None]:
+        """Integers if the whole column is; None where a cell is empty."""
+        if name is None:
+            return [None] * len(self)
+        values = self.column(name, gaps=gaps)
+        distinct = set(values) - {""}
+        if where := self.where(value[:1] + value[-1:] in ("[]", "{}") and "," in value for value in values):
+            raise HybridsError(f"{self.path}: several labels on {where}; give each image one.")
+        several = {label for label in distinct if _looks_like_several(label, distinct)}
+        if where := self.where(value in several for value in values):
+            warnings.warn(
+                f"{self.path}: {min(several)!r} looks like several labels but is read as one class ({where}).",
+                stacklevel=2,
+            )
+        kind = int if all(map(_INTEGER.fullmatch, distinct)) else str
+        return [kind(value) if value else None for value in values]
+
+    def splits(self) -> list[str] | None:
+        if not (name := self._split_column()):
+            return None
+        values = self.column(name)
+        names = {value: standard_split(value) or value.lower() for value in set(values)}
+        return [names[value] for value in values]
+
+    def groups(self, columns: Columns) -> list[str] | None:
+        usual = next((name for name in GROUP_COLUMNS if name in self.headings), None)
+        if usual == heading_key(columns.label or ""):
+            usual = None
+        name = self._chosen(columns.group, columns) if columns.group else usual
+        return self.column(name) if name else None

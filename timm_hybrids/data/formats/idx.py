@@ -1,0 +1,37 @@
+"""IDX files, in which MNIST and its relatives come."""
+
+import gzip
+import math
+import re
+import struct
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import HybridsError
+from ..arrays import reading
+from ..dataset import require_memory
+
+
+def is_idx(path: Path) -> bool:
+    return bool(re.search(r"[-._]idx[13][-._]ubyte(\.gz)?$", path.name.lower()))
+
+
+def upright(images: np.ndarray, path: Path) -> np.ndarray:
+    """EMNIST stores each image column by column, in its IDX files and in the CSV files made from them."""
+    return images.swapaxes(1, 2) if images.ndim == 3 and path.name.lower().startswith("emnist") else images
+
+
+def read_idx(path: Path) -> np.ndarray:
+    with reading(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        zero, kind, rank = struct.unpack(">HBB", file.read(4))
+        if (zero, kind) != (0, 8):
+            raise HybridsError(f"{path} is no IDX file of unsigned bytes.")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        require_memory(math.prod(shape), str(path))
+        array = np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+        longer = file.read(1)  # At the end, gzip checks its sum.
+    if longer:
+        warnings.warn(f"{path} is longer than its header says; the rest is ignored.", stacklevel=2)
+    return upright(array, path)

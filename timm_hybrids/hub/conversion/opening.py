@@ -1,0 +1,127 @@
+"""From a checkpoint in any known layout to a model with its contract."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from timm.layers import to_2tuple
+from torch import nn
+
+from ...contracts import Contract, Preprocessing, with_labels, with_preprocessing
+from ...errors import HybridsError, option
+from ...inference.process import as_found
+from ...models.builder import load_weights
+from ...weights.alterations import replaced_head
+from ...weights.checkpoint import load_file, parts_of
+from ...weights.filenames import CONFIG, WEIGHTS
+from ...weights.find import file_contract
+from ...weights.folders import Folder, Weights
+from ...weights.state_dicts import Checkpoint, unwrap
+from ..resolve import config_of, create, model_sources, open_model, timm_name
+from .identify import first_convs, identify, stored_arguments, stored_size
+from .train_run import Run, find_run
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user settles because the file cannot. `stated` holds fields of timm's data config."""
+
+    model: str | None = None
+    ema: bool = False
+    prefix: str | None = None
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+    stated: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A model with its origin recorded, and the files that it was read from."""
+
+    model: Any
+    sources: tuple[Path, ...]
+    checkpoint: Checkpoint | None = None
+    run: Run | None = None
+
+
+def _build(checkpoint: Checkpoint, name: str, run: Run | None, given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The model, and the image size that it was built for unless that is its own."""
+    cfg, _ = config_of(name)
+    if "num_classes" not in given and (cause := replaced_head(checkpoint.tensors, cfg)):
+        raise HybridsError(f"{cause}; retrain with its own classifier, or drop the head with num_classes=0.")
+    args = {**(run.model_arguments(cfg) if run else {}), **stored_arguments(checkpoint.tensors, cfg), **given}
+    if "img_size" not in args and (size := stored_size(name, args, checkpoint.tensors)):
+        args["img_size"] = size
+    return create(name, **args), args.get("img_size") and to_2tuple(args["img_size"])
+
+
+def _as_stated(contract: Contract, preprocessing: Preprocessing, stated: Mapping[str, Any]) -> Contract:
+    for name in ("mean", "std"):
+        if name in stated and len(stated[name]) not in (1, preprocessing.channels):
+            raise HybridsError(f"{option(name)} needs 1 or {preprocessing.channels} values.")
+    return with_preprocessing(contract, preprocessing.with_cfg(stated))
+
+
+def _open_file(path: Path, choices: Choices, want_labels: bool) -> Opened:
+    stored, extras = load_file(path)
+    run = find_run(extras, path)
+    name = timm_name(named) if (named := choices.model or (run and run.args["model"])) else None
+    checkpoint = unwrap(stored, str(path), first_convs=first_convs(name), ema=choices.ema, prefix=choices.prefix)
+    checkpoint = replace(checkpoint, extras=extras)
+    model, size = _build(checkpoint, name or identify(checkpoint.tensors, str(path)), run, choices.model_args)
+
+    contract = file_contract(checkpoint, model.pretrained_cfg, path)
+    source = f"{path.name} ({contract.checksum})"
+    if run:
+        contract = run.contract(model, checkpoint.averaged)
+        if want_labels:
+            contract = with_labels(contract, *run.labels(model.num_classes))
+        if choices.model_args:  # The run scored the model that it built itself.
+            contract = replace(contract, metrics=())
+    elif not contract.labels:
+        contract = replace(contract, num_classes=model.num_classes)
+    contract = _as_stated(contract, contract.preprocessing.for_input(model.in_chans, size), choices.stated)
+    note = f"Converted from the checkpoint's {'EMA or averaged' if checkpoint.averaged else 'plain (not EMA)'} weights."
+    contract = replace(contract, source=source, notes=(*contract.notes, note))
+    load_weights(model, Weights(checkpoint.tensors, contract), contract.preprocessing.size)
+    return Opened(model.eval(), (path, *parts_of(path)), checkpoint, run)
+
+
+def open_checkpoint(path: Path, choices: Choices, want_labels: bool = True) -> Opened:
+    """`path` is a checkpoint, a folder that holds one, or a Hub folder."""
+    folder = path.parent if path.name == WEIGHTS else path
+    if (folder / CONFIG).is_file() and path.exists():
+        if choices != Choices():
+            raise HybridsError(f"{path} is a Hub folder, which states its own model and preprocessing; pass neither.")
+        return Opened(open_model(folder), model_sources(folder))
+    return _open_file(Folder({"file": path}).weights_file if path.is_dir() else path, choices, want_labels)
+
+
+def load_checkpoint(
+    file: str | os.PathLike[str],
+    model: str | None = None,
+    *,
+    ema: bool = False,
+    prefix: str | None = None,
+    **model_args: Any,
+) -> nn.Module:
+    """A model in eval mode from a checkpoint in any known layout.
+
+    The architecture, classes, channels and size are read from the file.
+
+    Args:
+        file: The checkpoint, pickled or safetensors, whole or in shards; or a Hub folder.
+        model: The architecture, where the tensors match none of this package's.
+        ema: Take the exponential moving average of the weights instead of the plain ones.
+        prefix: What the model's tensor names start with, such as "student.", if the file holds several models.
+        **model_args: Constructor arguments that shapes cannot show, such as `num_heads` or a rectangular `img_size`.
+
+    Example:
+        >>> import timm, torch
+        >>> torch.save(timm.create_model("ceit_nano_24", pretrained=True).state_dict(), "mine.pth")
+        >>> load_checkpoint("mine.pth").num_classes
+        10
+    """
+    with as_found():
+        return open_checkpoint(Path(file), Choices(model, ema, prefix, model_args)).model

@@ -1,0 +1,1 @@
+"""Whether images are like those that a model learnt from."""

@@ -1,0 +1,1 @@
+"""Safe writing, escaping, plots and the progress bar."""

@@ -1,0 +1,246 @@
+"""The one guard for output: it is written aside, moved into place, and replaces only what is ours to replace."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from PIL import Image
+
+from ..errors import HybridsError, option, some
+
+Inputs = Collection[Path]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The folder that one command writes.
+
+    Args:
+        owns: Glob patterns, such as `runs/seed*.json`, for every file that the command may write or must drop.
+        recognises: Whether the command wrote this folder, in any release.
+        renews: Files that the command may both read and replace, as when a model is trained on in its own folder.
+    """
+
+    owns: tuple[str, ...]
+    recognises: Callable[[Path], bool]
+    renews: tuple[str, ...] = ()
+
+
+def json_with(name: str, *keys: str) -> Callable[[Path], bool]:
+    """Recognises a folder by a JSON file of this name that has these keys."""
+    return lambda folder: set(keys) <= json.loads((folder / name).read_bytes()).keys()
+
+
+def pictures_only(*names: str) -> Callable[[Path], bool]:
+    """Recognises a folder of plots by the program named in them. Release 0.1 left matplotlib's name there."""
+
+    def maker(path: Path) -> str:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get("Software", "")
+
+    def recognises(folder: Path) -> bool:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+        makers = [maker(entry) for entry in entries if entry.name in names]
+        ours = "timm_hybrids" if len(makers) < len(entries) else ("timm_hybrids", "Matplotlib")
+        return all(name.startswith(ours) for name in makers)
+
+    return recognises
+
+
+def _is_ours(folder: Path, layout: Layout) -> bool:
+    try:
+        return layout.recognises(folder)
+    except (OSError, ValueError, AttributeError, EOFError):
+        return False
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _owned(folder: Path, patterns: Iterable[list[str]]) -> Iterator[Path]:
+    """The files that match. Links are not followed: what lies behind one is not in this folder."""
+    patterns = list(patterns)
+    for entry in sorted(folder.iterdir()):
+        rests = [rest for first, *rest in patterns if fnmatchcase(entry.name, first)]
+        if _is_real_folder(entry):
+            yield from _owned(entry, filter(None, rests)) if any(rests) else ()
+        elif [] in rests:
+            yield entry
+
+
+def _refuse_foreign(out: Path, names: Iterable[object]) -> None:
+    if names := list(names):
+        raise HybridsError(
+            f"{out} holds {some(names)}, which this command did not write and {option('force', True)} does not "
+            "replace; choose another output, or move them away."
+        )
+
+
+def _replaced(out: Path, layout: Layout) -> list[Path]:
+    """The files of an existing folder that a new output replaces."""
+    target, patterns = out.resolve(), [pattern.split("/") for pattern in layout.owns]
+    ours, in_the_way = _is_ours(target, layout), []
+    for entry in sorted(target.iterdir()):
+        # Without case, as macOS and Windows compare names. Files that we would only drop count too: once our output
+        # lay beside them, the next run would take them for its own.
+        nested = [bool(rest) for first, *rest in patterns if fnmatchcase(entry.name.lower(), first.lower())]
+        if nested and not (ours and _is_real_folder(entry) in nested):
+            in_the_way.append(entry.name)
+    _refuse_foreign(out, in_the_way)
+    return list(_owned(target, patterns))
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """What all paths and links to one file have in common."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _spare_inputs(out: Path, replaced: Iterable[Path], inputs: Inputs, renewed: Path | None = None) -> None:
+    places = {place for path in replaced for place in (path, *path.parents)} - {renewed}
+    at_risk = {_identity(place) for place in places} - {None}
+    if at_risk and (lost := [path for path in inputs if _identity(path) in at_risk]):
+        raise HybridsError(f"Writing {out} would replace what is being read ({some(lost)}); choose another output.")
+
+
+def _require_writable(out: Path) -> None:
+    try:
+        parent = next(parent for parent in out.resolve().parents if parent.exists())
+        tempfile.TemporaryFile(dir=parent).close()
+        # Some mounted object stores can create a file but not rename it.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
+            Path(scratch, "draft").touch()
+            Path(scratch, "draft").rename(Path(scratch, "moved"))
+    except OSError as error:
+        raise HybridsError(f"Cannot write {out}: {error.strerror}; choose another output.") from error
+
+
+def _require_force(out: Path, force: bool, action: str) -> None:
+    if not force:
+        raise HybridsError(f"{out} exists; choose another output, or {action} it with --force (force=True).")
+
+
+def check_file(out: Path, force: bool, *, inputs: Inputs = ()) -> None:
+    """Refuse a file that cannot or must not be written, before any long work.
+
+    `inputs` are the files being read; a folder among them stands for everything in it.
+    """
+    _require_writable(out)
+    target = out.resolve()
+    if target.exists():
+        if not target.is_file():
+            raise HybridsError(f"{out} exists and is not a file; choose another output.")
+        _spare_inputs(out, [target], inputs)
+        _require_force(out, force, "replace")
+
+
+def check_output(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> list[Path]:
+    """As `check_file`, for a folder. Returns the files that will be replaced."""
+    _require_writable(out)
+    target = out.resolve()
+    if not target.exists():
+        return []
+    if not target.is_dir():
+        raise HybridsError(f"{out} exists and is not a folder; choose another output.")
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):  # The draft goes beside it, on the same disk.
+        raise HybridsError(f"{out} holds the working directory or is a mount point; choose a folder inside it.")
+    replaced = _replaced(out, layout)
+    at_risk = [path for path in replaced if path.relative_to(target).as_posix() not in layout.renews]
+    _spare_inputs(out, at_risk, inputs, target if layout.renews else None)
+    if any(target.iterdir()):
+        _require_force(out, force, "replace" if replaced else "add to")
+    return replaced
+
+
+@contextmanager
+def _aside(target: Path) -> Iterator[Path]:
+    made = [parent for parent in target.parents if not parent.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Windows cannot delete a draft that is still mapped, and that must not hide the real error.
+        with tempfile.TemporaryDirectory(
+            prefix=f".{target.name[:40]}.partial-", dir=target.parent, ignore_cleanup_errors=True
+        ) as scratch:
+            yield Path(scratch, target.name)
+    except OSError as error:
+        in_use = getattr(error, "winerror", None) in (5, 32, 1224)  # Denied, open elsewhere, mapped.
+        advice = "; close any program or model that has it open" if in_use else ""
+        raise HybridsError(f"Cannot write {target}: {error.strerror or error}{advice}.") from error
+    finally:
+        _remove_empty(made)  # They are empty only after a failure.
+
+
+@contextmanager
+def staged_file(out: Path, force: bool, *, inputs: Inputs = ()) -> Iterator[Path]:
+    """Yield a path whose file becomes `out`."""
+    check_file(out, force, inputs=inputs)
+    with _aside(out.resolve()) as draft:
+        yield draft
+        check_file(out, force, inputs=inputs)
+        draft.replace(out.resolve())
+
+
+def _remove_empty(folders: Iterable[Path]) -> None:
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _swap(draft: Path, target: Path, replaced: list[Path]) -> None:
+    """Our old files out, then the new ones in; all or nothing. The user's own files are never moved."""
+    # Outside the scratch folder, so that a kill in between leaves the old files on disk.
+    old = target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}")
+    moves: list[tuple[Path, Path]] = []
+
+    def move(source: Path, destination: Path) -> None:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        moves.append((source, destination))
+        source.rename(destination)
+
+    def merge(source: Path, destination: Path) -> None:
+        if not os.path.lexists(destination):
+            move(source, destination)
+        elif source.is_dir() and _is_real_folder(destination):
+            for entry in sorted(source.iterdir()):
+                merge(entry, destination / entry.name)
+        else:
+            _refuse_foreign(target, [destination.relative_to(target)])
+
+    names = [path.relative_to(target) for path in replaced]
+    folders = {parent for name in names for parent in name.parents[:-1]}
+    try:
+        for name in names:
+            move(target / name, old / name)
+        _remove_empty(target / folder for folder in folders)
+        merge(draft, target)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if not os.path.lexists(source):
+                source.parent.mkdir(parents=True, exist_ok=True)
+                destination.rename(source)
+        _remove_empty([old, *(old / folder for folder in folders)])
+        raise
+    shutil.rmtree(old, ignore_errors=True)
+    if old.exists():
+        warnings.warn(f"The replaced files are still in use; delete {old} later.", stacklevel=2)
+
+
+@contextmanager
+def staged_folder(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> Iterator[Path]:
+    """Yield an empty folder whose files go into `out`, in place of those that `layout` owns there."""
+    check_output(out, force, layout, inputs=inputs)
+    with _aside(out.resolve()) as draft:
+        draft.mkdir()
+        yield draft
+        _swap(draft, out.resolve(), check_output(out, force, layout, inputs=inputs))
