@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, column
 from .api.embed import embed
 from .api.fit import fit
 from .api.predict import predict
-from .data.images import to_bytes
+from .data.pixels import to_bytes
 from .data.reader import as_dataset
 from .errors import DomainShiftWarning, HybridsError
 from .hub.resolve import ModelLike, as_model

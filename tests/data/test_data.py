@@ -137,7 +137,7 @@ def test_array_layouts_and_types(array, tmp_path):
 def test_ambiguous_arrays_get_a_message(arrays, named, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(HybridsError, match=named):
-        read_data(str(tmp_path / "data.npz"))
+        pixels(tmp_path / "data.npz")
 
 
 def test_npz_splits_and_class_names(tmp_path):

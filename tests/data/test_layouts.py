@@ -16,8 +16,10 @@ from PIL import Image
 
 from timm_hybrids import HybridsError
 from timm_hybrids.data.formats import npz
+from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.output.markup import write_csv as print_csv
+from timm_hybrids.weights.registry import GREY_24
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 each_layout = pytest.mark.parametrize("layout", layouts.LAYOUTS, ids=lambda layout: layout.__name__)
@@ -212,12 +214,17 @@ def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
         ([1] * 38, "line 14: more cells"),
         ([1] * 36 + ["nan"], "line 14: expected 36 numbers"),
         (["label", *PIXELS], "line 14: expected 36 numbers"),
-        ([1] * 36 + [256], "scale them"),
-        ([1] * 36 + [0.5], "scale them"),
     ],
 )
 def test_a_bad_row_of_pixels_is_named(row, text, tmp_path):
     refused(write_csv(tmp_path / "pixels.csv", [["label", *PIXELS], *flat(), row]), text)
+
+
+@pytest.mark.parametrize("value", [256, 0.5])
+def test_a_table_that_holds_no_bytes_is_not_read_as_bytes(value, tmp_path):
+    data = as_dataset(write_csv(tmp_path / "pixels.csv", [["label", *PIXELS], *flat(), [1] * 36 + [value]]))
+    with pytest.raises(HybridsError, match="scale them"):
+        decode(data, range(13), GREY_24)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -391,10 +398,12 @@ def test_tiff(content, tmp_path):
     assert np.array_equal(pixels(as_dataset(tmp_path))[0], WIDE)
 
 
-def test_signed_bytes_in_a_tiff_are_refused(tmp_path):
+def test_signed_bytes_in_a_tiff_keep_their_sign_and_have_no_usual_white(tmp_path):
     (tmp_path / "scan.tif").write_bytes(tiff(WIDE, t339=2))
-    with pytest.raises(HybridsError, match="signed"):
-        pixels(as_dataset(tmp_path))
+    data = as_dataset(tmp_path)
+    assert np.array_equal(next(data.image.blocks([0])).values[0, ..., 0], WIDE.view(np.int8))
+    with pytest.raises(HybridsError, match="int8.*ambiguous"):
+        decode(data, [0], GREY_24)
 
 
 @pytest.mark.parametrize(

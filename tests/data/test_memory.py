@@ -70,7 +70,7 @@ def test_labels_in_every_container(labels, texts, kind):
     [
         ({"images": STACK[0]}, "one image or flat rows"),
         ({"images": []}, "empty"),
-        ({"images": [STACK[0] * np.uint16(257), STACK[1]]}, "one integer or float type"),
+        ({"images": STACK * 1j}, "an integer or float type"),
         ({"images": None}, "NoneType"),
         ({"images": ["absent.png"]}, "absent.png"),
         ({"images": list(zip(STACK, range(4), strict=True))}, "holds tuple"),

@@ -2,21 +2,23 @@
 
 import math
 import warnings
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from ..errors import HybridsError, first_line, some
+from ..errors import HybridsError, first_line
 from .dataset import MAX_PIXELS, Dataset, require_rows
-from .images import ImageFiles, flatten, require_unit_range, to_bytes
+from .images import ImageFiles
 from .labels import as_groups, as_texts, with_class_names
+from .pixels import Block, ImageSource
+
+_BLOCK_VALUES = 2**20
 
 
 @dataclass
@@ -59,54 +61,47 @@ def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
     return images.transpose(0, 2, 3, 1) if first else images
 
 
-def _white(arrays: Sequence[np.ndarray], what: str) -> float:
-    """The value that stands for white."""
-    dtype = arrays[0].dtype
-    kinds = {(array.dtype.kind, array.dtype.kind == "u" and array.itemsize == 2) for array in arrays}
-    if dtype.kind not in "buif" or len(kinds) > 1:
-        raise HybridsError(f"{what} holds {some({array.dtype for array in arrays})}; use one integer or float type.")
-    low, high = float(np.min([array.min() for array in arrays])), float(np.max([array.max() for array in arrays]))
-    if dtype.kind == "f":
-        require_unit_range(low, high, what)
-    if dtype.kind == "f" or (low >= 0 and high <= 1):
-        return 1
-    sixteen_bit = dtype.kind == "u" and dtype.itemsize == 2
-    if low < 0 or (high > 255) != sixteen_bit:
-        raise HybridsError(
-            f"{what} holds {dtype} from {low:.0f} to {high:.0f}, so white is ambiguous; save it as uint8 (white 255), "
-            "uint16 (white 65535) or floats in 0..1."
-        )
-    return 65535 if sixteen_bit else 255
+def _type_white(dtype: np.dtype) -> float | None:
+    return 1 if dtype.kind in "bf" else {("u", 1): 255, ("u", 2): 65535}.get((dtype.kind, dtype.itemsize))
+
+
+def _pictures(images: np.ndarray, what: str) -> np.ndarray:
+    """N×H×W×C with 1 or 3 channels. An array does not say whether a further band is opacity or a measurement."""
+    images = _channels_last(images, what)
+    if images.dtype.kind not in "buif":
+        raise HybridsError(f"{what} holds {images.dtype}; use an integer or float type.")
+    if images.shape[1] * images.shape[2] > MAX_PIXELS:
+        raise HybridsError(f"The images of {what} are over the limit of {MAX_PIXELS:,} pixels; shrink them.")
+    if images.shape[3] in (1, 3):
+        return images
+    if images[..., -1].min() == images[..., -1].max() == (_type_white(images.dtype) or 255):
+        return images[..., :-1]
+    raise HybridsError(
+        f"{what} has {images.shape[3]} bands, and images have 1 or 3; choose that many, or, if the last is "
+        "transparency, pass Pillow images or PNG files."
+    )
 
 
 @dataclass(frozen=True)
-class ArrayImages:
+class ArrayImages(ImageSource):
     """The images of a Dataset, from N×H×W×C arrays that begin at the rows `starts`."""
 
     arrays: Sequence[np.ndarray]
-    starts: Sequence[int]
-    white: float
+    starts: np.ndarray
 
-    def _bytes(self, pixels: np.ndarray) -> np.ndarray:
-        return pixels if self.white == 255 and pixels.dtype == np.uint8 else to_bytes(pixels, self.white)
+    @cached_property
+    def _maybe_bytes(self) -> bool:
+        return all(_type_white(array.dtype) == 65535 and array.max() <= 255 for array in self.arrays)
 
-    def __call__(self, index: int, background: str) -> Image.Image:
-        part = bisect_right(self.starts, index) - 1
-        pixels = self._bytes(self.arrays[part][index - self.starts[part]])
-        return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), background)
-
-    def shape(self) -> tuple[int, ...] | None:
-        """H×W×C, if all images share it."""
-        shapes = {array.shape[1:] for array in self.arrays}
-        return shapes.pop() if len(shapes) == 1 else None
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        """N×H×W×C bytes, of images that share one shape."""
-        pixels = np.empty((len(rows), *self.arrays[0].shape[1:]), np.uint8)
+    def blocks(self, rows: np.ndarray) -> Iterator[Block]:
         parts = np.searchsorted(self.starts, rows, side="right") - 1
-        for part in np.unique(parts):
-            pixels[parts == part] = self._bytes(self.arrays[part][rows[parts == part] - self.starts[part]])
-        return pixels
+        for first, end in pairwise([*np.flatnonzero(np.diff(parts, prepend=-1)), len(rows)]):
+            array, own = self.arrays[parts[first]], rows[first:end] - self.starts[parts[first]]
+            step = max(1, _BLOCK_VALUES // array[0].size)
+            for start in range(0, len(own), step):
+                values = array[own[start : start + step]]
+                values = values * np.uint8(255) if values.dtype == bool else values
+                yield Block(values, _type_white(values.dtype), maybe_bytes=self._maybe_bytes)
 
 
 def square_images(rows: np.ndarray, what: str) -> np.ndarray:
@@ -134,12 +129,10 @@ def unflattened(images: np.ndarray, what: str, labelled: bool) -> np.ndarray:
 
 
 def _images(title: str, parts: Sequence[Part], names: Sequence[str]) -> ArrayImages | ImageFiles:
-    arrays = [_channels_last(part.images, title) for part in parts if isinstance(part.images, np.ndarray)]
+    arrays = [_pictures(part.images, title) for part in parts if isinstance(part.images, np.ndarray)]
     if not arrays:
         return ImageFiles([file for part in parts for file in part.images], names)
-    if any(array.shape[1] * array.shape[2] > MAX_PIXELS for array in arrays):
-        raise HybridsError(f"The images of {title} are over the limit of {MAX_PIXELS:,} pixels; shrink them.")
-    return ArrayImages(arrays, [0, *accumulate(map(len, arrays))], _white(arrays, title))
+    return ArrayImages(arrays, np.cumsum([0, *map(len, arrays)]))
 
 
 def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | None = None) -> Dataset:

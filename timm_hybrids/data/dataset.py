@@ -2,17 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image
 
 from ..contracts import UNKNOWN
 from ..errors import HybridsError, some
+from .pixels import ImageSource
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 4 * 2**30
@@ -38,14 +38,14 @@ class DamagedImageError(HybridsError):
 
 @dataclass
 class Dataset:
-    """`image(index, background)` gives an 8-bit L or RGB image. The lists run in parallel; None is not given.
+    """`image(index, background)` gives an 8-bit picture to look at. The lists run in parallel; None is not given.
 
     Labels are always text; `label_type` says how the user gave them. `sources` are the files that are read.
     """
 
     title: str
     names: Sequence[str]
-    image: Callable[[int, str], Image.Image]
+    image: ImageSource
     labels: Sequence[str | None]
     splits: Sequence[str | None]
     groups: Sequence[str] | None = None

@@ -1,10 +1,10 @@
-"""One image file to 8-bit pixels, as a person sees it."""
+"""One image file to its pixel values, upright."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,17 +13,19 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import HybridsError, first_line
 from .dataset import MAX_PIXELS, DamagedImageError
+from .pixels import Block, ImageSource
 
 # Pillow names these but needs other programs to decode them.
 _UNREADABLE = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
+# For each EXIF orientation: whether rows and columns swap, then the step down and the step across.
 _UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
 }
 
 
@@ -51,24 +53,6 @@ def is_image(path: Path) -> bool:
     return True
 
 
-def to_bytes(values: np.ndarray, full_scale: float) -> np.ndarray:
-    return np.rint(values.astype(np.float32) * (255 / full_scale)).clip(0, 255).astype(np.uint8)
-
-
-def require_unit_range(low: float, high: float, what: str) -> None:
-    if not (low >= -1e-3 and high <= 1 + 1e-3):
-        raise HybridsError(f"{what} has float values from {low:.4g} to {high:.4g}; scale them to 0..1, without NaN.")
-
-
-def flatten(image: Image.Image, background: str) -> Image.Image:
-    """An L or RGB image, with transparency composited on the background."""
-    if image.mode == "La":  # Pillow has no direct way from premultiplied grey to RGBA.
-        image = image.convert("LA")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
-
-
 def _scale_transparency(image: Image.Image) -> None:
     """Pillow scales a PNG's pixels to 8 bits but not its transparent colour. The depth shows only before loading."""
     colour, tiles = image.info.get("transparency"), getattr(image, "tile", None)
@@ -80,34 +64,57 @@ def _scale_transparency(image: Image.Image) -> None:
         image.info["transparency"] = tuple(value >> 8 for value in colour)
 
 
-def _eight_bit(image: Image.Image, name: str) -> Image.Image:
+def _shallow(image: Image.Image) -> Block:
+    """Of an image with up to 8 bits a channel."""
+    if image.mode == "La":  # Pillow has no direct way from premultiplied grey to RGBA.
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        values = np.asarray(image.convert("RGBA"))[None]
+        return Block(values[..., :3], 255, values[..., 3:] if values[..., 3].min() < 255 else None, from_file=True)
+    values = np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
+    return Block(np.atleast_3d(values)[None], 255, from_file=True)
+
+
+def _block(image: Image.Image) -> Block:
     tags = getattr(image, "tag_v2", {})
     signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 2
+    if image.mode != "F" and not image.mode.startswith("I") and not signed:
+        return _shallow(image)
+    values = np.atleast_3d(np.asarray(image))[None]
     if signed or (image.mode == "I" and image.format not in ("PPM", "PNG")):
-        raise HybridsError(f"{name} has signed or 32-bit integers, whose white is unknown; save it with 8 or 16 bits.")
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image)
-    if image.mode == "F":
-        require_unit_range(values.min(), values.max(), name)
-    pixels = to_bytes(values, 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1)
+        return Block(values.view(np.int8) if values.itemsize == 1 else values, None, from_file=True)
+    white = 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    alpha = (values != image.info["transparency"]) * np.uint8(255) if "transparency" in image.info else None
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # White is zero; Pillow sees to that up to 8 bits.
-        pixels = 255 - pixels
-    if "transparency" in image.info:
-        pixels = np.dstack([pixels, (values != image.info["transparency"]) * np.uint8(255)])
-    return Image.fromarray(pixels)
+        values = white - values
+    return Block(values, white, alpha, from_file=True)
 
 
-def _turn(image: Image.Image, name: str) -> Image.Transpose | None:
+def _require_one_picture(image: Image.Image, name: str) -> None:
+    """Pillow would read the first page, and drop a further band or take it for opacity."""
+    if image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False):
+        raise HybridsError(
+            f"{name} has several pages or frames; save each as a file, or pass PIL.ImageSequence.all_frames(image)."
+        )
+    tags = getattr(image, "tag_v2", {})
+    bands, extra = tags.get(ExifTags.Base.SamplesPerPixel, 1), tags.get(ExifTags.Base.ExtraSamples, (0,))
+    if bands not in (1, 3) and image.mode != "CMYK" and 0 in extra:
+        raise HybridsError(f"{name} has {bands} bands, and images have 1 or 3; save that many.")
+
+
+def _upright(block: Block, image: Image.Image) -> Block:
     """Not ImageOps.exif_transpose, which writes the tags again and so fails on any that is malformed."""
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:
-        warnings.warn(f"{name} has damaged EXIF data, so any rotation in it is ignored.", stacklevel=2)
-        return None
+    if (orientation := image.getexif().get(ExifTags.Base.Orientation)) not in _UPRIGHT:
+        return block
+    swap, down, across = _UPRIGHT[orientation]
+
+    def turn(values: np.ndarray) -> np.ndarray:
+        return (values.swapaxes(1, 2) if swap else values)[:, ::down, ::across]
+
+    return replace(block, values=turn(block.values), alpha=None if block.alpha is None else turn(block.alpha))
 
 
-def _read(item: Path | bytes | Image.Image, name: str, background: str) -> Image.Image:
+def _read(item: Path | bytes | Image.Image, name: str) -> Block:
     with ExitStack() as opened:
         if isinstance(item, Image.Image):
             image = item
@@ -120,25 +127,26 @@ def _read(item: Path | bytes | Image.Image, name: str, background: str) -> Image
             raise Image.DecompressionBombError
         if not image.width * image.height:
             raise ValueError("it has no pixels")
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            warnings.warn(f"{name} has several frames; only the first is read.", stacklevel=2)
+        _require_one_picture(image, name)
         _scale_transparency(image)
         image.load()
-        turn, flat = _turn(image, name), flatten(_eight_bit(image, name), background)
-        return flat.copy() if turn is None else flat.transpose(turn)
+        return _upright(_block(image), image)
 
 
 @dataclass(frozen=True)
-class ImageFiles:
+class ImageFiles(ImageSource):
     """The images of a Dataset, from files, from their bytes, or as Pillow holds them."""
 
     items: Sequence[Path | bytes | Image.Image]
     names: Sequence[str]
 
-    def __call__(self, index: int, background: str) -> Image.Image:
+    def blocks(self, rows: np.ndarray) -> Iterator[Block]:
+        return map(self._block, map(int, rows))
+
+    def _block(self, index: int) -> Block:
         name = self.names[index]
         try:
-            return _read(self.items[index], name, background)
+            return _read(self.items[index], name)
         except Image.DecompressionBombError:
             raise DamagedImageError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; shrink it.", name) from None
         except HybridsError as error:

@@ -1,14 +1,14 @@
 """Images as a Python program holds them: arrays, tensors, Pillow images and lists of paths."""
 
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
 from ..errors import HybridsError, some
@@ -30,11 +30,23 @@ def to_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
+def _one_each(labels: object, array: np.ndarray) -> bool:
+    return isinstance(labels, Sized) and len(labels) == len(array)
+
+
+def _kept(item: object) -> object:
+    """An iterator's item as it is now: a camera or a stack of pages fills the same buffer again."""
+    if isinstance(item, np.ndarray | Tensor):
+        return to_array(item).copy()
+    one_file = isinstance(item, ImageFile.ImageFile) and not getattr(item, "is_animated", False)
+    return item.copy() if isinstance(item, Image.Image) and not one_file else item
+
+
 def _from_array(array: np.ndarray, labels: Any) -> Dataset:
     if not array.ndim:
         raise HybridsError("The array holds one value; expected N×H×W images.")
     if array.ndim == 2:
-        if not hasattr(labels, "__len__") or len(labels) != len(array):
+        if not _one_each(labels, array):
             raise HybridsError(
                 f"An array of {array.shape[0]}×{array.shape[1]} could be one image or flat rows; pass array[None] for "
                 "one image, or reshape the rows to N×H×W."
@@ -79,6 +91,11 @@ def from_memory(images: Any, labels: Values | None = None) -> Dataset:
         return _from_files([images])
     if hasattr(images, "__array__"):
         array = to_array(images)
+        if isinstance(images, Tensor) and array.ndim == 3 and len(array) == 3 and not _one_each(labels, array):
+            raise HybridsError(
+                "A tensor of 3×H×W could be one colour image or three grey ones; pass tensor[None] for one image, "
+                "or tensor[:, None] for three."
+            )
         if array.dtype.kind not in "OUT" or not array.ndim:
             return _from_array(array, labels)
         return _from_items(array.tolist(), labels)
@@ -86,7 +103,7 @@ def from_memory(images: Any, labels: Values | None = None) -> Dataset:
         raise HybridsError(
             f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list of images or paths."
         )
-    return _from_items(list(images), labels)
+    return _from_items(list(images if isinstance(images, list | tuple) else map(_kept, images)), labels)
 
 
 def annotated(data: Dataset, labels: Values | None, groups: Values | None) -> Dataset:
