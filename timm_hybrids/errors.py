@@ -1,10 +1,12 @@
 """The error and warning types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
+QUIET_LOADING = ContextVar("quiet_loading", default=False)
 _FLAGS = {"balance": "--no-balance", "private": "--public", "model_args": "--model-kwargs", "label_column": "--label"}
 
 
@@ -16,11 +18,21 @@ class DomainShiftWarning(UserWarning):
     """The input differs from what the weights were trained on."""
 
 
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Weights loaded inside, in this thread, do not warn that they are untrained or were trained on another input."""
+    token = QUIET_LOADING.set(True)
+    try:
+        yield
+    finally:
+        QUIET_LOADING.reset(token)
+
+
 def option(keyword: str, value: object = None) -> str:
     """An option as the reader would type it: `max_labels=5` in Python, `--max-labels 5` on the command line."""
     if not ON_COMMAND_LINE.get():
         return f"{keyword}={'' if value is None else repr(value)}"
-    flag = _FLAGS.get(keyword, "--" + keyword.replace("_", "-"))
+    flag = _FLAGS.get(keyword, ("--no-" if value is False else "--") + keyword.replace("_", "-"))
     return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
 
 

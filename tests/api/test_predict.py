@@ -131,7 +131,7 @@ def test_a_function_may_be_used_before_timm_is_imported():
 
 def test_a_model_that_must_move_is_copied(model, monkeypatch):
     monkeypatch.setattr("timm_hybrids.inference.run.pick_device", torch.device)
-    assert on_device(model, None) is on_device(model, "cpu") is model
+    assert all(next(on_device(model, place).parameters()) is next(model.parameters()) for place in (None, "cpu"))
     assert next(on_device(model, "meta").parameters()).is_meta and next(model.parameters()).is_cpu
 
 

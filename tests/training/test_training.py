@@ -25,7 +25,8 @@ def test_the_first_command(tmp_path, cli):
 
 
 def test_a_nano_model_learns_digits_from_scratch(tmp_path, cli):
-    report = cli.json("fit", "digits", "--model", "hybrid_vit_nano_24", "--epochs", 10, "--out", tmp_path / "out")
+    model = ["--model", "hybrid_vit_nano_24", "--no-pretrained"]
+    report = cli.json("fit", "digits", *model, "--epochs", 10, "--out", tmp_path / "out")
     assert report["test_accuracy"] >= 0.97
     known = contract(timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True))
     assert (known.status, known.labels, known.license) == ("trained", tuple("0123456789"), "unknown")
@@ -58,7 +59,7 @@ def test_the_same_seed_gives_the_same_weights(digits_npz, tmp_path, cli):
 
 def test_fine_tuning_gets_new_labels_and_keeps_the_licence(digits_npz, tmp_path, cli):
     out = tmp_path / "out"
-    report = cli.json("fit", digits_npz, "--model", "edgevit_nano_24", "--pretrained", "--epochs", 8, "--out", out)
+    report = cli.json("fit", digits_npz, "--model", "edgevit_nano_24", "--epochs", 8, "--out", out)
     known = contract(out)
     assert (known.parent, known.license, known.labels[0]) == ("edgevit_nano_24.fashion_mnist", "apache-2.0", "0")
     assert report["test_accuracy"] > 0.8
@@ -67,7 +68,7 @@ def test_fine_tuning_gets_new_labels_and_keeps_the_licence(digits_npz, tmp_path,
 @pytest.mark.parametrize("name", ["edgevit_xxs", "resnet18"])
 def test_large_models_on_small_grey_input(name, digits_npz, tmp_path, cli):
     size = ["--img-size", 24, "--in-chans", 1, "--max-labels", 65]
-    cli.json("fit", digits_npz, "--model", name, *size, "--epochs", 1, "--out", tmp_path / "out")
+    cli.json("fit", digits_npz, "--model", name, "--no-pretrained", *size, "--epochs", 1, "--out", tmp_path / "out")
     model = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)
     assert timm.data.resolve_model_data_config(model)["input_size"] == (1, 24, 24)
     assert len(cli.json("predict", tmp_path / "out", digits_npz)["predictions"]) == 600

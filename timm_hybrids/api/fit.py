@@ -17,6 +17,7 @@ from ..data.preprocess import is_grey
 from ..data.reader import as_dataset
 from ..data.splits import Splits, given_splits, hold_out, limit_labels
 from ..errors import HybridsError, option
+from ..hub.choice import LiveModel, ModelChoice
 from ..hub.layout import FOLDER
 from ..hub.resolve import ModelLike, as_model, model_sources
 from ..inference.process import as_found
@@ -26,7 +27,7 @@ from ..output.files import check_output
 from ..training import foundation, whole
 from ..training.assess import assess
 from ..training.interrupts import finishing
-from ..training.job import Job, LiveModel, ModelChoice
+from ..training.job import Job
 from ..training.loop import Log
 from ..training.result import FitResult
 from ..training.settings import image_size, require_valid

@@ -12,13 +12,13 @@ from ..data.dataset import Dataset, folder_name
 from ..data.preprocess import to_pixels
 from ..data.splits import Splits, make_splits
 from ..errors import HybridsError
+from ..hub.choice import ModelChoice
 from ..hub.conversion.train_run import PREPARED
 from ..hub.folder import write_json
 from ..hub.resolve import model_sources, timm_name
 from ..inference.run import Device, pick_device
 from ..output.files import Layout, check_output, staged_folder
 from ..output.progress import progress
-from ..training.job import ModelChoice
 from ..training.loop import Log, Recipe
 
 
@@ -61,7 +61,7 @@ def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: R
     model_args = {key: value for key, value in choice.constructor_args().items() if key != "in_chans"}
     return {
         "model": name,
-        "pretrained": choice.pretrained,
+        "pretrained": choice.starts_from_weights(),
         "model_kwargs": model_args,
         "data_dir": str(out / "images"),
         "train_split": "train",

@@ -77,13 +77,14 @@ def run(args: Namespace) -> Result:
         except HybridsError as error:
             raise HybridsError(f"{args.config}: {error}") from error
         typed = {word.partition("=")[0] for word in args.argv}
+        typed |= {"--pretrained"} if "--no-pretrained" in typed else set()
         for name, value in vars(defaults).items():
             if name != "data" and "--" + name.replace("_", "-") not in typed:
                 setattr(args, name, value)
         args.data = args.data or source
     if not args.data or not args.models:
         raise HybridsError("compare needs DATA and --models, on the command line or in --config.")
-    data = options.data(args)
+    data, args.pretrained = options.data(args), bool(args.pretrained)  # All models start alike, by default at random.
     choices = [(spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models]
     weights = [path for _, choice in choices for path in model_sources(choice.name)]
     report = run_comparison(

@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,9 @@ def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
 
 
 def recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("--pretrained", action="store_true", help="start from the model's weights")
+    parser.add_argument(
+        "--pretrained", action=BooleanOptionalAction, help="start from the model's weights, or from random ones"
+    )
     parser.add_argument("--in-chans", type=int, choices=(1, 3), help="grey or RGB (default: the model's own)")
     parser.add_argument(
         "--epochs", type=COUNT, metavar="N", help="passes over the training images (default: by their number)"

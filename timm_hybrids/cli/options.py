@@ -14,7 +14,7 @@ from ..errors import HybridsError
 
 if TYPE_CHECKING:
     from ..data.dataset import Dataset
-    from ..training.job import ModelChoice
+    from ..hub.choice import ModelChoice
     from ..training.loop import Recipe
 
 
@@ -51,7 +51,7 @@ def size(sides: Sequence[int] | None) -> tuple[int, int] | None:
 
 
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
-    from ..training.job import ModelChoice
+    from ..hub.choice import ModelChoice
     from ..training.settings import require_valid
 
     require_valid(background=args.background)

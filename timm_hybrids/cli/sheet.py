@@ -28,9 +28,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def _model_row(spec: str, args: Namespace) -> Mapping[str, Any]:
+    from ..hub.choice import ModelChoice
     from ..hub.resolve import contract, open_model
     from ..inference.costs import model_sheet
-    from ..training.job import ModelChoice
 
     name, keywords = options.name_and_keywords(spec)
     choice = ModelChoice(name, args=keywords)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from ..contracts import CFG_FIELDS, Contract
 from ..data.memory import Images
 from ..data.reader import as_dataset
-from ..errors import HybridsError
+from ..errors import HybridsError, quiet_loading
 from ..inference.process import as_found
 from ..inference.run import logits, relative_error, sample_images
 from ..models.builder import TAKES_RGB
@@ -93,7 +92,7 @@ def _require_savable(model: Any) -> None:
 def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
     images = sample_images(contract.preprocessing)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with quiet_loading():
             reloaded = open_model(folder)
             error = relative_error(*(logits(one, images, contract.preprocessing) for one in (reloaded, model)))
     except HybridsError as failure:

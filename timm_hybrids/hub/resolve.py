@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from timm.layers import to_2tuple
 from torch import nn
 
 from .. import _timm
 from ..contracts import PHOTOS, Contract, Preprocessing, derive
 from ..errors import HybridsError, suggest
+from ..inference.process import seeded
 from ..models import ARCHITECTURES
 from ..models.builder import load_weights
 from ..weights.checkpoint import read_checkpoint
@@ -109,9 +109,10 @@ def contract(model: ModelLike) -> Contract:
 
 
 def create(name: str, **kwargs: Any) -> Any:
-    """`timm.create_model`, with a one-line error for arguments that the model refuses."""
+    """`timm.create_model`, with random numbers of its own and a one-line error for arguments that are refused."""
     try:
-        return timm.create_model(name, **kwargs)
+        with seeded():
+            return timm.create_model(name, **kwargs)
     except HybridsError:
         raise
     except Exception as error:  # timm downloads too, and the HTTP client's errors share no base class.
@@ -155,8 +156,7 @@ def as_model(model: ModelLike) -> Any:
     if not isinstance(model, str | os.PathLike):
         hint = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise HybridsError(f"A model is a name, a folder or a timm model, not a {type(model).__name__}.{hint}")
-    with torch.random.fork_rng(devices=[]):  # Building draws the random weights that loading replaces.
-        return open_model(model)
+    return open_model(model)
 
 
 def model_sources(model: ModelLike) -> tuple[Path, ...]:

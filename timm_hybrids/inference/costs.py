@@ -46,8 +46,8 @@ def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
     """Multiply-adds in convolutions, linear layers and attention products."""
     # torch's counter has no rule for the CPU's fused attention.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
-    with evaluating(model), FlopCounterMode(display=False, custom_mapping=rules) as counter:
-        model(torch.zeros(1, *input_size))
+    with evaluating(model) as ready, FlopCounterMode(display=False, custom_mapping=rules) as counter:
+        ready(torch.zeros(1, *input_size))
     return counter.get_total_flops() // 2
 
 
@@ -106,7 +106,7 @@ def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency:
         raise HybridsError(f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values.")
     image = torch.zeros(1, *input_size)
     require_input(name, model, input_size)
-    with evaluating(model):
+    with evaluating(model) as model:
         with _AttentionShapes() as attention:
             model(image)
         queries, keys = max(attention.shapes, default=(0, 0))

@@ -1,8 +1,11 @@
 """Running a model over images, without leaving a trace on it."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +18,14 @@ Device = str | torch.device | None
 
 
 def pick_device(device: Device) -> torch.device:
-    """A device that works here. None is the CPU, and "auto" a GPU where there is one."""
+    """A device that works here. None is the CPU, and "auto" a GPU if there is one that can run."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        with suppress(HybridsError):  # A GPU counts as available even where this torch has no kernels for it.
+            if torch.cuda.is_available() or torch.backends.mps.is_available():
+                return pick_device("cuda" if torch.cuda.is_available() else "mps")
+        return torch.device("cpu")
     try:
-        probe = torch.zeros(1, device="cpu" if device is None else device)
+        probe = torch.ones(1, device="cpu" if device is None else device).exp()
         probe.cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         cause = first_line(error).partition(". ")[0].rstrip(".")
@@ -27,41 +33,56 @@ def pick_device(device: Device) -> torch.device:
     return probe.device
 
 
+def _twin(value: Any, twins: dict[int, nn.Module]) -> Any:
+    if isinstance(value, nn.Module):
+        if id(value) in twins:
+            return twins[id(value)]
+        if isinstance(value, torch.jit.ScriptModule) or "forward" in vars(value):  # Its code holds on to the original.
+            return twins.setdefault(id(value), copy.deepcopy(value))
+        twin = twins[id(value)] = object.__new__(type(value))
+        vars(twin).update({name: _twin(part, twins) for name, part in nn.Module.__getstate__(value).items()})
+        return twin
+    if type(value) in (dict, OrderedDict):
+        return type(value)([(key, _twin(part, twins)) for key, part in value.items()] if value else ())
+    if type(value) in (list, tuple, set):
+        return type(value)([_twin(part, twins) for part in value])
+    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+        return MethodType(value.__func__, _twin(value.__self__, twins))
+    return value
+
+
+def eval_view(model: nn.Module) -> nn.Module:
+    """New modules in eval mode around the same weights. Hooks and modes set on them never reach the model."""
+    return _twin(model, {}).eval()
+
+
 def on_device(model: nn.Module, device: Device) -> nn.Module:
-    """The model if it is there already or no device is named; otherwise a copy, so that the caller's stays put."""
+    """The model in eval mode on the device, or where it is if none is named. The caller's own stays as it is."""
     if device is None or (target := pick_device(device)) == next(model.parameters()).device:
-        return model
-    return copy.deepcopy(model).to(target)
+        return eval_view(model)
+    return copy.deepcopy(model).to(target).eval()
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; each module gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        if any(mode for _, mode in modes):  # Switching takes as long as a small batch.
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            if module.training != mode:
-                module.training = mode
+def evaluating(model: nn.Module) -> Iterator[nn.Module]:
+    """No gradients. Run what this yields: the model if it is in eval mode, and otherwise its `eval_view`."""
+    with torch.no_grad():
+        yield eval_view(model) if any(module.training for module in model.modules()) else model
 
 
 def logits(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """The model's outputs, as float32 on the CPU, for bytes or for floats in 0..1."""
     like = next(model.parameters())
-    with evaluating(model):
+    with evaluating(model) as ready:
         batches = images.split(batch_size(images.shape[1:]))
-        return torch.cat([model(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches])
+        return torch.cat([ready(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches])
 
 
 def require_input(name: str, model: nn.Module, input_size: Sequence[int]) -> None:
     """A one-line error if the model cannot take images of this shape."""
     try:
-        with evaluating(model):
-            model(torch.zeros(1, *input_size))
+        with evaluating(model) as ready:
+            ready(next(model.parameters()).new_zeros(1, *input_size))
     except (ValueError, RuntimeError, AssertionError) as error:
         raise HybridsError(f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}") from error
 

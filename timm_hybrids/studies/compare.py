@@ -18,10 +18,10 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
 from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
+from ..hub.choice import ModelChoice
 from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
 from ..output.files import Inputs, staged_folder
-from ..training.job import ModelChoice
 from ..training.loop import Log, Recipe, train
 from ..training.search import fit_head
 from ..weights.provenance import fingerprint
@@ -144,7 +144,7 @@ def compare(
             resampled="groups" if data.groups else "images",
             input=list(known.input_size),
             models=list(choices),
-            pretrained=specs[0][1].pretrained,
+            pretrained=specs[0][1].starts_from_weights(),
             seeds=list(seeds),
             split_seed=split_seed,
             recipe=asdict(recipe),

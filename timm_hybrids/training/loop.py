@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, Self, TypedDict
@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from timm.optim import create_optimizer_v2, param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from ..contracts import Preprocessing
 from ..errors import HybridsError, option
+from ..inference.process import seeded, written_out_attention
 from ..inference.run import Device, pick_device
 from ..output.progress import progress
 from .batches import Batches, Labelled
@@ -112,9 +113,14 @@ def contiguous_norms(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _attention(device: torch.device, low_precision: bool) -> AbstractContextManager[Any]:
-    # The fused backward pass is several times slower in bfloat16 on a CPU, and not repeatable on a GPU.
-    return sdpa_kernel(SDPBackend.MATH) if low_precision or device.type != "cpu" else nullcontext()
+class _PlainAttention(TorchFunctionMode):
+    """The fused backward pass is several times slower in bfloat16 on a CPU, and not repeatable on a GPU.
+
+    torch's own switch, `sdpa_kernel`, would hold for every thread.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (written_out_attention if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
 
 
 def _loss(scores: Tensor, targets: Tensor, smoothing: float, prior: Tensor | None) -> Tensor:
@@ -137,6 +143,7 @@ def train_batches(
     batches: BatchSource,
     recipe: Recipe,
     *,
+    seed: int = 0,
     validate: Callable[[], Outputs] | None = None,
     prior: Tensor | None = None,
     fixed_statistics: bool = False,
@@ -149,6 +156,7 @@ def train_batches(
         model: A classifier.
         batches: What it learns from.
         recipe: With its epochs and learning rate settled.
+        seed: For dropout and drop path.
         validate: Runs the model on held-out images. The best epoch's weights are kept, or without it the last's.
         prior: Each class's share of the images. It balances the loss and the choice of the epoch.
         fixed_statistics: Keep BatchNorm's running statistics, which a few images would only spoil.
@@ -163,9 +171,10 @@ def train_batches(
     warmup: dict[str, Any] = {"warmup_t": math.ceil(total / 20), "warmup_lr_init": recipe.lr / 100}
     # timm logs a warning about a schedule of one step.
     schedules = [CosineLRScheduler(one, max(2, total), **warmup, t_in_epochs=False) for one in optimizers]
+    randomness, attention = seeded(seed), _PlainAttention() if low_precision or place.type != "cpu" else nullcontext()
 
     def step(inputs: Tensor, targets: Tensor, number: int) -> Tensor:
-        with torch.autocast(place.type, torch.bfloat16, low_precision), _attention(place, low_precision):
+        with torch.autocast(place.type, torch.bfloat16, low_precision), randomness, attention:
             scores = model(inputs.to(place))
         loss = _loss(scores.float(), targets.to(place), recipe.label_smoothing, prior)
         model.zero_grad()
@@ -179,7 +188,6 @@ def train_batches(
     try:
         with (
             torch.enable_grad(),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True),
             contiguous_norms(model) if place.type == "mps" else nullcontext(),
             progress("training", total) as advance,
         ):
@@ -241,13 +249,13 @@ def train(
     device: Device = "auto",
     log: Log | None = None,
 ) -> History:
-    """`train_batches` on decoded images, of which every class has some. It seeds torch, for dropout."""
-    torch.manual_seed(seed)
-    generator = torch.Generator().manual_seed(seed)
+    """`train_batches` on decoded images, of which every class has some."""
+    generator = torch.Generator().manual_seed(int(seed))
     return train_batches(
         model,
         Batches(*training, preprocessing, recipe.batch_size, generator, recipe.shift or 0, recipe.flip, warp),
         recipe,
+        seed=seed,
         validate=partial(run_model, model, *validation, preprocessing) if validation else None,
         prior=training[1].bincount() / len(training[1]) if balanced else None,
         fixed_statistics=fixed_statistics,
