@@ -6,11 +6,11 @@ Importing timm registers our models, which import this file: use it as `_timm.na
 from typing import Any
 
 import timm.models
-from timm.models._features import feature_take_indices
+from timm.models._features import FeatureGetterNet, feature_take_indices
 from timm.models._hub import load_model_config_from_path
 from torch import nn
 
-__all__ = ["feature_take_indices", "load_model_config_from_path", "note_model_args"]
+__all__ = ["FeatureGetterNet", "feature_take_indices", "load_model_config_from_path", "note_model_args"]
 
 
 def note_model_args(model: nn.Module, **args: Any) -> None:

@@ -1,14 +1,15 @@
 """The builder that every entry point shares: cfgs from the records, strict loading, and the weights' origin."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from timm.layers import to_2tuple
-from timm.models import build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
+from timm.models import VisionTransformer, build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
 from torch import nn
 
+from .. import _timm
 from ..contracts import Contract, Preprocessing, cfg_fields, derive, with_preprocessing
 from ..errors import DomainShiftWarning
 from ..weights.checkpoint import sha256
@@ -19,7 +20,7 @@ from ..weights.find import find_weights
 from ..weights.folders import Weights
 from ..weights.graft import cnn_file, graft
 from ..weights.key_maps import find_layout, translate
-from ..weights.load_state import head_weight, input_weight, load_into
+from ..weights.load_state import head_weight, input_weight, load_into, without_unread
 from ..weights.provenance import Origin, stamp
 from ..weights.registry import GREY_24, IMAGENET, Record, records_of
 from ..weights.state_dicts import require_finite
@@ -35,7 +36,8 @@ class Loadable(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         require_finite(state_dict)
         layout = find_layout(state_dict)
-        return super().load_state_dict(translate(state_dict, layout) if layout else state_dict, strict, assign)
+        tensors = without_unread(self, translate(state_dict, layout) if layout else state_dict)
+        return super().load_state_dict(tensors, strict, assign)
 
 
 def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> Any:
@@ -114,8 +116,19 @@ def _load_pretrained(
     load_weights(model, _as_stated(found, overlay), size)
 
 
-def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwargs: Any) -> Any:
-    """Build through timm, but load the weights here: timm's loader turns lenient when the head changes."""
+def build(
+    model_cls: type,
+    variant: str,
+    pretrained: bool,
+    before_format_3: Mapping[str, object] | None = None,
+    /,
+    **kwargs: Any,
+) -> Any:
+    """Build through timm, but load the weights here: timm's loader turns lenient when the head changes.
+
+    `before_format_3` holds the constructor arguments that older folders need and do not state.
+    """
+    implied: Mapping[str, object] = {}
     given_cfg, overlay = kwargs.pop("pretrained_cfg", None), kwargs.pop("pretrained_cfg_overlay", None) or {}
     resolved = resolve_pretrained_cfg(variant, given_cfg, dict(overlay))
     cfg, cache_dir = resolved.to_dict(), kwargs.pop("cache_dir", None)
@@ -127,13 +140,21 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
         if record and record.summary.training_data == IMAGENET:
             check_first_use(record, weights.contract.checksum, lambda _: weights)
         stored = _stored_contract(_as_stated(weights, overlay), cfg)
-        kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **kwargs}
+        if cfg.get("source") and weights.format_version < 3:
+            implied = before_format_3 or {}
+        kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **implied, **kwargs}
         resolved = replace(resolved, input_size=stored.preprocessing.input_size)
     features = {"feature_cls": "getter", "out_indices": kwargs.pop("out_indices", None)}
+    if kwargs.get("feature_cls") in ("dict", "list", "hook") and not issubclass(model_cls, VisionTransformer):
+        features["flatten_sequential"] = True
     live_cfg = {name: value for name, value in cfg.items() if name != "state_dict"}
 
     def construct(**args: Any) -> nn.Module:
         model = model_cls(**args)
+        _timm.note_model_args(model, **implied)
+        if hasattr(model, "feature_info") and not isinstance(features["out_indices"], Sequence):
+            # Of timm's wrappers, only the getter takes a count or None.
+            features["out_indices"], _ = _timm.feature_take_indices(len(model.feature_info), features["out_indices"])
         size = to_2tuple(args["img_size"]) if args.get("img_size") else None
         if live_cfg["first_conv"]:  # Another backbone or stem moves it.
             live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
@@ -151,6 +172,8 @@ def build(model_cls: Callable[..., Any], variant: str, pretrained: bool, **kwarg
 
     model = build_model_with_cfg(construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs)
     if kwargs.get("features_only"):
+        if isinstance(model, _timm.FeatureGetterNet):
+            model.set_grad_checkpointing = model.model.set_grad_checkpointing
         live_cfg = {name: value for name, value in live_cfg.items() if name not in ("num_classes", "classifier")}
     model.pretrained_cfg = model.default_cfg = live_cfg
     return model

@@ -1,20 +1,19 @@
 """CeiT (Yuan et al., ICCV 2021, arXiv 2103.11816). The defaults are those of the published checkpoints."""
 
-from functools import partial
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention, Mlp, to_2tuple
 from timm.models import checkpoint, named_apply, register_model
-from timm.models.vision_transformer import Block, init_weights_vit_timm
+from timm.models.vision_transformer import Block, get_init_weights_vit
 from torch import Tensor, nn
 
 from .. import _timm
 from ..errors import HybridsError
 from .builder import build, make_cfgs
 from .folding import fold_into_previous, mark_fused
-from .tokens import TokenModel, last_blocks
+from .tokens import TokenModel, last_blocks, refuse
 
 
 class ImageToTokens(nn.Module):
@@ -38,18 +37,32 @@ class ImageToTokens(nn.Module):
 class LeFF(nn.Module):
     """Locally-enhanced feed-forward: convolutions over the token grid. The class token passes through."""
 
-    def __init__(self, dim: int, hidden: int, kernel: int, norm: bool, last_act: bool, drop: float, **dd: Any) -> None:
+    def __init__(
+        self,
+        kernel: int,
+        norm: bool,
+        last_act: bool,
+        *,
+        in_features: int,
+        hidden_features: int,
+        act_layer: type[nn.Module],
+        norm_layer: None,
+        bias: bool,
+        drop: float,
+        **dd: Any,
+    ) -> None:
+        """The keywords are those that timm's block gives its MLP."""
         super().__init__()
-        norm_layer = nn.BatchNorm2d if norm else nn.Identity
-        self.conv1 = nn.Conv2d(dim, hidden, 1, **dd)
-        self.bn1: nn.Module = norm_layer(hidden, **dd)
-        self.act1 = nn.GELU()
-        self.conv2 = nn.Conv2d(hidden, hidden, kernel, padding=kernel // 2, groups=hidden, **dd)
-        self.bn2: nn.Module = norm_layer(hidden, **dd)
-        self.act2 = nn.GELU()
-        self.conv3 = nn.Conv2d(hidden, dim, 1, **dd)
-        self.bn3: nn.Module = norm_layer(dim, **dd)
-        self.act3 = nn.GELU() if last_act else nn.Identity()
+        dim, hidden, batch_norm = in_features, hidden_features, nn.BatchNorm2d if norm else nn.Identity
+        self.conv1 = nn.Conv2d(dim, hidden, 1, bias=bias, **dd)
+        self.bn1: nn.Module = batch_norm(hidden, **dd)
+        self.act1 = act_layer()
+        self.conv2 = nn.Conv2d(hidden, hidden, kernel, padding=kernel // 2, groups=hidden, bias=bias, **dd)
+        self.bn2: nn.Module = batch_norm(hidden, **dd)
+        self.act2 = act_layer()
+        self.conv3 = nn.Conv2d(hidden, dim, 1, bias=bias, **dd)
+        self.bn3: nn.Module = batch_norm(dim, **dd)
+        self.act3 = act_layer() if last_act else nn.Identity()
         self.drop = nn.Dropout(drop)
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
@@ -70,21 +83,22 @@ class LeFF(nn.Module):
 
 
 class CeiTBlock(Block):
-    """timm's block, told the grid so that LeFF can restore it."""
+    """timm's block, which restores the grid for LeFF: the one that it is given, or else that of the model's size."""
 
     local: torch.jit.Final[bool]
+    grid_size: tuple[int, int]
 
-    def __init__(self, leff: dict[str, Any] | None, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.local = leff is not None
-        if leff is not None:
-            hidden, dim = self.mlp.fc1.weight.shape  # type: ignore[has-type]
-            self.mlp = LeFF(dim, hidden, drop=kwargs["proj_drop"], **leff)
+        self.local = isinstance(self.mlp, LeFF)
 
-    def forward(self, x: Tensor, height: int, width: int) -> Tensor:
-        x = x + self.drop_path1(self.ls1(self.attn(self.norm1(x))))
-        if self.local:  # noqa: SIM108
-            y = self.mlp(self.norm2(x), height, width)
+    def forward(
+        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, grid: tuple[int, int] | None = None
+    ) -> Tensor:
+        x = x + self.drop_path1(self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)))
+        if self.local:
+            sides = self.grid_size if grid is None else grid
+            y = self.mlp(self.norm2(x), sides[0], sides[1])
         else:
             y = self.mlp(self.norm2(x))
         return x + self.drop_path2(self.ls2(y))
@@ -95,26 +109,28 @@ class LastTokenAttention(Attention):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k = self.q_norm(q[:, :, -1:]), self.k_norm(k)
         if self.fused_attn:
-            x = F.scaled_dot_product_attention(q[:, :, -1:], k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
+            x = F.scaled_dot_product_attention(q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
         else:
-            x = self.attn_drop((q[:, :, -1:] @ k.transpose(2, 3) * self.scale).softmax(-1)) @ v
-        return self.proj_drop(self.proj(x.transpose(1, 2).flatten(2)))
+            x = self.attn_drop((q @ k.transpose(2, 3) * self.scale).softmax(-1)) @ v
+        return self.proj_drop(self.proj(self.norm(x.transpose(1, 2).flatten(2))))
 
 
-class LayerAttention(nn.Module):
+class LayerAttention(Block):
     """Layer-wise class-token attention: the last block's class token reads those of all blocks."""
 
-    def __init__(self, dim: int, heads: int, mlp_ratio: float, drop: float, attn_drop: float, **dd: Any) -> None:
-        super().__init__()
-        self.norm1 = nn.LayerNorm(dim, eps=1e-6, **dd)
-        self.attn = LastTokenAttention(dim, heads, qkv_bias=True, attn_drop=attn_drop, proj_drop=drop, **dd)
-        self.norm2 = nn.LayerNorm(dim, eps=1e-6, **dd)
-        self.mlp = Mlp(dim, int(dim * mlp_ratio), drop=drop, **dd)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**(kwargs | {"attn_layer": LastTokenAttention, "drop_path": 0.0}))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "ls1"):  # In estimators that release 0.2 pickled.
+            self.ls1, self.ls2 = nn.Identity(), nn.Identity()
 
     def forward(self, layers: Tensor) -> Tensor:
-        x = layers[:, -1:] + self.attn(self.norm1(layers))
-        return x + self.mlp(self.norm2(x))
+        x = layers[:, -1:] + self.ls1(self.attn(self.norm1(layers)))
+        return x + self.ls2(self.mlp(self.norm2(x)))
 
 
 class CeiT(TokenModel):
@@ -136,11 +152,14 @@ class CeiT(TokenModel):
         leff_kernel: The side of LeFF's depthwise convolution, which must be odd.
         leff_norm: Whether BatchNorm follows each of LeFF's convolutions.
         leff_last_act: Whether LeFF ends in a GELU, as the paper's equations do.
-        lca: Whether the last class token attends to those of all blocks; False keeps it as it is.
+        lca: Whether the last class token attends to those of all blocks; False keeps it as it is. Pooling that
+            does not read the class token has no LCA.
         device: Where the parameters are made.
         dtype: Their type.
-        **kwargs: Those of timm's VisionTransformer, such as `img_size`, `num_classes` and `depth`, but neither
-            `patch_drop_rate` nor `reg_tokens`.
+        published_layers: Whether LeFF and LCA stay as published, whatever `act_layer`, `qkv_bias` and the like say.
+            Folders of formats 1 and 2 are opened so.
+        **kwargs: Those of timm's VisionTransformer, such as `img_size`, `num_classes` and `depth`. One that LeFF or LCA
+            cannot follow, such as `patch_drop_rate`, is refused.
 
     Example:
         >>> model = timm.create_model("ceit_tiny_patch16_224", img_size=(96, 160), lca=False)
@@ -166,11 +185,16 @@ class CeiT(TokenModel):
         lca: bool = True,
         device: Any = None,
         dtype: Any = None,
+        published_layers: bool = False,
         **kwargs: Any,
     ) -> None:
         dd = {"device": device, "dtype": dtype}
-        if kwargs.get("patch_drop_rate") or kwargs.get("reg_tokens") or not kwargs.get("class_token", True):
-            raise HybridsError("CeiT needs its whole grid and one class token: no patch_drop_rate or reg_tokens.")
+        whole = "CeiT needs its whole grid, one class token and its own blocks; leave it out"
+        refuse(kwargs, whole, patch_drop_rate=0, reg_tokens=0, class_token=True, block_fn=None)
+        if leff and not published_layers:
+            refuse(kwargs, "LeFF is no MLP; pass leff=False too", mlp_layer=Mlp, scale_mlp_norm=False, fix_init=False)
+        if lca and not published_layers:
+            refuse(kwargs, "LCA has its own attention; pass lca=False too", attn_layer=Attention)
         if leff_kernel % 2 == 0:
             raise HybridsError(f"leff_kernel must be odd to keep the grid, got {leff_kernel}.")
         stem: nn.Module = nn.Identity()
@@ -178,16 +202,48 @@ class CeiT(TokenModel):
         if i2t:
             stem = ImageToTokens(in_chans, stem_chs, stem_kernel, stem_stride, stem_norm, stem_pool, **dd)
             stride = stem_stride * (2 if stem_pool else 1)
-        local = dict(kernel=leff_kernel, norm=leff_norm, last_act=leff_last_act, **dd) if leff else None
-        sizes = dict(in_chans=in_chans, embed_dim=embed_dim, num_heads=num_heads, mlp_ratio=mlp_ratio)
-        cells = _patch_in_cells(patch_size, stride)
-        super().__init__(stem, stride, patch_size=cells, block_fn=partial(CeiTBlock, local), **sizes, **kwargs, **dd)
-        self.blocks: nn.ModuleList = nn.ModuleList(self.blocks)  # A Sequential could not pass the grid on.
-        self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), embed_dim, **dd)) if lca else None
-        drops = kwargs.get("proj_drop_rate", 0.0), kwargs.get("attn_drop_rate", 0.0)
-        self.lca = LayerAttention(embed_dim, num_heads, mlp_ratio, *drops, **dd) if lca else None
-        if self.lca is not None:
-            named_apply(init_weights_vit_timm, self.lca)
+        block_args: dict[str, Any] = {}
+
+        def local_mlp(**args: Any) -> LeFF:
+            published = dict(act_layer=nn.GELU, bias=True) if published_layers else {}
+            return LeFF(leff_kernel, leff_norm, leff_last_act, **(args | published))
+
+        def block(**args: Any) -> CeiTBlock:
+            block_args.update(args)
+            return CeiTBlock(**(args | ({"mlp_layer": local_mlp} if leff else {})))
+
+        kwargs |= dict(in_chans=in_chans, embed_dim=embed_dim, num_heads=num_heads, mlp_ratio=mlp_ratio, block_fn=block)
+        super().__init__(stem, stride, patch_size=_patch_in_cells(patch_size, stride), **kwargs, **dd)
+        self._share_grid()
+        self.lca = self.pos_layer_embed = None
+        if lca and self._reads_class_token():
+            if published_layers:
+                kept = ("dim", "num_heads", "mlp_ratio", "proj_drop", "attn_drop", *dd)
+                block_args = {name: block_args[name] for name in kept} | {"qkv_bias": True}
+            self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), embed_dim, **dd))
+            self.lca = LayerAttention(**block_args)
+            named_apply(get_init_weights_vit(self.weight_init_mode, needs_reset=False), self.lca)
+            head = self.head
+            del self.head
+            self.head: nn.Module = head  # timm's adaptive clipping takes the last two parameters for the head.
+
+    def _share_grid(self) -> None:
+        for block in self.blocks:
+            block.grid_size = self.patch_embed.grid_size
+
+    def _reads_class_token(self) -> bool:
+        return self.global_pool in ("", "token") or self.pool_include_prefix
+
+    @torch.jit.ignore
+    def unread_tensors(self) -> tuple[str, ...]:
+        return () if self._reads_class_token() else ("lca.", "pos_layer_embed")
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        super().reset_classifier(num_classes, global_pool)
+        if not self._reads_class_token():
+            self.lca = self.pos_layer_embed = None
+        if self.lca is None:
+            _timm.note_model_args(self, lca=False)
 
     def init_weights(self, mode: str = "", needs_reset: bool = True) -> None:
         super().init_weights(mode, needs_reset)
@@ -205,6 +261,7 @@ class CeiT(TokenModel):
 
     def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
         super().set_input_size(img_size, patch_size and _patch_in_cells(patch_size, self.patch_embed.stride))
+        self._share_grid()
         if patch_size:
             _timm.note_model_args(self, patch_size=patch_size)
 
@@ -217,18 +274,20 @@ class CeiT(TokenModel):
             self.lca = self.pos_layer_embed = None
         return take
 
-    def run_blocks(self, x: Tensor, height: int, width: int, count: int) -> list[Tensor]:
+    def run_blocks(
+        self, x: Tensor, grid: tuple[int, int], count: int, attn_mask: Tensor | None, is_causal: bool
+    ) -> list[Tensor]:
         outputs = []
         for index, block in enumerate(self.blocks):
             if index < count:
                 if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpoint(block, x, height, width)
+                    x = checkpoint(block, x, attn_mask, is_causal, grid)
                 else:
-                    x = block(x, height, width)
+                    x = block(x, attn_mask=attn_mask, is_causal=is_causal, grid=grid)
                 outputs.append(x)
         return outputs
 
-    def finish(self, outputs: list[Tensor]) -> Tensor:
+    def finish(self, x: Tensor, outputs: list[Tensor]) -> Tensor:
         x = outputs[-1]
         if self.lca is not None and self.pos_layer_embed is not None:  # noqa: SIM102
             if len(outputs) == len(self.blocks):  # An early stop skips LCA.
@@ -236,12 +295,9 @@ class CeiT(TokenModel):
                 x = torch.cat([self.lca(layers), x[:, 1:]], dim=1)
         return self.norm(x)
 
-    def forward_features(self, x: Tensor) -> Tensor:
-        x, height, width = self.tokenize(x)
-        return self.finish(self.run_blocks(x, height, width, len(self.blocks)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.forward_head(self.forward_features(x))
+    def forward_features(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        x, grid = self.enter(self.patch_embed(x))
+        return self.finish(x, self.run_blocks(x, grid, len(self.blocks), attn_mask, is_causal))
 
 
 def _patch_in_cells(patch_size: Any, stride: int) -> tuple[int, int]:
@@ -265,10 +321,15 @@ default_cfgs = make_cfgs(
     classifier="head",
     paper_ids="arXiv:2103.11816",
 )
+_LAYER_ARGUMENTS = {
+    *("act_layer", "norm_layer", "attn_layer", "init_values", "qkv_bias", "proj_bias"),
+    *("qk_norm", "scale_attn_norm", "scale_mlp_norm"),
+}
 
 
 def _create(variant: str, pretrained: bool, args: dict[str, Any]) -> CeiT:
-    return build(CeiT, variant, pretrained, **last_blocks({"depth": 12} | args))
+    before_format_3 = {"published_layers": True} if args.keys() & _LAYER_ARGUMENTS else {}
+    return build(CeiT, variant, pretrained, before_format_3, **last_blocks({"depth": 12} | args))
 
 
 @register_model

@@ -72,8 +72,11 @@ def check_first_use(record: Record, checksum: str, weights_for: Callable[[nn.Mod
     """
     misses = _recorded_misses(record, checksum)
     if misses is None:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        with torch.device("meta"):  # So that the caller's random numbers are left alone.
             model = timm.create_model(record.summary.architecture).float().eval()
+        with torch.device("cpu"), torch.no_grad():
+            for tensor in model.to_empty(device="cpu").state_dict().values():
+                tensor.zero_()
             load_into(model, weights_for(model).tensors, model.pretrained_cfg, record.summary.preprocessing.size)
             misses = _misses(model, record)
         if misses is None:

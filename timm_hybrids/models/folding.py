@@ -11,6 +11,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from . import pooling
 
+# What code raises when fx gives it a proxy in a tensor's place.
+_UNTRACEABLE = (ValueError, TypeError, RuntimeError, AssertionError, AttributeError, LookupError, NameError)
+
 
 def mark_fused(module: nn.Module) -> bool:
     """Mark a module as rewritten. Returns False if it already was."""
@@ -74,7 +77,7 @@ class _Tracer(torch.fx.Tracer):
 def fold_cnn(cnn: nn.Module) -> None:
     """Fold each BatchNorm that is the only reader of a plain convolution, in a CNN that we did not write."""
     calls: list[torch.fx.Node] = []
-    with suppress(Exception):  # A backbone that fx cannot trace stays as it is.
+    with suppress(*_UNTRACEABLE):  # Such a backbone stays as it is.
         calls = [node for node in _Tracer().trace(cnn).nodes if node.op == "call_module"]
     targets = [node.target for node in calls]
     for node in calls:

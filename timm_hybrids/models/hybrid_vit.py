@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _timm
 from .builder import build, make_cfgs
 from .plain_cnn import conv_layers
-from .tokens import TokenModel, last_blocks
+from .tokens import GridEmbed, TokenModel, last_blocks
 
 
 class HybridViT(TokenModel):
@@ -45,12 +45,26 @@ class HybridViT(TokenModel):
         super().__init__(cnn, stride, patch_size=patch_size, in_chans=in_chans, **kwargs, **dd)
 
 
+class StagedEmbed(GridEmbed):
+    def forward(self, x: Tensor, layers: list[Tensor] | None = None) -> Tensor:
+        """Adds the output of each of the CNN's layers to `layers`, if that is given."""
+        x = self.checked(x)
+        if layers is None:
+            return self.project(self.backbone(x))
+        for layer in self.backbone:
+            x = layer(x)
+            layers.append(x)
+        return self.project(x)
+
+
 class StagedHybridViT(HybridViT):
     """A hybrid whose feature levels are the stages of its CNN, one for each resolution, and then its blocks.
 
     Args:
         **kwargs: Those of `HybridViT`, with `stem_widths` and without `backbone`.
     """
+
+    embed_class = StagedEmbed
 
     def __init__(self, stem_widths: Sequence[int], stem_strides: Sequence[int], **kwargs: Any) -> None:
         super().__init__(None, stem_widths=stem_widths, stem_strides=stem_strides, **kwargs)
@@ -64,41 +78,15 @@ class StagedHybridViT(HybridViT):
             for end in self.stage_ends
         ]
 
-    def forward_intermediates(
-        self,
-        x: Tensor,
-        indices: int | list[int] | None = None,
-        return_prefix_tokens: bool = False,
-        norm: bool = False,
-        stop_early: bool = False,
-        output_fmt: str = "NCHW",
-        intermediates_only: bool = False,
-    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """As timm's ViT. A stage has no prefix tokens, so none are returned, and `norm` is for the blocks."""
-        if output_fmt not in ("NCHW", "NLC"):
-            raise ValueError("output_fmt must be NCHW or NLC.")
-        stages = len(self.stage_ends)
-        take, last = _timm.feature_take_indices(stages + len(self.blocks), indices)
-        x = self.patch_embed.checked(x)
-        levels = []
-        for index, layer in enumerate(self.patch_embed.backbone):
-            x = layer(x)
-            if index in self.stage_ends:
-                levels.append(x)
-        grid = self.patch_embed.project(x)
-        x = self.enter(grid)
-        outputs = self.run_blocks(
-            x, grid.shape[1], grid.shape[2], last + 1 - stages if stop_early else len(self.blocks)
-        )
-        for tokens in outputs:
-            cells = (self.norm(tokens) if norm else tokens)[:, self.num_prefix_tokens :]
-            levels.append(cells.transpose(1, 2).unflatten(2, (grid.shape[1], grid.shape[2])))
-        maps = [levels[index] for index in sorted(take)]
-        if output_fmt == "NLC":
-            maps = [level.flatten(2).transpose(1, 2) for level in maps]
-        if intermediates_only:
-            return maps
-        return self.finish([x] + outputs), maps
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.patch_embed.__class__ = StagedEmbed  # Estimators that release 0.2 pickled hold its base class.
+
+    def embed(self, x: Tensor, stages: list[Tensor]) -> Tensor:
+        layers: list[Tensor] = []
+        x = self.patch_embed(x, layers)
+        stages.extend([layers[end] for end in self.stage_ends])
+        return x
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True

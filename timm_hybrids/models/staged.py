@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from timm.layers import ClassifierHead
-from timm.models import checkpoint
+from timm.models import checkpoint, checkpoint_seq
 from torch import Tensor, nn
 
 from .. import _timm
@@ -66,7 +66,8 @@ class StagedModel(Loadable):
     def get_classifier(self) -> nn.Module:
         return self.head.fc
 
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None, reset_other: bool = False) -> None:
+        """`reset_other` changes nothing, since the head has no other layer."""
         like = next(self.parameters())
         self.num_classes = num_classes
         self.head.in_features = self.num_features
@@ -110,18 +111,15 @@ class StagedModel(Loadable):
         self.num_features = self.feature_info[last]["num_chs"]
         if prune_norm or shortened:
             self.norm = nn.Identity()
-        if prune_head:
+        if prune_head or shortened:
             self.reset_classifier(0, "")
         return take
 
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.guard(x).contiguous(memory_format=torch.channels_last)
-        for stage in self.stages:
-            if self.grad_checkpointing and not torch.jit.is_scripting():  # noqa: SIM108
-                x = checkpoint(stage, x)
-            else:
-                x = stage(x)
-        return self.norm(x)
+        if self.grad_checkpointing and not torch.jit.is_scripting():
+            return self.norm(checkpoint_seq(self.stages, x))
+        return self.norm(self.stages(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         return self.head(x, pre_logits=True) if pre_logits else self.head(x)

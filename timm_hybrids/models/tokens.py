@@ -1,7 +1,8 @@
 """What CeiT and the hybrid ViT share: timm's VisionTransformer on the real output grid of a CNN."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from timm.layers import HybridEmbed, to_2tuple
@@ -30,8 +31,19 @@ torch.fx.wrap("require_size")
 torch.fx.wrap("pad_for_patches")
 
 
-def _with_prefixes(maps: list[Tensor], tokens: list[Tensor], count: int) -> Any:
-    return [(grid, whole[:, :count]) for grid, whole in zip(maps, tokens, strict=True)]
+def refuse(given: Mapping[str, object], reason: str, **usual: object) -> None:
+    """Raise for the first argument that is given with another value than its usual one."""
+    for name, value in usual.items():
+        if given.get(name) not in (None, value):
+            raise HybridsError(f"{name} cannot be set: {reason}.")
+
+
+def _as_asked(maps: list[Tensor], prefixes: list[Tensor] | None, final: Tensor | None, as_dict: bool) -> Any:
+    if as_dict:
+        parts = {"image_intermediates": maps, "image_intermediates_prefix": prefixes, "image_features": final}
+        return {name: part for name, part in parts.items() if part is not None}
+    levels = maps if prefixes is None else list(zip(maps, prefixes, strict=True))
+    return levels if final is None else (final, levels)
 
 
 class GridEmbed(HybridEmbed):
@@ -76,17 +88,22 @@ class GridEmbed(HybridEmbed):
             x = require_size(x, self.img_size[0], self.img_size[1])
         return x.contiguous(memory_format=torch.channels_last)
 
-    def project(self, x: Tensor) -> Tensor:
-        """From the backbone's map to the tokens as N×H×W×D."""
-        return self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(0, 2, 3, 1)
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        super().set_grad_checkpointing(enable)
+        if enable:  # A layer that is run again must find its input as it was.
+            for layer in self.backbone.modules():
+                if getattr(layer, "inplace", False):
+                    layer.inplace = False
 
-    def grid(self, x: Tensor) -> Tensor:
-        maps = self.backbone(self.checked(x))
-        return self.project(maps[-1] if isinstance(maps, list) else maps)
+    def project(self, x: Tensor) -> Tensor:
+        """From the backbone's map to the tokens: N×L×D, or N×H×W×D where the size is dynamic."""
+        x = self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(0, 2, 3, 1)
+        return x.flatten(1, 2) if self.flatten else x
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.grid(x)
-        return x.flatten(1, 2) if self.flatten else x
+        maps = self.backbone(self.checked(x))
+        return self.project(maps[-1] if isinstance(maps, list) else maps)
 
     def fuse(self) -> Self:
         if mark_fused(self) and hasattr(self.backbone, "feature_info"):
@@ -99,34 +116,42 @@ class TokenModel(Loadable, VisionTransformer):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    embed_class: ClassVar[type[GridEmbed]] = GridEmbed
+
     def __init__(self, backbone: nn.Module, stride: int, **kwargs: Any) -> None:
-        embed = partial(GridEmbed, backbone, stride)
-        VisionTransformer.__init__(self, embed_layer=embed, **({"fc_norm": False} | kwargs))
+        refuse(kwargs, "this model makes its own tokens; leave it out", embed_layer=None, embed_norm_layer=None)
+        embed = partial(self.embed_class, backbone, stride)
+        VisionTransformer.__init__(self, **({"fc_norm": False} | kwargs | {"embed_layer": embed}))
         self.in_chans = self.patch_embed.in_chans
 
-    def enter(self, grid: Tensor) -> Tensor:
-        """From the N×H×W×D grid to the tokens that enter the first block."""
-        return self.norm_pre(self._pos_embed(grid if self.dynamic_img_size else grid.flatten(1, 2)))
+    def embed(self, x: Tensor, stages: list[Tensor]) -> Tensor:
+        """Calls `patch_embed`, and adds to `stages` the feature levels that lie inside it."""
+        return self.patch_embed(x)
 
-    def tokenize(self, x: Tensor) -> tuple[Tensor, int, int]:
-        """The tokens that enter the first block, and the height and width of their grid."""
-        grid = self.patch_embed.grid(x)
-        return self.enter(grid), grid.shape[1], grid.shape[2]
+    def enter(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """From the output of `patch_embed` to the tokens that enter the first block, and their grid."""
+        grid = (x.shape[1], x.shape[2]) if self.dynamic_img_size else self.patch_embed.grid_size
+        return self.norm_pre(self.patch_drop(self._pos_embed(x))), grid
 
-    def run_blocks(self, x: Tensor, height: int, width: int, count: int) -> list[Tensor]:
+    def run_blocks(
+        self, x: Tensor, grid: tuple[int, int], count: int, attn_mask: Tensor | None, is_causal: bool
+    ) -> list[Tensor]:
         """The output of each of the first `count` blocks."""
         outputs = []
         for index, block in enumerate(self.blocks):
             if index < count:
-                if self.grad_checkpointing and not torch.jit.is_scripting():  # noqa: SIM108
+                if attn_mask is not None or is_causal:
+                    x = block(x, attn_mask=attn_mask, is_causal=is_causal)
+                elif self.grad_checkpointing and not torch.jit.is_scripting():
                     x = checkpoint(block, x)
                 else:
                     x = block(x)
                 outputs.append(x)
         return outputs
 
-    def finish(self, outputs: list[Tensor]) -> Tensor:
-        return self.norm(outputs[-1])
+    def finish(self, x: Tensor, outputs: list[Tensor]) -> Tensor:
+        """The features, from the tokens that entered the blocks and the output of each block that ran."""
+        return self.norm(outputs[-1] if outputs else x)
 
     def forward_intermediates(
         self,
@@ -137,22 +162,35 @@ class TokenModel(Loadable, VisionTransformer):
         stop_early: bool = False,
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
-    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        output_dict: bool = False,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]] | dict[str, Any]:
+        """As on timm's ViT, but on the real grid. A CNN's stage has no prefix tokens, and `norm` is for the blocks."""
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError("output_fmt must be NCHW or NLC.")
-        take, last = _timm.feature_take_indices(len(self.blocks), indices)
-        x, height, width = self.tokenize(x)
-        outputs = self.run_blocks(x, height, width, last + 1 if stop_early else len(self.blocks))
-        taken = [self.norm(outputs[index]) if norm else outputs[index] for index in sorted(take)]
-        maps = [tokens[:, self.num_prefix_tokens :] for tokens in taken]
-        if output_fmt == "NCHW":
-            maps = [tokens.transpose(1, 2).unflatten(2, (height, width)).contiguous() for tokens in maps]
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if return_prefix_tokens and self.num_prefix_tokens:
-                maps = _with_prefixes(maps, taken, self.num_prefix_tokens)
+        stages: list[Tensor] = []
+        x, grid = self.enter(self.embed(x, stages))
+        take, last = _timm.feature_take_indices(len(stages) + len(self.blocks), indices)
+        count = last + 1 - len(stages) if stop_early else len(self.blocks)
+        outputs = self.run_blocks(x, grid, count, attn_mask, is_causal)
+        maps, prefixes = [], []
+        for index in sorted(take):
+            if index < len(stages):
+                cells = stages[index].flatten(2).transpose(1, 2)
+                maps.append(stages[index] if output_fmt == "NCHW" else cells)
+                prefixes.append(cells[:, :0])
+            else:
+                tokens = self.norm(outputs[index - len(stages)]) if norm else outputs[index - len(stages)]
+                cells = tokens[:, self.num_prefix_tokens :]
+                maps.append(cells.transpose(1, 2).unflatten(2, grid).contiguous() if output_fmt == "NCHW" else cells)
+                prefixes.append(tokens[:, : self.num_prefix_tokens])
+        if not torch.jit.is_scripting():
+            wanted = prefixes if return_prefix_tokens and self.num_prefix_tokens else None
+            return _as_asked(maps, wanted, None if intermediates_only else self.finish(x, outputs), output_dict)
         if intermediates_only:
             return maps
-        return self.finish(outputs), maps
+        return self.finish(x, outputs), maps
 
 
 def last_blocks(args: dict[str, Any]) -> dict[str, Any]:

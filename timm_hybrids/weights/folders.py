@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..contracts import UNKNOWN, Contract, read_contract
+from ..contracts import FORMAT_VERSION, UNKNOWN, Contract, read_contract
 from ..errors import HybridsError, some
 from .checkpoint import read_checkpoint, sha256, shards_of
 from .configs import cfg_of_config, contract_from_cfg, disagreements, read_travelling_copy
@@ -24,6 +24,7 @@ class Weights:
     tensors: Tensors
     contract: Contract
     reference: Tensors | None = None
+    format_version: int = FORMAT_VERSION
 
 
 class Folder:
@@ -121,6 +122,8 @@ class Folder:
 
     def read(self) -> Weights:
         # The small files first: once the weights are cached, the cache knows whether these exist.
-        _, reference = self.file(CONTRACT), self.file(REFERENCE)
+        contract_file, reference = self.file(CONTRACT), self.file(REFERENCE)
         tensors, own = self._tensors, self._own_contract(verify=True)
-        return Weights(tensors, self._complete(own), read_checkpoint(reference).tensors if own and reference else None)
+        statistics = read_checkpoint(reference).tensors if own and reference else None
+        version = json.loads(contract_file.read_bytes())["format_version"] if contract_file else FORMAT_VERSION
+        return Weights(tensors, self._complete(own), statistics, version)

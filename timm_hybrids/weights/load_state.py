@@ -6,7 +6,7 @@ from typing import Any
 
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import HybridsError, option
 from .alterations import head_keys, layer_names, mismatch, replaced_head
@@ -57,9 +57,23 @@ def _fit_positions(model: Any, table: Tensor, size: tuple[int, int]) -> Tensor:
     return resample_abs_pos_embed(table.float(), list(new), list(old), num_prefix_tokens=prefix)
 
 
+def without_unread(model: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Leaves out the tensors of layers that were not built because nothing would read their output."""
+    unread = tuple(
+        f"{path}.{name}".removeprefix(".")
+        for path, module in model.named_modules()
+        if hasattr(type(module), "unread_tensors")
+        for name in module.unread_tensors()  # type: ignore[operator]
+    )
+    if not unread:
+        return tensors
+    own = model.state_dict()
+    return {key: value for key, value in tensors.items() if key in own or not key.startswith(unread)}
+
+
 def load_into(model: Any, tensors: Tensors, cfg: Mapping[str, Any], size: tuple[int, int]) -> bool:
     """Load strictly, adapting what may differ. Returns whether the head came from the tensors."""
-    own, tensors = model.state_dict(), dict(tensors)
+    own, tensors = model.state_dict(), dict(without_unread(model, tensors))
     stored, wanted = head_weight(tensors, cfg), head_weight(own, cfg)
     has_head = stored is not None and wanted is not None and stored.shape == wanted.shape
     if not has_head:
