@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from pretraining.fonts import GlyphBank, load_bank
 from pretraining.mixture import generate
-from pretraining.run import Pretraining, Recipe
+from pretraining.run import Pretraining, Stage
 from score_transfer import FOLDER, TASKS, development
 
 from timm_hybrids import Contract, HybridsError, Metric, contract
@@ -27,7 +27,7 @@ def scores(run: Pretraining, folder: Path | None) -> dict[tuple[str, int], float
     return development(embed, folder) if folder else {}
 
 
-def described(recipe: Recipe, path: Path, measured: dict[tuple[str, int], float]) -> Contract:
+def described(recipe: Stage, path: Path, measured: dict[tuple[str, int], float]) -> Contract:
     images = 2 * sum(recipe.mixture.values()) * recipe.steps
     goal = f"to give the similarities of {recipe.teacher}" if recipe.teacher else "to match two views of one thing"
     earlier = contract(recipe.start).notes[0] + " Then trained" if recipe.start else "Trained"
@@ -56,7 +56,7 @@ def described(recipe: Recipe, path: Path, measured: dict[tuple[str, int], float]
     )
 
 
-def draw_samples(recipe: Recipe, bank: GlyphBank, path: Path) -> None:
+def draw_samples(recipe: Stage, bank: GlyphBank, path: Path) -> None:
     """Two rows for each kind: 16 things, and below them their other views."""
     rows = [generate({kind: 16}, bank, recipe.seed, 0).view(2, 16, 24, 24) for kind in recipe.mixture]
     tiles = torch.nn.functional.pad(torch.cat(rows), (1, 1, 1, 1), value=128)
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--score-every", type=int, default=2000, metavar="STEPS")
     args = parser.parse_args(argv)
-    recipe = Recipe.read(args.recipe)
+    recipe = Stage.read(args.recipe)
     bank = load_bank(args.recipe.with_name("fonts.yaml"), args.fonts, args.out)
     run, losses = Pretraining(recipe, bank, args.out / "checkpoint.pt", pick_device(args.device)), []
     draw_samples(recipe, bank, args.out / "samples.png")

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +50,8 @@ class Cli:
 
     def __call__(self, *argv):
         self.capsys.readouterr()
-        status = main([str(word) for word in argv])
+        with warnings.catch_warnings():  # As in a new process, a warning that was shown before is shown again.
+            status = main([str(word) for word in argv])
         return Outcome(status, *self.capsys.readouterr())
 
     def json(self, *argv):

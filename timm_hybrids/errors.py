@@ -1,5 +1,6 @@
 """The error and warning types."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,9 @@ _FLAGS = {"balance": "--no-balance", "private": "--public", "model_args": "--mod
 
 class HybridsError(ValueError, RuntimeError):
     """A mistake that the user can mend. Also a RuntimeError, which is what timm raises for missing weights."""
+
+    def __str__(self) -> str:
+        return one_line(super().__str__())
 
 
 class DomainShiftWarning(UserWarning):
@@ -28,6 +32,16 @@ def quiet_loading() -> Iterator[None]:
         QUIET_LOADING.reset(token)
 
 
+def printable(text: str) -> str:
+    """A user's text with control characters escaped, so that it cannot steer the terminal or reorder a line."""
+    steering = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(steering, lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(message: object) -> str:
+    return printable(" ".join(filter(None, (line.strip() for line in str(message).split("\n")))))
+
+
 def option(keyword: str, value: object = None) -> str:
     """An option as the reader would type it: `max_labels=5` in Python, `--max-labels 5` on the command line."""
     if not ON_COMMAND_LINE.get():
@@ -38,7 +52,7 @@ def option(keyword: str, value: object = None) -> str:
 
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, for a one-line message."""
-    texts = [str(name) for name in names]
+    texts = [printable(str(name)) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 

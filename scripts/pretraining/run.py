@@ -15,6 +15,7 @@ from timm_hybrids.data.preprocess import normalize
 from timm_hybrids.errors import HybridsError
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.features import forward_embedding
+from timm_hybrids.inference.process import seeded
 from timm_hybrids.output.files import staged_file
 from timm_hybrids.training.muon import Muon
 from timm_hybrids.weights.registry import GREY_24
@@ -24,7 +25,7 @@ from .mixture import generate
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Stage:
     """One stage of pretraining; the files in configs/pretrain explain the fields."""
 
     model: str
@@ -67,10 +68,9 @@ def _similarities(features: Tensor, temperature: float) -> Tensor:
 class Pretraining:
     """A run that continues from `checkpoint` if that file exists, exactly as if it had never stopped."""
 
-    def __init__(self, recipe: Recipe, bank: GlyphBank, checkpoint: Path, device: torch.device) -> None:
+    def __init__(self, recipe: Stage, bank: GlyphBank, checkpoint: Path, device: torch.device) -> None:
         self.recipe, self.bank, self.checkpoint, self.device, self.step = recipe, bank, checkpoint, device, 0
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(recipe.seed)
+        with seeded(recipe.seed):
             self.model = open_model(recipe.start or recipe.model, recipe.start is not None, num_classes=0)
             self.teacher = open_model(recipe.teacher).to(device) if recipe.teacher else None
         self.model.to(device, memory_format=torch.channels_last)

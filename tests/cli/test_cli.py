@@ -1,17 +1,19 @@
 """Every command against the usual accidents."""
 
 import errno
+import io
 import os
 import signal
-import tempfile
+import sys
 from pathlib import Path
 
 import pytest
 import timm
 import torch
-from helpers import python
+from helpers import python, write_folders
 
 import timm_hybrids
+from timm_hybrids.cli.main import main
 
 COMMANDS = {
     "fit": "fit {data} --model {model} --out {out} --epochs 1",
@@ -76,7 +78,7 @@ def test_read_only_existing_and_full_outputs(name, line, cli, tmp_path, monkeypa
 
     command, out = line(name), tmp_path / "place/out"
     with monkeypatch.context() as patch:  # Permission bits do not bind root, which CI may be.
-        patch.setattr(tempfile, "TemporaryFile", fail(errno.EROFS))
+        patch.setattr(os, "mkdir", fail(errno.EROFS))
         assert "Read-only" in cli.refuses(*command)
     mine = out if name in ("check", "embed", "export", "sheet") else out / "README.md"
     mine.parent.mkdir(parents=True)
@@ -154,6 +156,25 @@ def test_no_network(tmp_path):
 def test_mistakes_get_one_line(words, named, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert named in cli.refuses(*words.split())
+
+
+@pytest.mark.parametrize("command", ["predict ceit_nano_24 data", "prepare data --model ceit_nano_24 --out job\x1b[2J"])
+def test_a_name_cannot_steer_the_terminal(command, digits, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_folders(tmp_path / "data", digits[0][:20], ["a\x1b[2J\u202eb", "plain"] * 10)
+    outcome = cli(*command.split())
+    assert outcome.status == 0 and "\\x1b[2J" in outcome.out + outcome.err
+    assert not {"\x1b", "\u202e"} & set(outcome.out + outcome.err)
+    with pytest.raises(timm_hybrids.HybridsError, match=r"no\\x1b"):
+        timm_hybrids.contract("no\x1b[2J")
+
+
+def test_redirected_output_is_utf_8_whatever_the_code_page(digits_npz, tmp_path, monkeypatch):
+    folder = timm_hybrids.save("ceit_nano_24", tmp_path / "out", labels=[f"猫{number}" for number in range(10)])
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True))
+    assert main(["predict", str(folder), str(digits_npz), "--format", "csv"]) == 0
+    assert written.getvalue().decode().count("猫") == 600
 
 
 def test_a_folder_with_a_models_name_is_not_confused_with_it(tmp_path, cli, monkeypatch):

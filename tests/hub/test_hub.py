@@ -71,7 +71,8 @@ def test_a_folder_opens_in_timm_and_transformers(name, tmp_path):
     model = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
     folder = save(model, tmp_path / "out")
     assert {path.name for path in folder.iterdir()} == {
-        *("config.json", "model.safetensors", "README.md", "contract.json", "reference.safetensors")
+        *("config.json", "model.safetensors", "README.md", "contract.json", "reference.safetensors"),
+        *("training_images.safetensors", ".gitignore"),
     }
     again = reload(folder)
     assert contract(again) == contract(folder) and contract(again).metrics == contract(name).metrics != ()
@@ -137,7 +138,7 @@ def test_replacing_keeps_what_is_not_ours_and_drops_stale_weights(tmp_path):
     assert contract(folder).architecture == SHIPPED
     assert same_weights(reload(save(other, folder, force=True)), other)
     assert {path.name for path in folder.iterdir()} == {
-        *("config.json", "model.safetensors", "README.md", "contract.json", "notes.txt")
+        *("config.json", "model.safetensors", "README.md", "contract.json", "notes.txt", ".gitignore")
     }
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
@@ -216,7 +217,7 @@ def test_contracts_of_names():
 
 
 PUSH = """
-import timm, timm_hybrids, torch
+import pytest, timm, timm_hybrids, torch
 from timm_hybrids.cli.main import main
 model = timm.create_model("hybrid_vit_nano_24", pretrained=True).eval()
 timm_hybrids.save(model, "out", push="team/closed")
@@ -227,13 +228,17 @@ pulled, x = timm.create_model("hf-hub:team/closed", pretrained=True).eval(), tor
 assert torch.equal(pulled(x), model(x))
 assert timm_hybrids.contract("hf-hub:team/closed").labels == timm_hybrids.contract(model).labels
 assert timm_hybrids.check(pulled, torch.rand(32, 1, 24, 24)).method == "reference"
-timm_hybrids.save(timm.create_model("plain_cnn_24"), "other", push="team/open", private=False)
+with pytest.raises(timm_hybrids.HybridsError, match="is saved.*already holds.*force=True"):
+    timm_hybrids.save(timm.create_model("plain_cnn_24"), "other", push="team/closed")
+assert main(["convert", "other", "--push", "team/open", "--public"]) == 2
+assert main(["convert", "other", "--push", "team/open", "--public", "--force"]) == 0
+assert main(["convert", "format2", "--push", "team/old"]) == 0
 assert main(["predict", "hf-hub:team/absent", "digits"]) == 2
 """
 
 
 def test_push_and_pull(tmp_path):
-    repos = {}
+    repos, old = {}, shutil.copytree(FIXTURES / "format2", tmp_path / "format2")
     with hub_server(repos) as address:
         own = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_OFFLINE": "0"}
         done = python(PUSH, cwd=tmp_path, env=os.environ | own | {"HF_HUB_DISABLE_TELEMETRY": "1"})
@@ -241,6 +246,11 @@ def test_push_and_pull(tmp_path):
     assert (repos["team/closed"]["private"], repos["team/open"]["private"]) == (True, False)
     assert b"'hf-hub:team/closed'" in repos["team/closed"]["files"]["README.md"]
     assert set(repos["team/open"]["files"]) == {"config.json", "model.safetensors", "README.md", "contract.json"}
+    assert repos["team/closed"]["files"]["model.safetensors"] == (tmp_path / "out/model.safetensors").read_bytes()
+    assert not any(b"learnt hashes" in content for repo in repos.values() for content in repo["files"].values())
+    stored = safetensors.torch.load_file(old / "reference.safetensors")
+    del stored["learnt hashes"]
+    assert_close(safetensors.torch.load(repos["team/old"]["files"]["reference.safetensors"]), stored, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("depth", [18, 50])

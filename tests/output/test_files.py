@@ -1,5 +1,7 @@
 import errno
+import os
 import random
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,9 +10,9 @@ from PIL import Image, PngImagePlugin
 
 from timm_hybrids import HybridsError
 from timm_hybrids.data.glyphs import write_glyphs
-from timm_hybrids.output.files import Layout, check_output, json_with, pictures_only, staged_file, staged_folder
+from timm_hybrids.output.files import OutputFolder, check_output, json_with, pictures_only, staged_file, staged_folder
 
-LAYOUT = Layout(("mark.json", "model", "stale", "runs/seed*"), json_with("mark.json", "ours"), renews=("model",))
+LAYOUT = OutputFolder(("mark.json", "model", "stale", "runs/seed*"), json_with("mark.json", "ours"), renews=("model",))
 OLD = {"mark.json": '{"ours": 1}', "model": "old", "stale": "old", "runs/seed0": "old"}
 NEW = {"mark.json": '{"ours": 2}', "model": "new", "runs/seed1": "new"}
 MINE = {"notes": "mine", "runs/notes": "mine", "runs/seed5/notes": "mine"}
@@ -101,6 +103,38 @@ def test_a_swap_that_fails_at_any_file_is_undone(name, stop, tmp_path, monkeypat
     assert held(out) == OLD | MINE and list(tmp_path.iterdir()) == [out]
 
 
+def test_force_repairs_what_a_kill_leaves_at_any_point_of_the_swap(tmp_path, monkeypatch):
+    out, rename, left = fill(tmp_path / "out", OLD | MINE), Path.rename, []
+
+    def noting(source, destination):
+        left.append(shutil.copytree(out, tmp_path / f"killed{len(left)}", ignore=shutil.ignore_patterns("*.partial-*")))
+        return rename(source, destination)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", noting)
+        write(out)
+    assert any("mark.json" not in held(folder) and "model" in held(folder) for folder in left)
+    for folder in left:
+        write(folder)
+        assert held(folder) == NEW | MINE
+
+
+@pytest.mark.parametrize("locked", ["", "out", "out/runs"])
+def test_a_folder_that_cannot_be_written_is_refused_at_the_first_try(locked, tmp_path, monkeypatch):
+    out, mkdir, tries = fill(tmp_path / "out", OLD), os.mkdir, []
+
+    def denying(path, *args):  # Permission bits do not bind root, which CI may be.
+        if Path(path).parent == tmp_path / locked:
+            tries.append(path)
+            raise PermissionError(errno.EACCES, "Access is denied")
+        mkdir(path, *args)
+
+    monkeypatch.setattr(os, "mkdir", denying)
+    with pytest.raises(HybridsError, match="Cannot write.*Access is denied"):
+        check_output(out, True, LAYOUT)
+    assert len(tries) == 1 and held(out) == OLD
+
+
 def test_whatever_a_folder_holds_the_users_files_survive(tmp_path):
     draw = random.Random(0)
     for trial in range(60):
@@ -115,7 +149,7 @@ def test_whatever_a_folder_holds_the_users_files_survive(tmp_path):
 
 @pytest.mark.parametrize(
     ("maker", "others", "ours"),
-    [("timm_hybrids", MINE, True), ("Matplotlib version3.9", {}, True), ("Matplotlib", MINE, False), ("", {}, False)],
+    [("timm_hybrids", MINE, True), ("Matplotlib version3.9", {}, False), ("", {}, False)],
 )
 def test_a_folder_of_plots_is_known_by_their_maker(maker, others, ours, tmp_path):
     text = PngImagePlugin.PngInfo()

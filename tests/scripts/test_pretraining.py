@@ -12,7 +12,7 @@ from helpers import same_weights
 from pretraining import fonts
 from pretraining.canvas import Chance, distort
 from pretraining.mixture import KINDS, generate
-from pretraining.run import Pretraining, Recipe
+from pretraining.run import Pretraining, Stage
 
 from timm_hybrids import HybridsError, Tap, contract
 
@@ -88,7 +88,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, monkey
 
 def test_the_recipes_are_valid_and_every_font_has_an_open_licence(bank):
     folder = ROOT / "configs/pretrain"
-    recipes = [Recipe.read(path) for path in folder.glob("*.yaml") if path.name != "fonts.yaml"]
+    recipes = [Stage.read(path) for path in folder.glob("*.yaml") if path.name != "fonts.yaml"]
     assert recipes and all(set(recipe.mixture) == set(KINDS) for recipe in recipes)
     licences = {one["license"] for one in yaml.safe_load((folder / "fonts.yaml").read_text())["packages"]}
     assert licences <= {"OFL-1.0", "OFL-1.1", "Apache-2.0", "Bitstream-Vera"}

@@ -8,12 +8,12 @@ from ..errors import HybridsError, option
 from ..hub.resolve import as_model, require_weights
 from ..inference.run import Device, on_device
 from ..output import plots
-from ..output.files import Layout, check_output, pictures_only, staged_folder
+from ..output.files import OutputFolder, check_output, pictures_only, staged_folder
 from ..studies.inside import pictures
 from .running import inputs_of, with_background
 
 _NAMES = ("attention.png", "layer_attention.png", "position_similarity.png")
-_LAYOUT = Layout(_NAMES, pictures_only(*_NAMES))
+_LAYOUT = OutputFolder(_NAMES, pictures_only(*_NAMES))
 
 
 def inspect(

@@ -17,7 +17,7 @@ from ..hub.conversion.train_run import PREPARED
 from ..hub.folder import write_json
 from ..hub.resolve import model_sources, timm_name
 from ..inference.run import Device, pick_device
-from ..output.files import Layout, check_output, staged_folder
+from ..output.files import OutputFolder, check_output, staged_folder
 from ..output.progress import progress
 from ..training.loop import Log, Recipe
 
@@ -35,7 +35,7 @@ def _is_prepared(folder: Path) -> bool:
     return marked and (folder / "class_map.txt").is_file() and (folder / "images/train").is_dir()
 
 
-_LAYOUT = Layout(("train.yaml", "class_map.txt", PREPARED, f"images/*/*/{'[0-9]' * 7}.png"), _is_prepared)
+_LAYOUT = OutputFolder(("train.yaml", "class_map.txt", PREPARED, f"images/*/*/{'[0-9]' * 7}.png"), _is_prepared)
 
 
 def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> None:

@@ -12,12 +12,12 @@ from contextlib import contextmanager, redirect_stdout
 from types import FrameType
 from typing import Any
 
-from ..errors import ON_COMMAND_LINE, HybridsError
+from ..errors import ON_COMMAND_LINE, HybridsError, one_line
 from .parser import make_parser
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"{kind}: {one_line(message)}", file=sys.stderr)
 
 
 def _wait_passively() -> None:
@@ -53,8 +53,10 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
 def _run(argv: Sequence[str]) -> int:
     args = make_parser().parse_args(argv)
     args.argv = argv
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A label that the terminal cannot show must not end the run.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows would write a redirected result in its ANSI code page. A label that a terminal lacks is escaped.
+        chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="backslashreplace")
     seen = set()
 
     def show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -62,14 +64,16 @@ def _run(argv: Sequence[str]) -> int:
             seen.add(str(message))
             _complain("warning", message)
 
-    with warnings.catch_warnings():
-        warnings.showwarning = show_warning
+    usual, warnings.showwarning = warnings.showwarning, show_warning
+    try:
         with redirect_stdout(sys.stderr):  # Libraries print, too.
             result = args.run(args)
         if args.json:
             print(json.dumps(result.document(), indent=1))
         else:
             result.show()
+    finally:
+        warnings.showwarning = usual
     return int(result.status)
 
 

@@ -76,4 +76,4 @@ def command_line(args: Namespace) -> str:
 def push(args: Namespace, folder: Path) -> list[str]:
     from ..hub.push import upload
 
-    return [f"pushed to {upload(folder, args.push, private=not args.public)}"] if args.push else []
+    return [f"pushed to {upload(folder, args.push, not args.public, args.force)}"] if args.push else []

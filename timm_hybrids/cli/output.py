@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
+
+from ..errors import printable
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -39,6 +40,10 @@ def to_document(value: Any) -> Any:
     return str(value) if isinstance(value, PurePath) else value
 
 
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
     def show() -> None:
         from rich.console import Console
@@ -47,7 +52,7 @@ def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
         if not console.is_terminal:
             console.width = 1000  # A pipe gets whole rows.
         for line in lines:
-            console.print(line, soft_wrap=isinstance(line, str))
+            console.print(_lines(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
 
     return Result(lambda: to_document(document), show, status)
 
@@ -59,17 +64,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        grid.add_column(Text(heading), overflow="fold")
+        grid.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
     return grid
 
 
 def say(message: str) -> None:
     """A line that is no part of the result."""
-    print(message, file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """A user's text on one line, with control characters escaped, so that it cannot steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    print(printable(message), file=sys.stderr, flush=True)

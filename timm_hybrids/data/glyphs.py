@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..output.files import Layout, staged_folder
+from ..output.files import OutputFolder, staged_folder
 from .arrays import Part, from_arrays
 from .corruptions import corrupt
 from .dataset import Dataset
@@ -83,7 +83,7 @@ def _holds_glyphs(folder: Path) -> bool:
 
 def write_glyphs(out: Path, seed: int, force: bool) -> int:
     """Write images.npy and metadata.csv. Returns the number of images."""
-    with staged_folder(out, force, Layout(("images.npy", "metadata.csv"), _holds_glyphs)) as folder:
+    with staged_folder(out, force, OutputFolder(("images.npy", "metadata.csv"), _holds_glyphs)) as folder:
         data = glyphs(seed)
         np.save(folder / "images.npy", np.stack([np.asarray(data.image(index, "black")) for index in range(len(data))]))
         with (folder / "metadata.csv").open("w", newline="", encoding="utf-8") as file:

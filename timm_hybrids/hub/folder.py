@@ -1,7 +1,10 @@
 """The one way to write a Hub folder."""
 
+import io
 import json
 import os
+import tempfile
+import zipfile
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -25,7 +28,7 @@ from ..output.files import Inputs, check_output, staged_folder
 from ..weights.alterations import replaced_head, require_plain
 from ..weights.checkpoint import sha256
 from ..weights.configs import placeholder_labels, sync_cfg, travelling_copy
-from ..weights.filenames import CARD, CONFIG, CONTRACT, PICTURES, REFERENCE, WEIGHTS
+from ..weights.filenames import CARD, CONFIG, CONTRACT, GITIGNORE, LEARNT, PICTURES, REFERENCE, TRAINING_IMAGES, WEIGHTS
 from ..weights.fingerprints import fingerprint_of
 from ..weights.provenance import origin_of
 from ..weights.state_dicts import require_finite
@@ -104,6 +107,16 @@ def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
         )
 
 
+def _ignore_training_images(gitignore: Path) -> None:
+    """Adds a line, so that a user's own rules stay."""
+    if gitignore.is_symlink():
+        raise HybridsError(f"{gitignore} is a link, which git does not follow; make it a file, or move it away.")
+    rules = gitignore.read_bytes() if gitignore.exists() else b""
+    if TRAINING_IMAGES.encode() not in rules.splitlines():
+        with gitignore.open("ab") as file:
+            file.write(b"\n" * (rules[-1:] not in b"\n") + TRAINING_IMAGES.encode() + b"\n")
+
+
 def write_folder(
     model: nn.Module,
     out: Path,
@@ -125,13 +138,47 @@ def write_folder(
         contract = replace(without_paths(contract), checksum=sha256(folder / WEIGHTS))
         _write_config(folder / CONFIG, model, contract)
         write_json(folder / CONTRACT, contract.to_dict())
-        if reference:
-            write_tensors(folder / REFERENCE, reference)
+        for name, private in ((REFERENCE, False), (TRAINING_IMAGES, True)):
+            if part := {key: value for key, value in (reference or {}).items() if key.startswith(LEARNT) == private}:
+                write_tensors(folder / name, part)
         for name, write in extras.items():
             write(folder / name)
         card(contract, "local-dir:.", pictures=[name for name in PICTURES if name in extras]).save(folder / CARD)
         _verify(folder, model, contract)
+        if (folder / TRAINING_IMAGES).exists():
+            _ignore_training_images(out / GITIGNORE if os.path.lexists(out / GITIGNORE) else folder / GITIGNORE)
     return contract
+
+
+def to_bytes(model: nn.Module) -> bytes:
+    """The model's Hub folder as a zip, with what can confirm its training images. It holds no dates."""
+    content = io.BytesIO()
+    with as_found(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        live, folder = as_model(model), Path(scratch, "model")
+        origin = origin_of(live)
+        write_folder(live, folder, origin.contract, origin.reference)
+        with zipfile.ZipFile(content, "w") as archive:
+            for path in sorted(folder.iterdir()):
+                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
+    return content.getvalue()
+
+
+def from_bytes(content: bytes) -> nn.Module:
+    """The model that `to_bytes` packed, in eval mode."""
+    with as_found(), quiet_loading(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                # Only our own names, and nothing compressed, which could fill the disk.
+                for name in set(archive.namelist()) & set(FOLDER.renews):
+                    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+                        raise zipfile.BadZipFile(f"{name} is compressed")
+                    archive.extract(name, scratch)
+        except (zipfile.BadZipFile, EOFError) as error:
+            raise HybridsError(f"The stored model is damaged ({error}); restore it, or fit again.") from error
+        model = open_model(Path(scratch))
+    for gone in ("file", "source"):
+        model.pretrained_cfg.pop(gone, None)
+    return model
 
 
 def save(
@@ -157,7 +204,7 @@ def save(
         license: The licence of the weights; by default that of the weights which they started from.
         training_data: The name of the data that the model learnt from.
         data_config: The preprocessing that training used, in timm's fields, where it is not the model's own.
-        force: Replace a Hub folder that is already there.
+        force: Replace a model that is already in the folder, or in the repository.
         push: A repository on the Hugging Face Hub to upload the folder to.
         private: Whether that repository is private.
         reference: Images like the training data that the model has not learnt, in any form. `check` and `predict`
@@ -192,5 +239,5 @@ def save(
             statistics = reference_of(deepcopy(live).float().eval(), data, contract.preprocessing)
         write_folder(live, out, contract, statistics, force=force, inputs=inputs)
         if push:
-            upload(out, push, private)
+            upload(out, push, private, force)
     return out

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,11 +18,12 @@ Inputs = Collection[Path]
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputFolder:
     """The folder that one command writes.
 
     Args:
         owns: Glob patterns, such as `runs/seed*.json`, for every file that the command may write or must drop.
+            The first is a plain name.
         recognises: Whether the command wrote this folder, in any release.
         renews: Files that the command may both read and replace, as when a model is trained on in its own folder.
     """
@@ -32,6 +32,10 @@ class Layout:
     recognises: Callable[[Path], bool]
     renews: tuple[str, ...] = ()
 
+    def swap_mark(self, folder: Path) -> Path:
+        """Lies in the folder while its files are swapped, so that after a kill the rest are still known as ours."""
+        return folder / f".replacing-{self.owns[0]}"
+
 
 def json_with(name: str, *keys: str) -> Callable[[Path], bool]:
     """Recognises a folder by a JSON file of this name that has these keys."""
@@ -39,24 +43,18 @@ def json_with(name: str, *keys: str) -> Callable[[Path], bool]:
 
 
 def pictures_only(*names: str) -> Callable[[Path], bool]:
-    """Recognises a folder of plots by the program named in them. Release 0.1 left matplotlib's name there."""
+    """Recognises a folder of plots by the program named in them."""
 
-    def maker(path: Path) -> str:
+    def is_ours(path: Path) -> bool:
         with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get("Software", "")
+            return picture.info.get("Software") == "timm_hybrids"
 
-    def recognises(folder: Path) -> bool:
-        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-        makers = [maker(entry) for entry in entries if entry.name in names]
-        ours = "timm_hybrids" if len(makers) < len(entries) else ("timm_hybrids", "Matplotlib")
-        return all(name.startswith(ours) for name in makers)
-
-    return recognises
+    return lambda folder: all(is_ours(folder / name) for name in names if (folder / name).exists())
 
 
-def _is_ours(folder: Path, layout: Layout) -> bool:
+def _is_ours(folder: Path, layout: OutputFolder) -> bool:
     try:
-        return layout.recognises(folder)
+        return layout.swap_mark(folder).is_file() or layout.recognises(folder)
     except (OSError, ValueError, AttributeError, EOFError):
         return False
 
@@ -84,7 +82,7 @@ def _refuse_foreign(out: Path, names: Iterable[object]) -> None:
         )
 
 
-def _replaced(out: Path, layout: Layout) -> list[Path]:
+def _replaced(out: Path, layout: OutputFolder) -> list[Path]:
     """The files of an existing folder that a new output replaces."""
     target, patterns = out.resolve(), [pattern.split("/") for pattern in layout.owns]
     ours, in_the_way = _is_ours(target, layout), []
@@ -114,14 +112,25 @@ def _spare_inputs(out: Path, replaced: Iterable[Path], inputs: Inputs, renewed: 
         raise HybridsError(f"Writing {out} would replace what is being read ({some(lost)}); choose another output.")
 
 
-def _require_writable(out: Path) -> None:
+@contextmanager
+def _scratch(place: Path, name: str) -> Iterator[Path]:
+    """Not tempfile's: on Windows it takes "access denied" for a clash of names, and tries 2**31 others."""
+    (folder := place / f".{name[:40]}.partial-{os.urandom(4).hex()}").mkdir()
     try:
-        parent = next(parent for parent in out.resolve().parents if parent.exists())
-        tempfile.TemporaryFile(dir=parent).close()
-        # Some mounted object stores can create a file but not rename it.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-            Path(scratch, "draft").touch()
-            Path(scratch, "draft").rename(Path(scratch, "moved"))
+        yield folder
+    finally:  # Windows cannot delete a draft that is still mapped, and that must not hide the real error.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _require_writable(out: Path, folders: Iterable[Path] = ()) -> None:
+    """Tries the place beside `out`, where its draft goes, and these folders."""
+    try:
+        target = out.resolve()
+        for folder in (next(filter(Path.exists, target.parents), target), *folders):
+            with _scratch(folder, target.name) as scratch:
+                (scratch / "draft").touch()
+                # Some mounted object stores can create a file but not rename it.
+                (scratch / "draft").rename(scratch / target.name)
     except OSError as error:
         raise HybridsError(f"Cannot write {out}: {error.strerror}; choose another output.") from error
 
@@ -145,7 +154,7 @@ def check_file(out: Path, force: bool, *, inputs: Inputs = ()) -> None:
         _require_force(out, force, "replace")
 
 
-def check_output(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> list[Path]:
+def check_output(out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()) -> list[Path]:
     """As `check_file`, for a folder. Returns the files that will be replaced."""
     _require_writable(out)
     target = out.resolve()
@@ -160,6 +169,7 @@ def check_output(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ())
     _spare_inputs(out, at_risk, inputs, target if layout.renews else None)
     if any(target.iterdir()):
         _require_force(out, force, "replace" if replaced else "add to")
+    _require_writable(out, {target, *(path.parent for path in replaced)})
     return replaced
 
 
@@ -168,11 +178,8 @@ def _aside(target: Path) -> Iterator[Path]:
     made = [parent for parent in target.parents if not parent.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Windows cannot delete a draft that is still mapped, and that must not hide the real error.
-        with tempfile.TemporaryDirectory(
-            prefix=f".{target.name[:40]}.partial-", dir=target.parent, ignore_cleanup_errors=True
-        ) as scratch:
-            yield Path(scratch, target.name)
+        with _scratch(target.parent, target.name) as scratch:
+            yield scratch / target.name
     except OSError as error:
         in_use = getattr(error, "winerror", None) in (5, 32, 1224)  # Denied, open elsewhere, mapped.
         advice = "; close any program or model that has it open" if in_use else ""
@@ -197,7 +204,7 @@ def _remove_empty(folders: Iterable[Path]) -> None:
             folder.rmdir()
 
 
-def _swap(draft: Path, target: Path, replaced: list[Path]) -> None:
+def _swap(draft: Path, target: Path, replaced: list[Path], mark: Path) -> None:
     """Our old files out, then the new ones in; all or nothing. The user's own files are never moved."""
     # Outside the scratch folder, so that a kill in between leaves the old files on disk.
     old = target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}")
@@ -219,7 +226,10 @@ def _swap(draft: Path, target: Path, replaced: list[Path]) -> None:
 
     names = [path.relative_to(target) for path in replaced]
     folders = {parent for name in names for parent in name.parents[:-1]}
+    repairing = mark.is_file()
     try:
+        if target.exists():
+            mark.touch()
         for name in names:
             move(target / name, old / name)
         _remove_empty(target / folder for folder in folders)
@@ -230,17 +240,20 @@ def _swap(draft: Path, target: Path, replaced: list[Path]) -> None:
                 source.parent.mkdir(parents=True, exist_ok=True)
                 destination.rename(source)
         _remove_empty([old, *(old / folder for folder in folders)])
+        if not repairing:
+            mark.unlink(missing_ok=True)
         raise
+    mark.unlink(missing_ok=True)
     shutil.rmtree(old, ignore_errors=True)
     if old.exists():
         warnings.warn(f"The replaced files are still in use; delete {old} later.", stacklevel=2)
 
 
 @contextmanager
-def staged_folder(out: Path, force: bool, layout: Layout, *, inputs: Inputs = ()) -> Iterator[Path]:
+def staged_folder(out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()) -> Iterator[Path]:
     """Yield an empty folder whose files go into `out`, in place of those that `layout` owns there."""
     check_output(out, force, layout, inputs=inputs)
     with _aside(out.resolve()) as draft:
         draft.mkdir()
         yield draft
-        _swap(draft, out.resolve(), check_output(out, force, layout, inputs=inputs))
+        _swap(draft, out.resolve(), check_output(out, force, layout, inputs=inputs), layout.swap_mark(out.resolve()))

@@ -1,11 +1,11 @@
 """What every plot shares, and the plots of a training run."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -19,14 +19,18 @@ def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.5, 3.
 
 
 def plain(label: str, most: int = 48) -> str:
-    """A user's text, cut to fit and not read as mathematics."""
-    return (label if len(label) <= most else label[: most - 1] + "…").replace("$", r"\$")
+    """A user's text, cut to fit and not read as mathematics. What no font can draw is spelt as its code."""
+    families = (font_manager.FontProperties(family=[name]) for name in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    drawn = "".join(
+        sign if any(font.get_char_index(ord(sign)) for font in fonts) else ascii(sign)[1:-1]
+        for sign in label[: most + 1]
+    )
+    return (drawn if len(drawn) <= most else drawn[: most - 1] + "…").replace("$", r"\$")
 
 
 def write(canvas: Figure, path: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas.savefig(path, dpi=100, format="png", metadata={"Software": "timm_hybrids"})
+    canvas.savefig(path, dpi=100, format="png", metadata={"Software": "timm_hybrids"})
 
 
 def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from ..errors import printable
+
 _WANTED = ContextVar("progress_wanted", default=True)
 
 
@@ -34,7 +36,7 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
                 yield counter.update
         elif wanted and console.is_terminal:
             with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-                task = bar.add_task(escape(title), total=total)
+                task = bar.add_task(escape(printable(title)), total=total)
                 yield lambda steps: bar.advance(task, steps)
         else:
             yield lambda steps: None

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 from ..contracts import Preprocessing
@@ -23,12 +26,11 @@ from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
 from ..output.files import Inputs, staged_folder
 from ..training.loop import Log, Recipe, train
-from ..training.search import fit_head
 from ..weights.provenance import fingerprint
 from .intervals import paired_difference, summarise, verdict
 from .journal import LAYOUT, claim, open_journal
 from .report import limits, write_report
-from .results import Baseline, Candidate, Difference, Protocol, Report, Run, Training
+from .results import Baseline, Candidate, Difference, Protocol, Report, SeedResult, Training
 
 Parts = dict[str, tuple[Tensor, Tensor]]
 CORRUPTED = "test_corrupted"
@@ -52,7 +54,7 @@ def _digest(parts: Parts) -> str:
     return digest.hexdigest()
 
 
-def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int) -> Run:
+def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int) -> SeedResult:
     known, (model, _) = choice.preprocessing(), choice.build(splits.classes, seed)
     history = train(model, parts["train"], parts["val"], known, recipe, seed, device=device)
     if history.interrupted:
@@ -67,18 +69,17 @@ def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, devi
 
 
 def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
-    def pixels(images: Tensor) -> Tensor:
-        return torch.nn.functional.adaptive_avg_pool2d(
-            unit(images), (min(32, images.shape[2]), min(32, images.shape[3]))
-        ).flatten(1)
+    def pixels(images: Tensor) -> np.ndarray:
+        size = (min(32, images.shape[2]), min(32, images.shape[3]))
+        return torch.nn.functional.adaptive_avg_pool2d(unit(images), size).flatten(1).numpy()
 
-    images, targets = parts["train"]
-    linear, majority = fit_head(pixels(images), targets), int(targets.bincount().argmax())
+    features, targets = pixels(parts["train"][0]), parts["train"][1].numpy()
+    logistic = LogisticRegression(C=20 / features.shape[1], max_iter=2000, tol=1e-3)
+    linear, majority = make_pipeline(StandardScaler(), logistic).fit(features, targets), np.bincount(targets).argmax()
+    tests = {name: images for name, (images, _) in _tests(parts).items()}
     return {
-        "majority class": {name: np.full((1, len(part[0])), majority) for name, part in _tests(parts).items()},
-        "linear on pixels": {
-            name: linear.predict(pixels(part[0]).numpy())[None] for name, part in _tests(parts).items()
-        },
+        "majority class": {name: np.full((1, len(images)), majority) for name, images in tests.items()},
+        "linear on pixels": {name: linear.predict(pixels(images))[None] for name, images in tests.items()},
     }
 
 
@@ -151,7 +152,7 @@ def compare(
         )
         journal = open_journal(out, _conditions(protocol, choices, models), force)
 
-        runs: dict[str, list[Run]] = {name: [] for name in choices}
+        runs: dict[str, list[SeedResult]] = {name: [] for name in choices}
         for (index, name), seed in product(enumerate(choices), seeds):
             if (key := f"model{index}-seed{seed}") not in journal.runs:
                 journal.add(key, _run(choices[name], splits, parts, recipe, device, seed))
@@ -168,7 +169,11 @@ def compare(
 
 
 def _report(
-    protocol: Protocol, splits: Splits, parts: Parts, models: Mapping[str, nn.Module], runs: Mapping[str, list[Run]]
+    protocol: Protocol,
+    splits: Splits,
+    parts: Parts,
+    models: Mapping[str, nn.Module],
+    runs: Mapping[str, list[SeedResult]],
 ) -> Report:
     groups = {name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"])) for name in _tests(parts)}
     guesses = {

@@ -9,7 +9,7 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from ..contracts import Preprocessing
-from ..inference.run import logits
+from ..inference.run import eval_view, logits
 from ..models.ceit import LastTokenAttention
 from ..models.edgevit import SparseAttention
 from ..output.plots import figure, plain
@@ -21,7 +21,7 @@ def attention_weights(
     """Each attention's queries × keys matrix, averaged over heads, and the grid of EdgeViT's sampled tokens."""
     weights: dict[str, Tensor] = {}
     grids: dict[str, Any] = {}
-    hooks = []
+    model = eval_view(model)
     for name, part in model.named_modules():
 
         def keep_weights(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name, part: Any = part) -> None:
@@ -32,14 +32,10 @@ def attention_weights(
             grids[f"{name}.attn"] = inputs[0].shape[1:3]
 
         if isinstance(part, Attention):
-            hooks.append(part.register_forward_pre_hook(keep_weights))
+            part.register_forward_pre_hook(keep_weights)
         elif isinstance(part, SparseAttention):
-            hooks.append(part.norm1.register_forward_pre_hook(keep_grid))
-    try:
-        logits(model, image[None], known)
-    finally:
-        for hook in hooks:
-            hook.remove()
+            part.norm1.register_forward_pre_hook(keep_grid)
+    logits(model, image[None], known)
     return weights, grids
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import HybridsError, option
-from ..output.files import Inputs, Layout, check_output, json_with, staged_file
-from .results import Run
+from ..output.files import Inputs, OutputFolder, check_output, json_with, staged_file
+from .results import SeedResult
 
 UNFINISHED = "unfinished.json"
 
@@ -25,7 +25,7 @@ def _is_a_comparison(folder: Path) -> bool:
 
 
 _REPORT = ("protocol.json", "report.md", "report.json", "accuracy.png", "learning_curves.png")
-LAYOUT = Layout((*_REPORT, "runs/model*-seed*.json", UNFINISHED), _is_a_comparison)
+LAYOUT = OutputFolder((*_REPORT, "runs/model*-seed*.json", UNFINISHED), _is_a_comparison)
 
 
 @contextmanager
@@ -55,9 +55,9 @@ class Journal:
 
     path: Path
     conditions: str
-    runs: dict[str, Run] = field(default_factory=dict)
+    runs: dict[str, SeedResult] = field(default_factory=dict)
 
-    def add(self, name: str, run: Run) -> None:
+    def add(self, name: str, run: SeedResult) -> None:
         self.runs[name] = run
         with staged_file(self.path, force=True) as draft:
             draft.write_text(json.dumps({"conditions": self.conditions, "runs": self.runs}), encoding="utf-8")

@@ -42,7 +42,7 @@ class Training(TypedDict):
     epochs: list[Epoch]
 
 
-class Run(Training):
+class SeedResult(Training):
     """One model under one seed, with the class that it gave each test image."""
 
     guesses: dict[str, list[int]]

@@ -13,7 +13,7 @@ from ..errors import HybridsError, some
 from .checkpoint import read_checkpoint, sha256, shards_of
 from .configs import cfg_of_config, contract_from_cfg, disagreements, read_travelling_copy
 from .fetch import CacheDir, hub_file
-from .filenames import CONFIG, CONTRACT, REFERENCE, SHARD_INDEX, WEIGHT_FILES, WEIGHT_SUFFIXES, WEIGHTS
+from .filenames import CONFIG, CONTRACT, REFERENCE, SHARD_INDEX, TRAINING_IMAGES, WEIGHT_FILES, WEIGHT_SUFFIXES, WEIGHTS
 from .fingerprints import fingerprint_of
 from .key_maps import Tensors
 from .provenance import contract_of_config
@@ -46,7 +46,7 @@ class Folder:
         path = next(filter(None, map(self.file, WEIGHT_FILES)), None)
         if path is None and not self.repo:
             others = [file for file in Path(self.place).iterdir() if file.name.endswith(WEIGHT_SUFFIXES)]
-            others = sorted(file for file in others if file.name != REFERENCE)
+            others = sorted(file for file in others if file.name not in (REFERENCE, TRAINING_IMAGES))
             if len(others) > 1:
                 names = some(file.name for file in others)
                 raise HybridsError(f"{self.place} has no {WEIGHTS}, but {names}; run `timm-hybrids convert` on one.")
@@ -120,10 +120,14 @@ class Folder:
         """Downloads no weights merely to verify their checksum."""
         return self._complete(self._own_contract(verify=not self.repo))
 
+    def _reference(self, public: Path | None) -> Tensors | None:
+        files = filter(None, [public, None if self.repo else self.file(TRAINING_IMAGES)])
+        return {key: value for file in files for key, value in read_checkpoint(file).tensors.items()} or None
+
     def read(self) -> Weights:
         # The small files first: once the weights are cached, the cache knows whether these exist.
         contract_file, reference = self.file(CONTRACT), self.file(REFERENCE)
         tensors, own = self._tensors, self._own_contract(verify=True)
-        statistics = read_checkpoint(reference).tensors if own and reference else None
+        statistics = self._reference(reference) if own else None
         version = json.loads(contract_file.read_bytes())["format_version"] if contract_file else FORMAT_VERSION
         return Weights(tensors, self._complete(own), statistics, version)
