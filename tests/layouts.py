@@ -115,6 +115,17 @@ def names_without_headings(root):
     return write_csv(write_images(root, "s{row}.png") / "labels.csv", named())
 
 
+def one_hot_table(root):
+    rows = ([name, *(float(label == other) for other in (2, 0, 1))] for name, label in named())
+    write_csv(root / "_classes.csv", [["filename", " 2", " 0", " 1"], *rows])
+    return write_images(root, "s{row}.png")
+
+
+def one_hot_npz(root):
+    np.savez(root / "data.npz", x=IMAGES, y=np.eye(3, dtype=bool)[LABELS])
+    return root / "data.npz"
+
+
 def pixel_columns(root):
     return write_csv(root / "pixels.csv", [["label", *PIXELS], *flat()])
 
@@ -215,4 +226,5 @@ LAYOUTS = [
     *(class_folders, image_folder_metadata, windows_paths, names_without_headings, pixel_columns),
     *(pixel_columns_sorted_as_text, pixels_with_decimal_commas, pixels_without_headings, pixels_from_savetxt),
     *(spaced_pixels, pixels_in_json_lines, emnist_csv, flat_npz, npy_with_metadata, npz_pair, emnist_idx),
+    *(one_hot_table, one_hot_npz),
 ]

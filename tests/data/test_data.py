@@ -127,7 +127,7 @@ def test_array_layouts_and_types(array, tmp_path):
         ({"images": STACK.astype(np.uint16)}, "ambiguous"),
         ({"images": np.zeros((5, 3, 9, 3), np.uint8)}, "exactly one"),
         ({"images": STACK.reshape(4, -1)[:, 1:]}, "expected N×H×W"),
-        ({"images": STACK, "labels": np.eye(4)}, "one-hot"),
+        ({"images": STACK, "labels": np.ones((4, 3))}, "one-hot"),
         ({"images": STACK, "labels": np.arange(3)}, "for 4 images"),
         ({"images": STACK, "labels": np.array([{}] * 4)}, "Python objects"),
         ({"pictures": STACK}, "name the arrays"),

@@ -6,6 +6,7 @@ import random
 import struct
 import sys
 import warnings
+import zipfile
 import zlib
 
 import layouts
@@ -136,9 +137,9 @@ def test_missing_duplicate_and_unlisted_images_are_named(tmp_path):
 
 
 def test_whole_numbers_stay_whole_beside_a_missing_one(tmp_path):
-    rows = [["file", "label"], ["s0", "2.0"], ["s1", "NaN"], ["s2", "-1.0"], ["s3", ""]]
+    rows = [["file", "label"], ["s0", "2.0"], ["s1", "NaN"], ["s2", "-2.0"], ["s3", ""]]
     table = write_csv(write_images(tmp_path, "s{row}.png", range(4)) / "labels.csv", rows)
-    assert warned(table, "label NaN").labels == ["2", "NaN", "-1", None]
+    assert warned(table, "label NaN").labels == ["2", None, "-2", None]
 
 
 def test_several_labels_in_a_row_are_named(tmp_path):
@@ -189,6 +190,57 @@ def test_class_folders_win_over_a_table_that_is_not_metadata(tmp_path):
     assert labelled(data := quietly(tmp_path)) == RIGHT and set(data.groups) == {"other"}
 
 
+@pytest.mark.parametrize("address", ["/data/upload/3/9f-{}.png", "https://host.invalid/9f-{}.png?key=1", "9f-{}"])
+def test_a_tools_row_id_is_no_file_name(address, tmp_path):
+    rows = ([task, address.format(row), LABELS[row]] for task, row in enumerate(layouts.SHUFFLED))
+    write_csv(write_images(tmp_path, "{row}.png") / "export.csv", [["id", "image", "choice"], *rows])
+    refused(tmp_path, "export.csv names .*9f-7", label_column="choice")
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("file,label\ns0.png,café\n".encode("cp1252"), "not UTF-8"),
+        (b"file,label\ns0.png,a\ns1.png,a,b\ns2.png,a\n", "more cells"),
+        (b'file,label\ns0.png,"a\ns1.png,b\n', "open quote"),
+        (b"label\na\nb\n", "none of its columns"),
+        (b"file,class,category\ns0.png,a,b\n", "any of class, category"),
+        (b"file,a,b\ns0.png,1,0\ns1.png,1,1\n", "several labels on line 3"),
+    ],
+)
+def test_a_table_of_labels_that_cannot_be_read_is_an_error(content, text, tmp_path):
+    (write_images(tmp_path, "s{row}.png") / "mine.csv").write_bytes(content)
+    refused(tmp_path, text)
+
+
+def test_a_one_hot_table_keeps_its_class_names(tmp_path):
+    rows = [["filename", "Ankle-Boot", "Bag"], ["s0.png", 0, 1], ["s1.png", 1, 0], ["s2.png", 0, 0]]
+    write_csv(write_images(tmp_path, "s{row}.png", range(3)) / "_classes.csv", rows)
+    assert quietly(tmp_path).labels == ["Bag", "Ankle-Boot", None]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "labels", "label_type"),
+    [("7", "", ["7", None], "integer"), ("é", "b", ["é", "b"], "text"), ("", "", [None, None], "text")],
+)
+@pytest.mark.parametrize(("start", "delimiter", "end"), [("", ",", "\n"), ("\ufeff", ";", "\r\n")])
+def test_a_folder_that_is_labelled_in_part(first, second, labels, label_type, start, delimiter, end, tmp_path):
+    write_images(write_images(tmp_path, "={row}.png", [0]), "s{row}.png", [1, 2])
+    text = f"{start}file,label{end}s1.png,{second}{end}./=0.png,{first}{end}"
+    (tmp_path / "labels.csv").write_bytes(text.replace(",", delimiter).encode())
+    data = as_dataset(tmp_path)
+    assert (data.labels, data.label_type, set(data.splits)) == ([*labels, None], label_type, {None})
+    (tmp_path / "labels.csv").write_bytes(f"{start}file{delimiter}label{end}".encode())
+    assert as_dataset(tmp_path).labels == [None] * 3
+
+
+def test_folders_that_cut_across_a_table_are_no_classes(tmp_path):
+    write_images(write_images(tmp_path, "part1/s{row}.png", range(6)), "part2/s{row}.png", range(6, 12))
+    table = write_csv(tmp_path / "labels.csv", [["file", "label"], *named()])
+    refused(tmp_path, "part1, part2.*different classes")
+    assert labelled(quietly(table)) == RIGHT
+
+
 def test_predictions_saved_beside_the_images_are_no_labels(tmp_path):
     write_csv(tmp_path / "found.csv", [["image", "label", "probability"], *([*row, 0.9] for row in named())])
     assert set(warned(write_images(tmp_path, "s{row}.png"), "found.csv").labels) == {None}
@@ -203,6 +255,8 @@ def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
     last = write_csv(tmp_path / "last.csv", [[*values, label] for label, *values in flat()])
     refused(last, "label_column='last'")
     assert labelled(quietly(last, label_column="last")) == RIGHT
+    noisy = ([row % 3, *values[1:], label] for row, (label, *values) in enumerate(sorted(flat() * 90)))
+    refused(write_csv(last, noisy), "either end")
     assert quietly(write_csv(last, [[*values, "cat"] for _, *values in flat()])).labels == ["cat"] * 12
     assert quietly(write_csv(last, [values for _, *values in flat()])).labels == [None] * 12
 
@@ -285,6 +339,14 @@ def test_limits_hold_for_tables(tmp_path, monkeypatch):
                 refused(path, "over the limit")
 
 
+def test_an_npz_over_the_row_limit_is_refused_from_its_header(tmp_path):
+    with zipfile.ZipFile(tmp_path / "many.npz", "w") as archive, archive.open("images.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(
+            member, {"descr": "|u1", "fortran_order": False, "shape": (10**7 + 1, 5, 5)}
+        )
+    refused(tmp_path / "many.npz", "over the limit of 10,000,000 rows")
+
+
 def test_only_a_large_npy_file_stays_mapped(tmp_path, monkeypatch):
     np.save(tmp_path / "images.npy", IMAGES)
     assert npz.read_npy(tmp_path / "images.npy").flags.owndata
@@ -317,17 +379,14 @@ def test_the_arrays_of_an_npz_are_used_or_named(tmp_path):
     assert warned(path, "trainY", label_column="digit").labels == [None, None, "1"]
 
 
-def test_sorted_metadata_is_named(tmp_path):
+def test_sorted_metadata_is_refused(tmp_path):
     order = np.argsort(LABELS, kind="stable")
     table = layouts.npy_with_metadata(tmp_path) / "metadata.csv"
-    for heading, style, outcome in [("Unnamed: 0", "{}.0", refused), ("n", "{}", warned), ("file", "s{}", warned)]:
+    for heading, style in [("Unnamed: 0", "{}.0"), ("n", "{}"), ("id", "{}00"), ("file", "s{}"), ("scan", "s{}")]:
         write_csv(table, [[heading, "label"], *([style.format(row), LABELS[row]] for row in order)])
-        outcome(tmp_path, "not in the order")
-
-
-@pytest.mark.parametrize(("label", "text"), [(-1, "label -1"), ("NA", "label NA"), ("Cat ", "'Cat ' and 'cat'")])
-def test_doubtful_labels_are_kept_and_named(label, text):
-    assert warned(IMAGES[:2], text, labels=[label, "cat"]).labels == [str(label), "cat"]
+        refused(tmp_path, "not in the order")
+        write_csv(table, [[heading, "label"], *([style.format(row), LABELS[row]] for row in range(12))])
+        assert labelled(quietly(tmp_path)) == RIGHT
 
 
 @pytest.mark.parametrize(
@@ -347,6 +406,20 @@ def test_a_wrapper_around_unlabelled_test_images_is_no_class(tmp_path):
     write_images(tmp_path, "Final_Training/Images/{label}/{row}.png", range(8))
     data = as_dataset(write_images(tmp_path, "Final_Test/Images/{row}.png", [8]))
     assert (data.splits[0], data.labels[0]) == ("test", None)
+
+
+@pytest.mark.parametrize("name", ["test", "Validation", "test_images"])
+def test_held_out_images_beside_the_classes_are_no_class(name, tmp_path):
+    write_images(layouts.class_folders(tmp_path), "test_tube/a.png", [0])
+    assert "test_tube" in quietly(tmp_path).labels
+    refused(write_images(tmp_path, f"{name}/a.png", [0]), f"has {name} beside its class folders")
+
+
+def test_masks_beside_the_splits_are_no_class_and_no_split(tmp_path):
+    for place in ("ground_truth/cut", "test/cut", "test/good", "train/good"):
+        write_images(tmp_path, f"{place}/000.png", [0])
+    data = quietly(tmp_path)
+    assert (data.splits, data.labels) == (["test", "test", "train"], ["cut", "good", "good"])
 
 
 def test_hidden_and_empty_class_folders_are_named(tmp_path):
@@ -380,6 +453,41 @@ def tiff(values, **more):
     tags[273] = 14 + 12 * (len(tags) + 1)
     entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in sorted(tags.items()))
     return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + values.tobytes()
+
+
+def png_line(bits, colour_type, line, *more):
+    """A PNG file of two pixels."""
+    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0)
+    chunks = [header, *more, b"IDAT" + zlib.compress(b"\0" + line), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+DEEP = np.array([[1, 258, 4095, 700, 65535, 9]], "<u2")
+
+
+@pytest.mark.parametrize(
+    "content", [png_line(16, 2, DEEP.astype(">u2").tobytes()), tiff(DEEP, t256=2, t262=2, t277=3)], ids=["png", "tiff"]
+)
+def test_colour_keeps_its_16_bits(content, tmp_path):
+    (tmp_path / "scan").write_bytes(content)
+    assert np.array_equal(next(as_dataset(tmp_path).image.blocks([0])).values, DEEP.reshape(1, 1, 2, 3))
+
+
+def test_a_fourth_band_of_a_tiff_is_not_dropped(tmp_path):
+    (tmp_path / "tile.tif").write_bytes(tiff(WIDE[:, :4], t256=1, t262=2, t277=4, t338=0))
+    with pytest.raises(HybridsError, match="4 bands"):
+        pixels(as_dataset(tmp_path))
+
+
+def test_a_plugin_that_is_registered_late_is_used(tmp_path, monkeypatch):
+    (write_images(tmp_path, "a.png", [0]) / "b.late").write_bytes(b"late" + layouts.png(IMAGES[1]))
+    assert len(as_dataset(tmp_path)) == 1
+    monkeypatch.setattr(Image, "ID", [*Image.ID, "LATE"])
+    monkeypatch.setitem(Image.EXTENSION, ".late", "LATE")
+    opener = (lambda file, name: Image.open(io.BytesIO(file.read()[4:])), lambda start: start[:4] == b"late")
+    monkeypatch.setitem(Image.OPEN, "LATE", opener)
+    assert np.array_equal(pixels(as_dataset(tmp_path)), IMAGES[:2])
 
 
 @pytest.mark.parametrize(
@@ -416,14 +524,7 @@ def test_signed_bytes_in_a_tiff_keep_their_sign_and_have_no_usual_white(tmp_path
     ],
 )
 def test_a_transparent_colour_at_any_depth(bits, colour_type, line, clear, wanted, tmp_path):
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0),
-        b"tRNS" + bytes.fromhex(clear),
-        b"IDAT" + zlib.compress(bytes.fromhex("00" + line)),
-        b"IEND",
-    ]
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    (tmp_path / "ink.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    (tmp_path / "ink.png").write_bytes(png_line(bits, colour_type, bytes.fromhex(line), b"tRNS" + bytes.fromhex(clear)))
     with Image.open(tmp_path / "ink.png") as opened:
         for image in pixels(as_dataset([tmp_path / "ink.png", opened, opened])):
             assert image[0, :, 0].tolist() == wanted

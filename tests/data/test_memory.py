@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,9 @@ import pytest
 import torch
 from helpers import write_folders
 from PIL import Image
+from torch.utils.data import Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 from timm_hybrids import HybridsError
 from timm_hybrids.data.dataset import DamagedImageError, select_rows
@@ -26,6 +30,8 @@ FORMS = {
     "opened": lambda paths: map(Image.open, paths),
     "paths": lambda paths: paths,
     "column of paths": lambda paths: pd.Series(map(str, paths), index=[9, 3, 1, 0]),
+    "table of paths": lambda paths: pd.DataFrame({"path": list(map(str, paths))}),
+    "torch dataset": lambda paths: TensorDataset(torch.from_numpy(STACK)),
     "folder": lambda paths: paths[0].parent,
 }
 
@@ -56,6 +62,8 @@ def test_one_image_is_a_batch_of_one_and_sizes_may_differ(tmp_path):
         (pd.Series(["b", "a", None, "b"], dtype="category"), ["b", "a", None, "b"], "text"),
         (pd.DataFrame({"kind": ["b", "a", None, "b"]}), ["b", "a", None, "b"], "text"),
         (np.array(["2", "0", "10", "2"]), ["2", "0", "10", "2"], "text"),
+        (pd.get_dummies(["b", "a", None, "b"]), ["b", "a", None, "b"], "text"),
+        (torch.eye(3)[[2, 0, 1, 2]], ["2", "0", "1", "2"], "integer"),
         (np.array([True, False, True, True]), ["1", "0", "1", "1"], "integer"),
     ],
 )
@@ -86,6 +94,66 @@ def test_labels_in_every_container(labels, texts, kind):
 def test_doubtful_arguments_get_a_message(arguments, named):
     with pytest.raises(HybridsError, match=named):
         as_dataset(**arguments)
+
+
+@pytest.mark.parametrize("mark", ["NA", "n/a", "NaN", "null", "#N/A", "<NA>", "Unlabeled", -1])
+@pytest.mark.parametrize(("classes", "kind"), [(["cat", "dog", "cat"], "text"), ([0, 1, 2], "integer")])
+def test_a_mark_of_a_missing_label_is_no_class(mark, classes, kind):
+    with pytest.warns(UserWarning, match=f"1 image.* {mark} .*unlabelled"):
+        data = as_dataset(STACK, [*classes, mark])
+    assert (data.labels, data.label_type) == ([*map(str, classes), None], kind)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "labels", [[-1, 1, 1, -1], [-2, -1, 0, 1], ["ka", "na", "ni", "a"], ["a", "A", "-", "+"], ["none", "cut"] * 2]
+)
+def test_classes_that_only_look_like_such_marks_stay(labels):
+    assert as_dataset(STACK, labels).labels == list(map(str, labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "text"),
+    [
+        ([-1, 0, 1, 1], "-1 could be a class"),
+        (["None", "cut", "dent", "cut"], "None could be a class"),
+        (["?", "cut", "dent", "cut"], "could be a class"),
+        (["cat", "Cat ", "dog", "dog"], "'Cat' and 'cat'"),
+        (["ok", "OK", "NG", "NG"], "'OK' and 'ok'"),
+    ],
+)
+def test_labels_that_could_mean_two_things_are_refused(labels, text):
+    with pytest.raises(HybridsError, match=text):
+        as_dataset(STACK, labels)
+
+
+def test_labels_that_differ_in_spaces_are_one_class():
+    assert as_dataset(STACK, ["a cat\xa0", "a cat", "a\xa0cat\u200b", "a cat"]).labels == ["a cat"] * 4
+
+
+@pytest.mark.parametrize("transform", [None, ToTensor()])
+def test_a_torchvision_dataset_brings_its_classes(transform, tmp_path):
+    folder = ImageFolder(write_folders(tmp_path, STACK, "aabb"), transform)
+    assert (as_dataset(folder).labels, as_dataset(Subset(folder, [3, 0])).labels) == (list("aabb"), list("ba"))
+    assert (decode(as_dataset(folder), range(4), GREY_24)[:, 0].numpy() == STACK).all()
+
+
+def test_pixel_columns_that_were_sorted_as_text_are_put_back():
+    table = pd.DataFrame(STACK.reshape(4, -1)).add_prefix("pixel").sort_index(axis=1)
+    assert (decode(as_dataset(table, range(4)), range(4), GREY_24)[:, 0].numpy() == STACK).all()
+
+
+def test_crops_may_be_thinner_than_a_row_of_channels():
+    data = as_dataset([STACK[0, :3], STACK[1, :, :3], STACK[2]])
+    assert [data.image(row, "white").size for row in range(3)] == [(24, 3), (3, 24), (24, 24)]
+
+
+def test_many_small_images_take_no_python_object_each():
+    images, labels = np.zeros((100_000, 5, 5), np.uint8), np.arange(100_000) % 10 + 10
+    tracemalloc.start()
+    data, held = as_dataset(images, labels), tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 30 * len(data) and (data.names[-1], data.labels[-1]) == ("99999", "19")
 
 
 def test_labels_are_not_matched_to_a_folder_by_order(tmp_path):

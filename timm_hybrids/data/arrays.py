@@ -42,9 +42,7 @@ def reading(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise HybridsError(f"Cannot read {path}: it is damaged, or too large for the memory that is free.") from error
     except Exception as error:
-        # numpy's own message would advise unpickling.
-        reason = "it holds Python objects or is no array file" if "pickle" in str(error) else first_line(error)
-        raise HybridsError(f"Cannot read {path}: {reason}; get it again, or save it as plain arrays.") from error
+        raise HybridsError(f"Cannot read {path}: {first_line(error)}; get it again, or save it anew.") from error
 
 
 def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
@@ -55,7 +53,7 @@ def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
         if images.shape[2] <= 4:
             raise HybridsError(f"{what} has shape {shape}, which looks like one H×W×C image; add a first axis.")
         return images[..., None]
-    first, last = images.shape[1] <= 4, images.shape[3] <= 4
+    first, last = images.shape[1] <= 4 and images.shape[3] > 1, images.shape[3] <= 4
     if first == last:
         raise HybridsError(f"{what} has shape {shape}; exactly one of axes 1 and 3 must be the 1 to 4 channels.")
     return images.transpose(0, 2, 3, 1) if first else images
@@ -128,6 +126,19 @@ def unflattened(images: np.ndarray, what: str, labelled: bool) -> np.ndarray:
     return squares
 
 
+@dataclass(frozen=True)
+class _Positions(Sequence[str]):
+    """The names 0, 1, 2 and so on, made when asked for: as texts, millions would outweigh their images."""
+
+    rows: range
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Positions(self.rows[index]) if isinstance(index, slice) else str(self.rows[index])
+
+
 def _images(title: str, parts: Sequence[Part], names: Sequence[str]) -> ArrayImages | ImageFiles:
     arrays = [_pictures(part.images, title) for part in parts if isinstance(part.images, np.ndarray)]
     if not arrays:
@@ -139,7 +150,7 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
     """The parts one after another. An image's name is its position."""
     total = sum(len(part.images) for part in parts)
     require_rows(total, title)
-    names = [str(index) for index in range(total)]
+    names, grouped = _Positions(range(total)), any(part.groups is not None for part in parts)
     image = _images(title, parts, names)
     labels: list[str | None] = []
     splits: list[str | None] = []
@@ -148,13 +159,14 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
     for part in parts:
         count, start = len(part.images), len(splits)
         splits += [part.split] * count if part.split is None or isinstance(part.split, str) else part.split
-        if part.groups is None:
-            groups += (f"image {name}" for name in names[start : start + count])
-        else:
+        if part.groups is not None:
             groups += as_groups(part.groups, count, f"The groups of {title}")
-        texts, label_type = as_texts(
-            [None] * count if part.labels is None else part.labels, count, f"The labels of {title}"
-        )
+        elif grouped:
+            groups += (f"image {row}" for row in range(start, start + count))
+        if part.labels is None:
+            labels += [None] * count
+            continue
+        texts, label_type = as_texts(part.labels, count, f"The labels of {title}")
         if (listed := part.class_names if class_names is None else class_names) is not None:
             texts, label_type, classes = with_class_names(texts, label_type, listed, title)
             order += classes
@@ -167,7 +179,7 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
         image,
         labels,
         splits,
-        groups=groups if any(part.groups is not None for part in parts) else None,
+        groups=groups if grouped else None,
         class_order=list(dict.fromkeys([*order, *filter(None, labels)])) if order else None,
         label_type="integer" if types == {"integer"} else "text",
     )

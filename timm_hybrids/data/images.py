@@ -1,12 +1,12 @@
 """One image file to its pixel values, upright."""
 
 import io
-import warnings
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -29,14 +29,15 @@ _UPRIGHT = {
 }
 
 
-@cache
 def _formats() -> list[str]:
+    """Asked anew each time, since a plugin may be registered at any moment."""
     Image.init()
     return [name for name in Image.ID if name not in _UNREADABLE]
 
 
 def has_image_suffix(name: str) -> bool:
-    return "." in name and Image.registered_extensions().get(name[name.rindex(".") :].lower()) in _formats()
+    kind = Image.registered_extensions().get(name[name.rfind(".") :].lower())
+    return kind in Image.OPEN and kind not in _UNREADABLE
 
 
 def is_image(path: Path) -> bool:
@@ -46,22 +47,37 @@ def is_image(path: Path) -> bool:
     if has_image_suffix(path.name):
         return True
     try:
-        with warnings.catch_warnings(action="ignore"):
-            Image.open(path, formats=_formats()).close()
-    except Exception:  # Pillow's plugins raise many kinds on a file that is not theirs.
+        Image.open(path, formats=_formats()).close()
+    except (OSError, ValueError, OverflowError, NotImplementedError, Image.DecompressionBombError):
         return False
     return True
 
 
+def _raw_modes(image: Image.Image) -> list[str]:
+    """How a PNG or TIFF file stores its pixels, which shows only before it is loaded."""
+    tiles = getattr(image, "tile", ()) if image.format in ("PNG", "TIFF") else ()
+    return [tile[3] if isinstance(tile[3], str) else tile[3][0] for tile in tiles]
+
+
 def _scale_transparency(image: Image.Image) -> None:
-    """Pillow scales a PNG's pixels to 8 bits but not its transparent colour. The depth shows only before loading."""
-    colour, tiles = image.info.get("transparency"), getattr(image, "tile", None)
-    if image.format != "PNG" or colour is None or not tiles:
-        return
-    if (white := {"L;2": 3, "L;4": 15}.get(tiles[0][3])) and colour <= white:
+    """Pillow scales a PNG's pixels to 8 bits but not its transparent colour."""
+    colour, mode = image.info.get("transparency"), "".join(_raw_modes(image)[:1])
+    if (white := {"L;2": 3, "L;4": 15}.get(mode)) and colour and colour <= white:
         image.info["transparency"] = colour * 255 // white
-    elif tiles[0][3] == "RGB;16B":
+    elif mode == "RGB;16B" and colour:
         image.info["transparency"] = tuple(value >> 8 for value in colour)
+
+
+def _low_bytes(file: IO[bytes], raw_mode: str) -> np.ndarray:
+    """Of 16-bit colour Pillow keeps the high bytes. Told the opposite byte order, it gives the others."""
+    image = Image.open(file, formats=["PNG", "TIFF"])
+    little = raw_mode.endswith("L") or (raw_mode.endswith("N") and sys.byteorder == "little")
+    swapped = raw_mode[:-1] + ("B" if little else "L")
+    image.tile = [
+        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+        for tile in image.tile
+    ]
+    return np.asarray(image)[None, ..., :3]
 
 
 def _shallow(image: Image.Image) -> Block:
@@ -121,16 +137,19 @@ def _read(item: Path | bytes | Image.Image, name: str) -> Block:
         else:
             # Given a name, Pillow maps the file: that locks it on Windows, and scrambles a rotated TIFF.
             file = io.BytesIO(item) if isinstance(item, bytes) else opened.enter_context(item.open("rb"))
-            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(file, formats=_formats())
+            image = Image.open(file, formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if not image.width * image.height:
             raise ValueError("it has no pixels")
         _require_one_picture(image, name)
         _scale_transparency(image)
+        stored = set() if image is item else set(_raw_modes(image))
         image.load()
-        return _upright(_block(image), image)
+        block = _block(image)
+        if len(stored) == 1 and (raw_mode := stored.pop())[:-1] in ("RGB;16", "RGBA;16"):
+            block = replace(block, values=block.values * np.uint16(256) + _low_bytes(file, raw_mode), white=65535)
+        return _upright(block, image)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """Labels and groups, from whatever holds them to text."""
 
 import math
+import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Set
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import filterfalse
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -12,14 +15,22 @@ from torch import Tensor
 from ..errors import HybridsError, some
 from .dataset import Dataset, LabelType, natural_order, nfc, readable
 
-_OFTEN_MISSING = {
-    *("-1", "-100", "-", "?", "na", "n/a", "<na>", "nan", "null", "none", "unknown", "unlabeled", "unlabelled"),
-    *("#n/a", "#ref!", "#value!", "#name?", "#div/0!"),
+_Name = TypeVar("_Name")
+_MISSING = {
+    *("na", "n/a", "n.a.", "<na>", "nan", "null", "\\n", "unlabeled", "unlabelled"),
+    *("#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#null!", "#num!"),
 }
+_NEGATIVE = {"-1", "-100", "-999"}
+_DOUBTFUL = {"None", "-", "?", "."}
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff\u00ad"))
 
 
 def may_mean_missing(label: str) -> bool:
-    return label.strip().lower() in _OFTEN_MISSING
+    return label.strip().lower() in _MISSING or label in _NEGATIVE or label in _DOUBTFUL
+
+
+def from_one_hot(ones: np.ndarray, names: Sequence[_Name]) -> list[_Name | None]:
+    return [names[at] if marked else None for at, marked in zip(ones.argmax(1).tolist(), ones.any(1), strict=True)]
 
 
 def _plain(value: Any, what: str) -> str | int | None:
@@ -38,24 +49,35 @@ def _plain(value: Any, what: str) -> str | int | None:
     raise HybridsError(f"{what} hold {found}; give one name or whole number for each image.")
 
 
-def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], LabelType]:
-    """One text for each image, None where it is missing, and whether all were given as whole numbers."""
+def _column(values: Any, count: int, what: str) -> np.ndarray:
     if isinstance(values, Mapping | Set):
         raise HybridsError(f"{what} are a {type(values).__name__}; give a list, in the order of the images.")
     if not hasattr(values, "__len__") and hasattr(values, "__iter__"):
         values = list(values)
-    if getattr(values, "ndim", 1) > 1 and tuple(values.shape[1:]) != (1,):  # Before a large one is copied.
-        shape = "×".join(map(str, values.shape))
-        raise HybridsError(f"{what} have shape {shape} for {count} images; give one value each, not one-hot.")
-    array = np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=object, ndmin=1)
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.shape != (count,):
-        advice = "give one value each, not one-hot" if array.ndim > 1 else "give one value each"
-        raise HybridsError(f"{what} have shape {'×'.join(map(str, array.shape))} for {count} images; {advice}.")
-    plain = [_plain(value, what) for value in array]
-    kinds = {type(value) for value in plain if value is not None}
-    return [None if value is None else str(value) for value in plain], "integer" if kinds == {int} else "text"
+    if isinstance(values, Tensor):
+        values = (values.double() if values.is_floating_point() else values).numpy(force=True)
+    array = np.atleast_1d(values if isinstance(values, np.ndarray) else np.array(values, dtype=object))
+    if array.shape in ((count,), (count, 1)):
+        return array.reshape(count)
+    if array.ndim == 2 and len(array) == count and array.size and array.dtype.kind in "buifO":
+        ones = array == 1
+        if (ones | (array == 0)).all() and ones.sum(1).max() == 1:
+            return np.array(from_one_hot(ones, list(getattr(values, "columns", range(array.shape[1])))), object)
+    shape = "×".join(map(str, array.shape))
+    raise HybridsError(f"{what} have shape {shape} for {count} images; give one value, or one one-hot row, for each.")
+
+
+def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], LabelType]:
+    """One text for each image, None where it is missing, and whether all were given as whole numbers."""
+    array = _column(values, count, what)
+    # Millions of images share a few texts.
+    distinct, which = (
+        (array, slice(None)) if array.dtype.kind not in "buifSU" else np.unique(array, return_inverse=True)
+    )
+    plain = [_plain(value, what) for value in distinct]
+    given = {type(value) for value in set(plain) - {None} if isinstance(value, int) or not may_mean_missing(str(value))}
+    texts = np.array([None if value is None else sys.intern(str(value)) for value in plain], object)
+    return texts[which].tolist(), "integer" if given == {int} else "text"
 
 
 def as_groups(values: Any, count: int, what: str) -> list[str]:
@@ -75,6 +97,9 @@ def with_class_names(
         warnings.warn(f"{title} has empty or repeated class names; classes of one name are merged.", stacklevel=2)
     by_position: dict[str | None, str | None] = {str(position): name for position, name in enumerate(texts)}
     present = set(filter(None, labels))
+    if missing := set(filter(may_mean_missing, present - set(names))):
+        warnings.warn(f"{title}: images with the label {some(sorted(missing))} are read as unlabelled.", stacklevel=2)
+        labels, present = [None if label in missing else label for label in labels], present - missing
     are_names, are_positions = present <= set(names), present <= by_position.keys()
     if not are_names and not are_positions:
         strays = natural_order(present - by_position.keys() - set(names) or present)
@@ -87,18 +112,51 @@ def with_class_names(
     return [by_position.get(label) for label in labels] if are_positions else labels, names_type, names
 
 
-def warn_of_doubtful_labels(data: Dataset) -> None:
+def _means_missing(label: str, others: Collection[str], data: Dataset) -> bool:
+    """Decided by the other labels; what they leave open is refused."""
+    if label in _NEGATIVE:
+        if set(others) == {"1"} or any(other[0] in "+-" for other in others):
+            return False
+        if label != "-1" or not others or not set(others) <= {"0", "1"}:
+            return True
+    elif label not in _DOUBTFUL:  # Among other syllables or elements, na and Na are classes.
+        return label not in ("na", "Na") or not any(len(other) == 2 for other in others)
+    else:
+        among_symbols = label != "None" and any(len(other) == 1 and not other.isalnum() for other in others)
+        if among_symbols or any(path.parent.name == label for path in data.sources):
+            return False
+    raise HybridsError(
+        f"{data.title}: the label {label} could be a class or mean unlabelled; leave those labels empty (None in "
+        "Python), or rename the class."
+    )
+
+
+def with_settled_labels(data: Dataset) -> Dataset:
+    """Marks of a missing label become None, and spellings that differ only in spaces become one.
+
+    The classes that the data lists stand as they are.
+    """
     counts = Counter(filter(None, data.labels))
-    for label in natural_order(filter(may_mean_missing, counts)):
-        warnings.warn(
-            f"{data.title}: the label {label} of {counts[label]} image(s) is read as a class; "
-            "if it means unlabelled, remove the label or those images.",
-            stacklevel=3,
+    listed = set(data.class_order or ())
+    own = [label for label, _ in counts.most_common() if label not in listed]
+    classes = [label for label in counts if not may_mean_missing(label)]
+    changes: dict[str | None, str | None] = {}
+    for label in filter(may_mean_missing, own):
+        if _means_missing(label, classes, data):
+            message = f"{data.title}: {counts[label]} image(s) with the label {label} are read as unlabelled."
+            warnings.warn(message, stacklevel=3)
+            changes[label] = None
+    spellings: dict[str, dict[str, str]] = defaultdict(dict)
+    for label in filterfalse(changes.__contains__, own):
+        plain = " ".join(label.translate(_INVISIBLE).split()) or label
+        key = plain.casefold() if len(plain) > 1 else plain  # The letters A and a may well be two classes.
+        changes[label] = spellings[key].setdefault(plain, label)
+    if alike := [" and ".join(map(repr, sorted(found))) for found in spellings.values() if len(found) > 1]:
+        raise HybridsError(
+            f"{data.title} has labels that differ only in case: {some(alike)}; spell each class one way, or give "
+            "different classes different names."
         )
-    spellings = defaultdict(list)
-    for label in counts:
-        plain = label.strip()
-        spellings[plain.casefold() if len(plain) > 2 else plain].append(label)  # A and a may well be two classes.
-    if alike := [" and ".join(map(repr, sorted(labels))) for labels in spellings.values() if len(labels) > 1]:
-        message = f"{data.title}: labels that differ only in case or spaces are separate classes: {some(alike)}."
-        warnings.warn(message, stacklevel=3)
+    if any(changes[label] != label for label in changes):
+        data = replace(data, labels=[changes.get(label, label) for label in data.labels])
+    whole = all(label.removeprefix("-").isdecimal() for label in filter(None, changes.values()))
+    return data if whole else replace(data, label_type="text")

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageFile
 from torch import Tensor
+from torch.utils import data as torch_data
+from torchvision.datasets.folder import DatasetFolder, default_loader
 
 from ..errors import HybridsError, some
 from .arrays import Part, from_arrays, square_images
-from .dataset import Dataset, readable
+from .dataset import Dataset, natural_order, readable, require_rows
 from .images import ImageFiles
-from .labels import as_groups, as_texts
+from .labels import as_groups, as_texts, with_class_names, with_settled_labels
 
-Images = str | os.PathLike[str] | Dataset | Image.Image | Tensor | ArrayLike | Iterable[Any]
+Images = str | os.PathLike[str] | Dataset | torch_data.Dataset[Any] | Image.Image | Tensor | ArrayLike | Iterable[Any]
 Values = ArrayLike | Tensor | Iterable[Any]
 
 TITLE = "images in memory"
@@ -69,6 +71,7 @@ def _from_files(items: list[Any]) -> Dataset:
 def _from_items(items: list[Any], labels: Any) -> Dataset:
     if not items:
         raise HybridsError("There are no images: the list is empty.")
+    require_rows(len(items), "The list")
     if all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
         return _from_files(items)
     try:
@@ -82,15 +85,52 @@ def _from_items(items: list[Any], labels: Any) -> Dataset:
         )
     if len({(array.shape, array.dtype) for array in arrays}) == 1:
         return _from_array(np.stack(arrays), labels)
-    return replace(from_arrays("The list", [Part(array[None]) for array in arrays]), title=TITLE)
+    if any(array.ndim < 2 for array in arrays):
+        raise HybridsError("The list holds flat rows of several lengths; give each image as H×W or H×W×C.")
+    return replace(from_arrays("The list", [Part(np.atleast_3d(array)[None]) for array in arrays]), title=TITLE)
+
+
+def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
+    """A dataset of images, or of (image, label) pairs, with the names of its classes where it has them."""
+    require_rows(len(dataset) if isinstance(dataset, Sized) else 0, "The dataset")
+    items: Iterable[Any]
+    if isinstance(dataset, DatasetFolder) and dataset.loader is default_loader and not dataset.transform:
+        # From the files, since torchvision's loader drops bit depth and transparency.
+        items = ((path, (dataset.target_transform or int)(label)) for path, label in dataset.samples)
+    elif isinstance(dataset, Sized) and not isinstance(dataset, Iterable):
+        items = (dataset[index] for index in range(len(dataset)))
+    else:
+        items = iter(dataset)
+    rows = [[_kept(value) for value in item] if isinstance(item, tuple | list) else [_kept(item)] for item in items]
+    data = _from_items([row[0] for row in rows], None)
+    if len(rows[0]) == 1:
+        return data
+    data = annotated(data, [row[1] for row in rows], None)
+    while isinstance(dataset, torch_data.Subset):
+        dataset = dataset.dataset
+    if not hasattr(dataset, "classes") or getattr(dataset, "target_transform", None):
+        return data
+    labels, label_type, classes = with_class_names(list(data.labels), data.label_type, dataset.classes, "The dataset")
+    return replace(data, labels=labels, label_type=label_type, class_order=classes)
+
+
+def _in_pixel_order(table: Any) -> np.ndarray:
+    """The values of a DataFrame or an array. Sorted as text, the heading pixel10 would come before pixel2."""
+    array, headings = to_array(table), list(map(str, getattr(table, "columns", ())))
+    if headings and headings == sorted(set(headings)):
+        position = {heading: index for index, heading in enumerate(headings)}
+        return array[:, [position[heading] for heading in natural_order(headings)]]
+    return array
 
 
 def from_memory(images: Any, labels: Values | None = None) -> Dataset:
-    """The images alone. `labels` only tell flat rows from one image."""
+    """The images, with labels only if a torch dataset has them. `labels` only tell flat rows from one image."""
     if isinstance(images, Image.Image):
         return _from_files([images])
+    if isinstance(images, torch_data.Dataset):
+        return _from_torch(images)
     if hasattr(images, "__array__"):
-        array = to_array(images)
+        array = _in_pixel_order(images)
         if isinstance(images, Tensor) and array.ndim == 3 and len(array) == 3 and not _one_each(labels, array):
             raise HybridsError(
                 "A tensor of 3×H×W could be one colour image or three grey ones; pass tensor[None] for one image, "
@@ -98,7 +138,7 @@ def from_memory(images: Any, labels: Values | None = None) -> Dataset:
             )
         if array.dtype.kind not in "OUT" or not array.ndim:
             return _from_array(array, labels)
-        return _from_items(array.tolist(), labels)
+        return _from_items((array[:, 0] if array.shape[1:] == (1,) else array).tolist(), labels)
     if isinstance(images, Mapping | Set | bytes) or not isinstance(images, Iterable):
         raise HybridsError(
             f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list of images or paths."
@@ -110,7 +150,7 @@ def annotated(data: Dataset, labels: Values | None, groups: Values | None) -> Da
     """The data with the labels and groups that a caller gives."""
     if labels is not None:
         texts, label_type = as_texts(labels, len(data), "The labels")
-        data = replace(data, labels=texts, label_type=label_type, class_order=None)
+        data = with_settled_labels(replace(data, labels=texts, label_type=label_type, class_order=None))
     if groups is not None:
         data = replace(data, groups=as_groups(groups, len(data), "The groups"))
     return data

@@ -16,7 +16,7 @@ from .formats.image_sets import MOST_TABLES, images_among, read_folder, read_lis
 from .formats.pixel_tables import holds_pixels
 from .formats.rows import TABLE_SUFFIXES
 from .images import ImageFiles, has_image_suffix, is_image
-from .labels import warn_of_doubtful_labels
+from .labels import with_settled_labels
 from .memory import Images, Values, annotated, from_memory
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
@@ -114,8 +114,7 @@ def read_data(source: str, group: str | None = None, label_column: str | None = 
     data = _read(source, Columns(label_column, group))
     if group and data.groups is None:
         raise HybridsError(f"{source} has no column or array named {group}; leave out {option('group', group)}.")
-    warn_of_doubtful_labels(data)
-    return data
+    return with_settled_labels(data)
 
 
 def as_dataset(
@@ -129,7 +128,7 @@ def as_dataset(
     """Any form of images as a Dataset.
 
     Args:
-        images: A path or a built-in name, an array or tensor, a Pillow image, a list of those, or a Dataset.
+        images: A path or a built-in name, an array or tensor, a Pillow image, a list of those, or a torch Dataset.
         labels: One for each image, in place of the data's own; None or NaN is unlabelled.
         groups: One for each image; images of one group stay in one split.
         group: The column or array of a file that holds the groups.
@@ -153,7 +152,4 @@ def as_dataset(
             )
     else:
         data = images if isinstance(images, Dataset) else from_memory(images, labels)
-    data = annotated(data, labels, groups)
-    if labels is not None:
-        warn_of_doubtful_labels(data)
-    return data
+    return annotated(data, labels, groups)

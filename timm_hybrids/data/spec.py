@@ -117,7 +117,7 @@ def measure_spec(data: Dataset, rows: np.ndarray, background: str | None = None)
     if len(broken := np.asarray(rows)[~np.isfinite(ranges).all(1)]):
         names = some([data.names[row] for row in broken[:100]])
         raise HybridsError(f"Images of {data.title} hold NaN or infinity ({names}); fill those pixels in.")
-    found = {_levels(ranges[kinds == kind], *key) for key, kind in types.items()}
+    found = {_levels(ranges[kinds == kind] if len(types) > 1 else ranges, *key) for key, kind in types.items()}
     if len(found) > 1 and all(levels in (None, (0, 65535)) for _, levels in found):
         found = {("8-bit", None)}  # Each type fills its range, so they can be told in one.
     if len(found) > 1:

@@ -1,7 +1,6 @@
 """Files that each hold many images: which reader takes one, its file of labels, and the splits of several."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +46,9 @@ def _read_npz(path: Path, labels: Path | None, columns: Columns) -> list[Part]:
     if labels and len(arrays) == 1:
         return _read_array(path, labels, columns, *arrays.values())
     if labels:
-        warnings.warn(f"Ignored {labels}, since {path} holds several arrays.", stacklevel=2)
+        raise HybridsError(
+            f"{path} holds several arrays, so {labels} fits none; keep one array in each file of a pair."
+        )
     return npz_parts(arrays, path, columns)
 
 

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import HybridsError, option, some
 from ..dataset import nfc, readable, standard_split
-from ..labels import may_mean_missing
+from ..labels import from_one_hot, may_mean_missing
 
 LABEL_COLUMNS = (
     *("label", "labels", "class", "class_name", "class_id", "classid", "category", "target", "y"),
@@ -69,7 +71,8 @@ class Table:
     def __init__(
         self, path: Path, headings: list[str], rows: Iterable[tuple[int, list[str]]], unit: str = "line"
     ) -> None:
-        self.path, self.headings, self.unit = path, headings, unit
+        self.path, self.unit, self.headings = path, unit, [heading_key(heading) for heading in headings]
+        self._as_written = dict(zip(self.headings, headings, strict=True))
         self.numbers: list[int] = []
         self._rows: list[list[str]] = []
         if len(set(headings)) > MAX_COLUMNS:
@@ -115,45 +118,64 @@ class Table:
         others = (name for name in _SPLIT_COLUMNS if name in self.headings)
         return next((name for name in others if "train" in map(standard_split, set(self.cells(name)))), None)
 
-    def label_column(self, columns: Columns, *, guess: bool = True, taken: Collection[str] = ()) -> str | None:
-        """The column that was asked for, or the one with a usual name, or with `guess` the only one left."""
-        if columns.label:
-            return self._chosen(columns.label, columns)
-        if "label" in self.headings:
-            return "label"
+    def _left(self, columns: Columns, taken: Collection[str]) -> list[str]:
+        """The columns that have no other job."""
         group = heading_key(columns.group or "")
         taken = {*taken, *FILE_COLUMNS, *GROUP_COLUMNS, *POSITION_COLUMNS, self._split_column() or "", group}
-        left = [name for name in dict.fromkeys(self.headings) if name not in taken and any(self.cells(name))]
-        usual = [name for name in left if name in LABEL_COLUMNS]
-        if len(usual) == 1:
-            return usual[0]
-        if not guess or not left:
-            return None
-        flag = option("label_column")
-        if len(left) == 1:
-            message = f"{self.path}: column {left[0]} is read as the labels; say so with {flag} to silence this."
-        else:
-            message = f"{self.path}: no labels are read, since any of {some(usual or left, 10)} could hold them; "
-            message += f"name the column with {flag}."
-        warnings.warn(message, stacklevel=2)
-        return left[0] if len(left) == 1 else None
+        return [name for name in dict.fromkeys(self.headings) if name not in taken and any(self.cells(name))]
 
-    def labels(self, name: str | None, *, gaps: bool = True) -> list[str | int | None]:
-        """Integers if the whole column is; None where a cell is empty."""
-        if name is None:
-            return [None] * len(self)
-        values = self.column(name, gaps=gaps)
+    def label_column(self, columns: Columns) -> str | None:
+        """The column that was asked for, or the one with a usual name."""
+        if columns.label or "label" in self.headings:
+            return self._chosen(columns.label or "label", columns)
+        usual = [name for name in self._left(columns, ()) if name in LABEL_COLUMNS]
+        if len(usual) > 1:
+            raise HybridsError(
+                f"{self.path}: any of {some(usual)} could hold the labels; name one with {option('label_column')}."
+            )
+        return usual[0] if usual else None
+
+    def _one_hot(self, names: list[str]) -> list[str] | None:
+        marks = np.array([whole_numbers(self.cells(name)) for name in names], object).T
+        ones = (marks == "1") | (marks == "True")
+        if not (ones | (marks == "0") | (marks == "False") | (marks == "")).all():
+            return None
+        if where := self.where(ones.sum(1) > 1):
+            raise HybridsError(
+                f"{self.path}: several labels on {where}; give each image one, "
+                f"or name a column with {option('label_column')}."
+            )
+        return [name or "" for name in from_one_hot(ones, [self._as_written[name].strip() for name in names])]
+
+    def _label_cells(self, columns: Columns, taken: Collection[str]) -> list[str]:
+        if name := self.label_column(columns):
+            return self.column(name, gaps=True)
+        left, flag = [] if columns.label else self._left(columns, taken), option("label_column")
+        if len(left) == 1:
+            warnings.warn(f"{self.path}: column {left[0]} is read as the labels; {flag} silences this.", stacklevel=2)
+            return self.column(left[0], gaps=True)
+        if left and (names := self._one_hot(left)):
+            return names
+        if left:
+            message = f"no labels are read, since any of {some(left, 10)} could hold them; name one with {flag}"
+            warnings.warn(f"{self.path}: {message}.", stacklevel=2)
+        return [""] * len(self)
+
+    def labels(self, columns: Columns, taken: Collection[str] = ()) -> list[str | int | None]:
+        """From the labels' column, the only column left, or a column for each class. Integers if all of them are."""
+        values = self._label_cells(columns, taken)
         distinct = set(values) - {""}
         if where := self.where(value[:1] + value[-1:] in ("[]", "{}") and "," in value for value in values):
             raise HybridsError(f"{self.path}: several labels on {where}; give each image one.")
+        if where := self.where("\n" in value for value in values):
+            raise HybridsError(f"{self.path}: the label that ends on {where} spans lines; look for an open quote.")
         several = {label for label in distinct if _looks_like_several(label, distinct)}
         if where := self.where(value in several for value in values):
-            warnings.warn(
-                f"{self.path}: {min(several)!r} looks like several labels but is read as one class ({where}).",
-                stacklevel=2,
-            )
-        kind = int if all(map(_INTEGER.fullmatch, distinct)) else str
-        return [kind(value) if value else None for value in values]
+            message = f"{min(several)!r} looks like several labels but is read as one class ({where})"
+            warnings.warn(f"{self.path}: {message}.", stacklevel=2)
+        whole = set(filter(_INTEGER.fullmatch, distinct))
+        typed = {value: int(value) for value in whole} if all(map(may_mean_missing, distinct - whole)) else {}
+        return [typed.get(value, value or None) for value in values]
 
     def splits(self) -> list[str] | None:
         if not (name := self._split_column()):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import HybridsError, some
 from ...weights.filenames import CONTRACT
-from ..dataset import label_name, readable, split_in, standard_split
+from ..dataset import label_name, readable, split_in, standard_split, words
 from ..images import has_image_suffix
 
 _SYSTEM = re.compile(
@@ -19,6 +19,18 @@ _SYSTEM = re.compile(
 )
 
 Place = tuple[str, ...]
+
+
+def _holds_masks(path: Path) -> bool:
+    """MVTec's layout has a mask for each faulty test image, in folders beside the splits."""
+    beside_test = path.name == "ground_truth" and path.is_dir() and path.with_name("test").is_dir()
+    return beside_test and not any(path.glob("*.csv"))
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a folder is named as one of test or validation images. `valid` and `test_tube` may well be classes."""
+    own = set(words(re.sub("[0-9]", "", name))) - {"set", "data", "images", "imgs"}
+    return len(own) == 1 and own <= {"test", "testing", "testset", "val", "validation"}
 
 
 @dataclass
@@ -33,7 +45,7 @@ class Listing:
             return
         before = len(self.files)
         for entry in folder.iterdir():
-            if _SYSTEM.fullmatch(entry.name.lower()):
+            if _SYSTEM.fullmatch(entry.name.lower()) or _holds_masks(entry):
                 continue
             if entry.name.startswith("."):
                 inside = (name for _, _, names in os.walk(entry) for name in names)
@@ -77,7 +89,8 @@ def _split_folders(places: Collection[Place], notes: list[str]) -> dict[str, str
     tops = sorted({place[0] for place in places if place})
     nested = {place[0] for place in places if len(place) > 1}
     # A class may be called "train" too, but then it has no class folders inside.
-    if "train" in map(standard_split, nested) or all(map(standard_split, tops)):
+    standard = set(map(standard_split, tops))
+    if "train" in map(standard_split, nested) or None not in standard or standard >= {"train", "test"}:
         return {top: standard_split(top) or readable(top) for top in tops}
     loose = {top: split for top in tops if (split := split_in(top))}
     train = [top for top, split in loose.items() if split == "train"]

@@ -4,14 +4,13 @@ import gzip
 import math
 import re
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import HybridsError
 from ..arrays import reading
-from ..dataset import require_memory
+from ..dataset import require_memory, require_rows
 
 
 def is_idx(path: Path) -> bool:
@@ -30,8 +29,8 @@ def read_idx(path: Path) -> np.ndarray:
             raise HybridsError(f"{path} is no IDX file of unsigned bytes.")
         shape = struct.unpack(f">{rank}I", file.read(4 * rank))
         require_memory(math.prod(shape), str(path))
+        require_rows(shape[0], str(path))
         array = np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
-        longer = file.read(1)  # At the end, gzip checks its sum.
-    if longer:
-        warnings.warn(f"{path} is longer than its header says; the rest is ignored.", stacklevel=2)
+        if file.read(1):  # At the end, gzip checks its sum.
+            raise HybridsError(f"{path} is longer than its header says; get it again.")
     return upright(array, path)

@@ -3,15 +3,16 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 from ...errors import HybridsError, some
 from ..dataset import Dataset, readable
 from ..images import ImageFiles, is_image
 from ..labels import as_texts
-from .columns import Columns, Table
-from .folders import Listing, Places, listing, places_of
-from .label_tables import Entry, Finder, entries_of, merged, read_table, split_of
+from .columns import LABEL_COLUMNS, Columns, Table
+from .folders import Listing, Places, is_held_out, listing, places_of
+from .label_tables import Entry, Finder, entries_of, file_like, merged, read_table, split_of, unmatched
 from .rows import TABLE_SUFFIXES
 
 MOST_TABLES = 100  # More are annotations of single images.
@@ -57,10 +58,7 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     images = images_among(listing(root).files)
     finder = Finder(images, root)
     if not (heading := finder.file_column(table, columns)):
-        raise HybridsError(
-            f"{path} has no pixels, and none of its columns ({some(table.headings)}) names an image in its folder; "
-            "put it beside the images, or pass the folder that holds both."
-        )
+        raise unmatched(table, root)
     entries = _with_folder_splits(merged(entries_of(table, heading, finder, columns), [path]), places_of(images, root))
     folders = {image.parent for image in entries}
     if unlisted := [image for image in images if image.parent in folders and image not in entries]:
@@ -70,33 +68,46 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     return _dataset(path.name, entries, [path])
 
 
+def _in_class_folders(table: Table, heading: str, finder: Finder, places: Places) -> bool:
+    """Whether the table's images lie in class folders. Folders such as part1 and part2 cut across its labels."""
+    folder, split, name = finder.folder_of(table), split_of(table, finder.root), table.label_column(Columns())
+    pairs = {
+        (own, label)
+        for file, label in zip(table.cells(heading), table.cells(name) if name else repeat(""), strict=False)
+        for image in finder.find(file, folder, split)
+        if (own := places.rows.get(image, (None, None))[1])
+    }
+    folders, labels = {own for own, _ in pairs}, {label for _, label in pairs if label}
+    if not folders & labels and sum(bool(label) for _, label in pairs) > max(len(folders), len(labels)):
+        raise HybridsError(
+            f"The folders ({some(sorted(folders))}) and {table.path} give different classes; pass that table as the "
+            "data, or move it away."
+        )
+    return bool(pairs)
+
+
 def _label_tables(found: Listing, finder: Finder, places: Places, columns: Columns) -> list[tuple[Table, str]]:
     """The tables of a folder that label its images, each with its column of file names."""
     paths = [path for path in found.files if path.suffix.lower() in TABLE_SUFFIXES]
-    usable = []
+    usable, idle = [], []
     for path in paths if len(paths) <= MOST_TABLES else ():
+        needed = path.stem.lower() == "metadata" or columns.label or not places.has_classes
         try:
             table = read_table(path, columns)
-        except HybridsError as error:
-            if path.stem.lower() == "metadata" and not places.has_classes:
+        except HybridsError:
+            if needed or not all(label for _, label in places.rows.values()):
                 raise
-            warnings.warn(f"Ignored a table. {error}", stacklevel=2)
             continue
         # Kaggle's placeholders and the output of predict look like labels, but are none.
         if "submission" in path.name.lower() or "probability" in table.headings:
             continue
-        if not (heading := finder.file_column(table, columns)):
-            continue
-        folder, split = finder.folder_of(table), split_of(table, finder.root)
-        named = (image for name in table.cells(heading) for image in finder.find(name, folder, split))
-        in_classes = places.has_classes and any(places.rows.get(image, (None, None))[1] for image in named)
-        if in_classes and path.stem.lower() != "metadata" and not columns.label:
-            message = (
-                f"The labels come from the class folders, not from {path}; to use that table, pass it as the data."
-            )
-            warnings.warn(message, stacklevel=2)
-        else:
-            usable.append((table, heading))
+        if heading := finder.file_column(table, columns):
+            if needed or not _in_class_folders(table, heading, finder, places):
+                usable.append((table, heading))
+        elif len(table) and (file_like(table) or {*table.headings} & {*LABEL_COLUMNS}):
+            idle.append(table)
+    if idle and not usable and (columns.label or not places.has_classes):
+        raise unmatched(idle[0], finder.root)
     return sorted(usable, key=lambda pair: split_of(pair[0], finder.root) not in ("train", None))
 
 
@@ -137,15 +148,23 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
     else:
         columns.refuse_label(root)
     if not any(entry.label is not None for _, entry in entries):
+        if held_out := sorted(
+            {label for split, label in places.rows.values() if not split and is_held_out(label or "")}
+        ):
+            raise HybridsError(
+                f"{root} has {some(held_out)} beside its class folders; move the classes into a folder called train, "
+                "or rename it if it is a class."
+            )
         for note in places.notes:
             warnings.warn(readable(note), stacklevel=2)
     used = {*rows, *tables}
     if skipped := [readable(str(path.relative_to(root))) for path in found.files if path not in used]:
-        # Tables first, since one of them may have been meant as the labels.
-        skipped.sort(key=lambda name: not name.lower().endswith(TABLE_SUFFIXES))
-        warnings.warn(
-            f"Skipped {len(skipped)} file(s), no images or in no class folder: {some(skipped)}.", stacklevel=2
-        )
+        if unread := [name for name in skipped if name.lower().endswith(TABLE_SUFFIXES)]:
+            warnings.warn(f"The labels are not from {some(unread)}; to use a table, pass it as the data.", stacklevel=2)
+        if others := [name for name in skipped if not name.lower().endswith(TABLE_SUFFIXES)]:
+            warnings.warn(
+                f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.", stacklevel=2
+            )
     if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
         warnings.warn(f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=2)
     return _dataset(root.resolve().name, rows, tables)

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -26,11 +26,18 @@ class Entry:
 
 
 def read_table(path: Path, columns: Columns) -> Table:
-    with open_rows(path, columns.label) as file:
-        if file.headings is not None:
-            return Table(path, file.headings, file.rows)
-        listed = list(file.rows)
-    return Table(path, [str(position + 1) for position in range(len(listed[0][1]))], listed)
+    with open_rows(path, columns.label) as (headings, rows):
+        listed = list(rows)
+    return Table(path, [str(at + 1) for at in range(len(listed[0][1]))] if headings is None else headings, listed)
+
+
+def file_like(table: Table) -> list[str]:
+    """The columns that, by their heading or their suffixes, name files, whether or not these are here."""
+    names = [name for name in dict.fromkeys(table.headings) if any(table.cells(name))]
+    by_suffix = [
+        name for name in names if any(has_image_suffix(cell.partition("?")[0]) for cell in table.cells(name)[:99])
+    ]
+    return by_suffix or [name for name in FILE_COLUMNS[: FILE_COLUMNS.index("image_id")] if name in names]
 
 
 def _loose(name: str) -> str:
@@ -87,18 +94,30 @@ class Finder:
         return posixpath.dirname(nfc(table.path.relative_to(self.root).as_posix()))
 
     def file_column(self, table: Table, columns: Columns) -> str | None:
-        """The column that names the most images. Bare numbers count only under a heading such as id."""
+        """The column that names the most images.
+
+        Bare numbers count only under a heading such as id, and not if another column names files: they then count rows.
+        """
         folder, split, ranked = self.folder_of(table), split_of(table, self.root), []
+        numbered = set(file_like(table) or FILE_COLUMNS) & set(FILE_COLUMNS)
         for heading in dict.fromkeys(table.headings):
             if heading in (*LABEL_COLUMNS, heading_key(columns.label or "label")):
                 continue
             names = whole_numbers(table.cells(heading)[:: len(table) // 500 + 1])
-            if heading not in FILE_COLUMNS:
+            if heading not in numbered:
                 names = [name for name in names if not name.isdecimal()]
             if found := {name for name in names if self.find(name, folder, split)}:
                 priority = [*FILE_COLUMNS, heading].index(heading)
                 ranked.append((any(map(has_image_suffix, found)), len(found), -priority, heading))
         return max(ranked)[-1] if ranked else None
+
+
+def unmatched(table: Table, root: Path) -> HybridsError:
+    if named := file_like(table):
+        problem = f"names {some(filter(None, table.cells(named[0])), 3)}, which are no images in {root}"
+    else:
+        problem = f"has no pixels, and none of its columns ({some(table.headings)}) names an image in {root}"
+    return HybridsError(f"{table.path} {problem}; give each image's path from that folder, or move the table.")
 
 
 def split_of(table: Table, root: Path) -> str | None:
@@ -120,7 +139,7 @@ def entries_of(table: Table, heading: str, finder: Finder, columns: Columns) -> 
     names, folder, own_split = table.column(heading), finder.folder_of(table), split_of(table, finder.root)
     if outside := [name for name in names if finder.inside(name, folder) is None]:
         raise HybridsError(f"{table.path} names {some(outside)}, outside {finder.root}; use paths inside that folder.")
-    labels = table.labels(table.label_column(columns, taken=[heading]))
+    labels = table.labels(columns, taken=[heading])
     splits: Sequence[str | None] = table.splits() or [own_split] * len(table)
     groups: Sequence[str | None] = table.groups(columns) or [None] * len(table)
     entries, missing = [], []
@@ -145,20 +164,12 @@ def entries_of(table: Table, heading: str, finder: Finder, columns: Columns) -> 
 
 def merged(entries: Sequence[tuple[Path, Entry]], tables: Sequence[Path]) -> dict[Path, Entry]:
     """One entry for each image."""
-    kept: dict[Path, Entry] = {}
-    repeated: set[Path] = set()
-    conflicting: set[Path] = set()
-    for path, entry in entries:
-        if path in kept:
-            (repeated if kept[path] == entry else conflicting).add(path)
-        kept[path] = entry
-    if conflicting:
+    kept = dict(entries)
+    if conflicting := sorted({path for path, entry in entries if kept[path] != entry}):
         raise HybridsError(
-            f"{some(tables)}: several rows disagree on the label, split or group of {some(sorted(conflicting))}; "
+            f"{some(tables)}: several rows disagree on the label, split or group of {some(conflicting)}; "
             "keep one row for each image."
         )
-    if repeated:
-        warnings.warn(
-            f"{some(tables)}: duplicate rows for {some(sorted(repeated))}; each image is read once.", stacklevel=2
-        )
+    if repeated := [path for path, count in Counter(path for path, _ in entries).items() if count > 1]:
+        warnings.warn(f"{some(tables)}: duplicate rows for {some(repeated)}; each image is read once.", stacklevel=2)
     return kept

@@ -1,5 +1,6 @@
 """numpy's .npy and .npz files."""
 
+import math
 import re
 import warnings
 import zipfile
@@ -11,9 +12,10 @@ import numpy as np
 
 from ...errors import HybridsError, some
 from ..arrays import Part, reading, unflattened
-from ..dataset import require_memory, standard_split
+from ..dataset import require_memory, require_rows, standard_split
 from ..labels import as_groups
 from .columns import GROUP_COLUMNS, Columns
+from .rows import FEWEST_PIXELS
 
 IMAGE_NAMES = ("images", "image", "imgs", "img", "x", "data")
 LABEL_NAMES = ("labels", "label", "y", "target", "targets")
@@ -28,19 +30,31 @@ def read_npy(path: Path) -> np.ndarray:
         return np.asarray(mapped) if mapped.nbytes > MAP_ABOVE else np.array(mapped)
 
 
+def _rows_of(archive: zipfile.ZipFile, name: str) -> int:
+    """From an array's header, the number of images that it could hold."""
+    with archive.open(name) as member:
+        old = np.lib.format.read_magic(member) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
+    if dtype.hasobject:
+        raise HybridsError(f"{archive.filename} holds Python objects in {name}; save plain arrays of numbers or text.")
+    return shape[0] if math.prod(shape[1:]) >= FEWEST_PIXELS or len(shape) > 2 else 0
+
+
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with reading(path), zipfile.ZipFile(path) as archive:
         require_memory(sum(member.file_size for member in archive.infolist()), str(path))
-        arrays = {}
-        for name in archive.namelist():
-            if name.endswith(".npy"):
-                with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
-        return arrays
+        names = [name for name in archive.namelist() if name.endswith(".npy")]
+        require_rows(sum(_rows_of(archive, name) for name in names), str(path))
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+            for name in names
+        }
 
 
 def stored_labels(labels: np.ndarray | None) -> np.ndarray | None:
-    return labels.astype(str) if labels is not None and labels.dtype == bool else labels
+    return (
+        labels.astype(str) if labels is not None and labels.dtype == bool and labels.shape[1:] in ((), (1,)) else labels
+    )
 
 
 def _split_of(key: str, kind: str) -> str | None:

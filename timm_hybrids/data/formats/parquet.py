@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def _is_encoded(kind: Any) -> bool:
 
     if arrow.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
-    return arrow.types.is_binary(kind) or arrow.types.is_large_binary(kind)
+    return kind in (arrow.binary(), arrow.large_binary(), arrow.binary_view())
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -56,7 +57,7 @@ def _contents(file: Any, path: Path) -> tuple[list[bytes], Table]:
             images.append(distinct.setdefault(content, content))
     if not any(images):
         raise HybridsError(f"{path} holds the paths of images, not their bytes; pass the folder of images instead.")
-    return images, Table(path, [heading_key(name) for name in others], rows, unit="row")
+    return images, Table(path, others, rows, unit="row")
 
 
 def read_parquet(path: Path, columns: Columns) -> list[Part]:
@@ -67,10 +68,7 @@ def read_parquet(path: Path, columns: Columns) -> list[Part]:
     with reading(path), path.open("rb") as stream, ParquetFile(stream) as file:
         images, table = _contents(file, path)
         listed = _class_names(file.schema_arrow)
-    only_listed = len(listed) == 1 and not columns.label and "label" not in table.headings
-    name = next(iter(listed)) if only_listed else table.label_column(columns)
-    labels, class_names = table.labels(name), listed.get(name or "")
-    if class_names and -1 in labels:
-        warnings.warn(f"{path}: {labels.count(-1)} image(s) have the label -1, and so are unlabelled.", stacklevel=2)
-        labels = [None if label == -1 else label for label in labels]
+    if len(listed) == 1 and not columns.label and "label" not in table.headings:
+        columns = replace(columns, label=next(iter(listed)))
+    labels, class_names = table.labels(columns), listed.get(table.label_column(columns) or "")
     return [Part(images, labels, table.splits(), table.groups(columns), class_names)]

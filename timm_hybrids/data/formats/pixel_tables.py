@@ -4,10 +4,8 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from operator import itemgetter
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,7 @@ import numpy as np
 from ...errors import HybridsError, option
 from ..arrays import Part, square_images
 from ..dataset import require_memory
-from .columns import Columns, Table
+from .columns import Columns, Table, heading_key
 from .idx import upright
 from .rows import FEWEST_PIXELS, NUMBER, Row, open_rows
 
@@ -26,167 +24,108 @@ def _is_square(count: int) -> bool:
     return count >= FEWEST_PIXELS and math.isqrt(count) ** 2 == count
 
 
-def _spaced_column(cells: list[str]) -> list[int]:
+def _pixel_columns(headings: list[str] | None, cells: list[str]) -> list[int]:
+    """One column of spaced values, or the many whose headings differ only in a number, in the order of that number."""
     for position, cell in enumerate(cells):
         values = cell.translate(_PUNCTUATION).split()
         if len(values) >= FEWEST_PIXELS and all(map(NUMBER.fullmatch, values[:FEWEST_PIXELS])):
             return [position]
-    return []
-
-
-def _numbered_columns(headings: list[str]) -> list[int]:
-    """The many columns whose headings differ only in a number, in the order of that number."""
-    stems = [re.sub(r"[0-9]{1,9}", "#", heading) for heading in headings]
-    stem, count = Counter(stem for stem in stems if "#" in stem).most_common(1)[0] if "#" in "".join(stems) else ("", 0)
+    if headings is None:
+        numbers = [position for position, cell in enumerate(cells) if NUMBER.fullmatch(cell)]
+        return numbers if len(numbers) >= FEWEST_PIXELS else []
+    keys = [heading_key(heading) for heading in headings]
+    stems = [re.sub(r"[0-9]{1,9}", "#", key) for key in keys]
+    [(stem, count)] = Counter(stem for stem in stems if "#" in stem).most_common(1) or [("", 0)]
     positions = [position for position, own in enumerate(stems) if own == stem and count >= FEWEST_PIXELS]
-    if stem.count("#") == 1:
-        positions.sort(key=lambda position: (len(headings[position]), headings[position]))
-    return positions
+    return sorted(positions, key=lambda at: (len(keys[at]), keys[at])) if stem.count("#") == 1 else positions
 
 
 def holds_pixels(path: Path) -> bool:
-    with open_rows(path) as file:
-        headings, (_, cells) = file.headings, next(file.rows, (0, []))
-    if headings is None and sum(bool(NUMBER.fullmatch(cell)) for cell in cells[:100]) >= FEWEST_PIXELS:
-        return True
-    return bool(_spaced_column(cells) or _numbered_columns(headings or []))
+    with open_rows(path) as (headings, rows):
+        return bool(_pixel_columns(headings, next(rows, (0, []))[1]))
 
 
-def _likeness(sample: Sequence[list[str]], position: int, neighbour: int) -> float | None:
-    """How much a column looks like pixels, which follow their neighbours; None for one that can only be labels."""
+def _parse(rows: Sequence[tuple[int, str]], delimiter: str | None, count: int, path: Path) -> np.ndarray:
+    """A block of rows as numbers, and as bytes if they are."""
+    texts = [text.replace(",", ".").replace("\n", " ").strip() or "nan" for _, text in rows]
+    digits = not "".join(texts).encode().translate(None, b"0123456789; ")  # Integers are parsed several times sooner.
     try:
-        own, beside = (np.array([float(cells[at]) for cells in sample]) for at in (position, neighbour))
-    except (ValueError, IndexError):
-        return 0 if NUMBER.fullmatch("".join(sample[0][position : position + 1]) or "0") else None
-    with np.errstate(all="ignore"):
-        if not own.std() or (own % 1).any():
-            return 1
-        return float(np.nan_to_num(((own - own.mean()) * (beside - beside.mean())).mean() / own.std() / beside.std()))
+        block = np.loadtxt(texts, np.int64 if digits else np.float32, comments=None, delimiter=delimiter, ndmin=2)
+    except ValueError:
+        block = np.empty(0)
+    if block.shape == (len(rows), count) and np.isfinite(block).all():
+        as_bytes = block.clip(0, 255).astype(np.uint8)
+        return as_bytes if (as_bytes == block).all() else block.astype(np.float32)
+    if len(rows) > 1:
+        return np.concatenate([_parse([row], delimiter, count, path) for row in rows])
+    raise HybridsError(f"{path}, line {rows[0][0]}: expected {count} numbers for the pixels; repair it.")
 
 
-def _label_end(path: Path, sample: Sequence[list[str]], span: Sequence[int], columns: Columns) -> str:
-    """Which end of unnamed columns holds the labels."""
+def _divide(path: Path, columns: Columns, headings: list[str], span: range) -> tuple[np.ndarray, Table]:
+    """The pixels and the other columns. The text of the pixels is never held whole."""
+    spaced, count, blocks, rest = len(span) == 1, len(span), list[np.ndarray](), list[Row]()
+    with open_rows(path, columns.label, span) as (_, rows):
+        while batch := list(islice(rows, 2**18 // count + 1 if blocks else 1)):
+            texts = [(number, "".join(cells[span.start : span.start + 1])) for number, cells in batch]
+            rest += ((number, cells[: span.start] + cells[span.start + 1 :]) for number, cells in batch)
+            if spaced:
+                texts = [(number, text.translate(_PUNCTUATION)) for number, text in texts]
+                count = count if blocks else len(texts[0][1].split()) or 1
+            blocks.append(_parse(texts, None if spaced else ";", count, path))
+            require_memory(len(rest) * count * blocks[-1].itemsize, str(path))
+    return np.concatenate(blocks), Table(path, headings[: span.start] + headings[span.stop :], rest)
+
+
+def _as_pixels(table: Table, end: str) -> np.ndarray:
+    return _parse(list(zip(table.numbers, table.cells(end), strict=True)), ";", 1, table.path)[:, 0]
+
+
+def _is_pixel(table: Table, end: str, neighbour: np.ndarray) -> bool | None:
+    """True for a column that is constant, has fractions or follows its neighbour; None for one that holds text."""
+    if not all(map(NUMBER.fullmatch, set(table.cells(end)))):
+        return None
+    own, neighbour = _as_pixels(table, end).astype(float), neighbour.astype(float)
+    return bool(not own.std() or (own % 1).any() or 2 * np.abs(own - neighbour).mean() < neighbour.std())
+
+
+def _label_end(table: Table, inner: np.ndarray, columns: Columns) -> str:
+    """Which end of unnamed columns holds the labels. It is the first only if the last is plainly a pixel."""
     if columns.label in ("first", "last"):
         return columns.label
-    first, last = _likeness(sample, span[0], span[1]), _likeness(sample, span[-1], span[-2])
+    first, last = _is_pixel(table, "first", inner[:, 0]), _is_pixel(table, "last", inner[:, -1])
     if first is None or last is None:
         return "first" if first is None else "last"
-    if first > max(0.5, last):
-        raise HybridsError(
-            f"{path} does not name its columns, and the first may be pixels; say where the labels are with "
-            f"{option('label_column', 'first')} or {option('label_column', 'last')}."
-        )
-    warnings.warn(
-        f"{path} does not name its columns, so the first is read as the labels; "
-        f"{option('label_column', 'first')} or {option('label_column', 'last')} says where they are.",
-        stacklevel=2,
-    )
+    problem = f"{table.path} does not name its columns"
+    flags = f"{option('label_column', 'first')} or {option('label_column', 'last')}"
+    if first or not last:
+        raise HybridsError(f"{problem}, and either end may hold the labels; say which with {flags}.")
+    warnings.warn(f"{problem}, so the first is read as the labels; {flags} says where they are.", stacklevel=2)
     return "first"
 
 
-def _layout(
-    path: Path, headings: list[str] | None, sample: Sequence[list[str]], columns: Columns
-) -> tuple[list[str], list[int]]:
-    """The headings, made up where there are none, and the positions of the pixels."""
-    used = {position for cells in sample for position, cell in enumerate(cells) if cell.strip()} or {0}
-    start, width = min(used), max(used) + 1
-    names = list(headings or map(str, range(1, width + 1)))
-    if spaced := _spaced_column(sample[0][: len(names)]):
-        return names, spaced
-    pixels = _numbered_columns(headings) if headings else list(range(start, width))
+def read_pixel_table(path: Path, columns: Columns) -> list[Part]:
+    with open_rows(path, columns.label) as (headings, rows):
+        sample = [cells for _, cells in islice(rows, 20)]
+    if not sample or not (pixels := _pixel_columns(headings, sample[0][: len(headings) if headings else None])):
+        raise HybridsError(f"{path} has no rows of pixels under its headings.")
     if headings is None:
-        names[:start] = [""] * start
-    if _is_square(len(pixels) - 1) and names[pixels[0]].isdecimal() and max(pixels) < width:
-        end = _label_end(path, sample, pixels, columns)
-        names[pixels.pop(0 if end == "first" else -1)] = end if columns.label == end else "label"
-    if not _is_square(len(pixels)) or len({names[position] for position in pixels}) < len(pixels):
+        used = [position for cells in sample for position, cell in enumerate(cells) if cell.strip()]
+        headings = [""] * min(used) + [str(position + 1) for position in range(min(used), max(used) + 1)]
+        pixels = pixels if len(pixels) == 1 else list(range(min(used), max(used) + 1))
+    if unnamed := _is_square(len(pixels) - 1) and headings[pixels[0]].strip().isdecimal():
+        headings[pixels.pop(0)], headings[pixels.pop()] = "first", "last"
+    span = range(min(pixels), max(pixels) + 1)
+    if len({headings[at] for at in pixels}) < len(span) or not (unnamed or len(span) == 1 or _is_square(len(span))):
         raise HybridsError(
-            f"{path} has {len(pixels)} columns of pixels, which make no square grey image; "
+            f"{path} has {len(pixels)} columns of pixels, which make no square grey image or are not side by side; "
             "reshape them in Python and call timm_hybrids.fit(images, labels)."
         )
-    return names, pixels
-
-
-def _parse(texts: Sequence[str], delimiter: str | None) -> np.ndarray:
-    # Before 2.3, numpy reads 0.5 as the integer 0, with only a warning.
-    with warnings.catch_warnings(action="error"):
-        with suppress(ValueError, Warning):
-            return np.loadtxt(texts, np.uint8, comments=None, delimiter=delimiter, ndmin=2)
-        return np.loadtxt([text.replace(",", ".") for text in texts], np.float32, None, delimiter, ndmin=2)
-
-
-class _Joined(list[str]):
-    """A row whose pixels are one cell."""
-
-
-class _Pixels:
-    """Parses the pixels as the rows pass, a block at a time, so that their text is never held whole."""
-
-    def __init__(self, path: Path, positions: list[int], width: int, first: list[str]) -> None:
-        self.path, self.positions, self.width, self.spaced = path, positions, width, len(positions) == 1
-        self.others = sorted(set(range(width)) - set(positions))
-        self.in_order = positions == list(range(positions[0], positions[0] + len(positions)))
-        self.pick = itemgetter(slice(positions[0], positions[-1] + 1)) if self.in_order else itemgetter(*positions)
-        self.count = len(self._text(first).split()) if self.spaced else len(positions)
-        self.blocks: list[np.ndarray] = []
-        self.size = 0
-
-    def split(self, line: str, delimiter: str) -> list[str] | None:
-        """A regular line with all its pixels in their first cell, which spares making a string of each."""
-        if not self.in_order or line.count(delimiter) != self.width - 1 or not line.strip(f"{delimiter} \t\n"):
-            return None
-        *before, rest = line.split(delimiter, self.positions[0])
-        text, *after = rest.rsplit(delimiter, self.width - 1 - self.positions[-1])
-        return _Joined([*before, text.replace(delimiter, ";"), *after])
-
-    def _text(self, cells: list[str]) -> str:
-        text = cells[self.positions[0]] if isinstance(cells, _Joined) else ";".join(self.pick(cells))
-        return (text.translate(_PUNCTUATION) if self.spaced else text).replace("\n", " ")
-
-    def _block(self, rows: Sequence[tuple[int, str]]) -> np.ndarray:
-        with suppress(ValueError, Warning):
-            block = _parse([text for _, text in rows], None if self.spaced else ";")
-            if block.shape == (len(rows), self.count) and np.isfinite(block).all():
-                return block
-        if len(rows) > 1:
-            return np.concatenate([self._block([row]) for row in rows])
-        raise HybridsError(f"{self.path}, line {rows[0][0]}: expected {self.count} numbers for the pixels; repair it.")
-
-    def take(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """The rows without their pixels."""
-        pending = []
-        for number, cells in rows:
-            if isinstance(cells, _Joined):
-                rest = cells[: self.positions[0]] + cells[self.positions[0] + 1 :]
-            else:
-                cells += [""] * (self.width - len(cells))
-                rest = [cells[position] for position in self.others] + cells[self.width :]
-            pending.append((number, self._text(cells)))
-            yield number, rest
-            if len(pending) * self.count > 2**19:
-                self._add(pending)
-                pending = []
-        if pending:
-            self._add(pending)
-
-    def _add(self, rows: Sequence[tuple[int, str]]) -> None:
-        block = self._block(rows)
-        if block.dtype != np.uint8 and ((block >= 0) & (block <= 255) & (block == block.round())).all():
-            block = block.astype(np.uint8)
-        self.blocks.append(block)
-        self.size += block.nbytes
-        require_memory(self.size, str(self.path))
-
-
-def read_pixel_table(path: Path, columns: Columns) -> list[Part]:
-    with open_rows(path, columns.label) as file:
-        sample = list(islice(file.rows, 1))
-        if not sample:
-            raise HybridsError(f"{path} has no rows of data.")
-        sample += islice(file.rows, min(200, 2**20 // len(sample[0][1])))
-        names, positions = _layout(path, file.headings, [cells for _, cells in sample], columns)
-        pixels = _Pixels(path, positions, len(names), sample[0][1])
-        file.use(pixels.split)
-        table = Table(path, [names[at] for at in pixels.others], pixels.take(chain(sample, file.rows)))
-    images = upright(square_images(np.concatenate(pixels.blocks), str(path)), path)
-    return [Part(images, table.labels(table.label_column(columns)), table.splits(), table.groups(columns))]
+    values, table = _divide(path, columns, headings, span)
+    if pixels != list(span):
+        values = values[:, np.array(pixels) - span.start]
+    if unnamed:
+        end = _label_end(table, values, columns)
+        ends = [values, _as_pixels(table, "last")] if end == "first" else [_as_pixels(table, "first"), values]
+        values, columns = np.column_stack(ends), Columns(end, columns.group)
+    images = upright(square_images(values, str(path)), path)
+    return [Part(images, table.labels(columns), table.splits(), table.groups(columns))]

@@ -4,10 +4,8 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -18,7 +16,7 @@ from ..images import has_image_suffix
 from .columns import FILE_COLUMNS, GROUP_COLUMNS, LABEL_COLUMNS, heading_key
 
 Row = tuple[int, list[str]]  # With its line number.
-Shortcut = Callable[[str, str], list[str] | None]  # From a line and its delimiter to cells; None declines.
+Opened = tuple[list[str] | None, Iterator[Row]]  # The headings, or None if the first row is data, and the rows.
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 MAX_LINE = 2**22
@@ -45,33 +43,24 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-class _Rows(Iterator[Row]):
+def _joined(cells: list[str], span: range | None) -> list[str]:
+    return [*cells[: span.start], ";".join(cells[span.start : span.stop]), *cells[span.stop :]] if span else cells
+
+
+def _rows(lines: Iterable[str], delimiter: str, span: range | None = None) -> Iterator[Row]:
     """The rows of a CSV file that are not empty."""
-
-    def __init__(self, lines: Iterable[str], delimiter: str) -> None:
-        self.lines, self.delimiter, self.number = iter(lines), delimiter, 0
-        self.shortcut: Shortcut | None = None
-
-    def __next__(self) -> Row:
-        for line in self.lines:
-            if self.shortcut and '"' not in line and (cells := self.shortcut(line, self.delimiter)):
-                self.number += 1
-                return self.number, cells
-            reader = csv.reader(chain([line], self.lines), delimiter=self.delimiter, skipinitialspace=True)
-            cells = next(reader)
-            self.number += reader.line_num
-            if any(map(str.strip, cells)):
-                return self.number, cells
-        raise StopIteration
-
-
-@dataclass
-class Opened:
-    """`headings` is None if the first row is data. `use` takes a quicker way to split CSV lines without quotes."""
-
-    headings: list[str] | None
-    rows: Iterator[Row]
-    use: Callable[[Shortcut], None] = lambda _: None
+    lines, number = iter(lines), 0
+    for line in lines:
+        after = line.count(delimiter) + 1 - span.stop if span and '"' not in line else -1
+        if span and after >= 0 and (delimiter == ";" or ";" not in line):  # Spares making a string of each pixel.
+            *start, rest = line.split(delimiter, span.start)
+            inside, *end = rest.rsplit(delimiter, after)
+            number, cells = number + 1, [*start, inside.replace(delimiter, ";"), *end]
+        else:
+            reader = csv.reader(chain([line], lines), delimiter=delimiter, skipinitialspace=True)
+            cells, number = _joined(next(reader), span), number + reader.line_num
+        if any(cell.strip().strip(";" if span else "") for cell in cells):
+            yield number, cells
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -87,7 +76,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     candidates = []
     for delimiter in ",;\t|":
         try:
-            rows = [cells[:_GLANCE] for _, cells in _Rows(head, delimiter)]
+            rows = [cells[:_GLANCE] for _, cells in _rows(head, delimiter)]
         except csv.Error:  # With the wrong delimiter, a wide row is one cell that is too long.
             continue
         # Split at its decimal commas, a row has as many cells, but they hold the real delimiter.
@@ -102,7 +91,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (",", 0)
 
 
-def _csv(lines: Iterator[str], wanted: str | None) -> Opened:
+def _csv(lines: Iterator[str], wanted: str | None, span: range | None) -> Opened:
     head: list[str] = []
     filled = size = 0
     for line in lines:
@@ -111,12 +100,9 @@ def _csv(lines: Iterator[str], wanted: str | None) -> Opened:
         if filled == 21 or (filled > 4 and size > 2**18):
             break
     delimiter, position = _find_top(head, wanted)
-    rows = _Rows(chain(head, lines), delimiter)
-    number, cells = next(islice(rows, position, None), (0, []))
-    use = partial(setattr, rows, "shortcut")
-    if _is_data(cells[:_GLANCE]):
-        return Opened(None, chain([(number, cells)], rows), use)
-    return Opened([heading_key(cell) for cell in cells], rows, use)
+    _, top = next(islice(_rows(head, delimiter), position, None), (0, []))
+    headings = None if _is_data(top[:_GLANCE]) else top
+    return headings, islice(_rows(chain(head, lines), delimiter, span), position + (headings is not None), None)
 
 
 def as_cell(value: object) -> str:
@@ -126,31 +112,31 @@ def as_cell(value: object) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def _json_lines(lines: Iterator[str], path: Path) -> Opened:
+def _json_lines(lines: Iterator[str], path: Path, span: range | None) -> Opened:
     records = []
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                records.append((number, {heading_key(key): as_cell(cell) for key, cell in json.loads(line).items()}))
+                records.append((number, {key: as_cell(cell) for key, cell in json.loads(line).items()}))
             except (ValueError, AttributeError, RecursionError):
                 raise HybridsError(f"{path}, line {number} is no JSON object; write one on each line.") from None
     headings = list(dict.fromkeys(key for _, record in records for key in record))
     require_memory(8 * len(headings) * len(records), str(path))
-    return Opened(headings, ((number, [record.get(key, "") for key in headings]) for number, record in records))
+    return headings, ((number, _joined([record.get(key, "") for key in headings], span)) for number, record in records)
 
 
 @contextmanager
-def open_rows(path: Path, wanted: str | None = None) -> Iterator[Opened]:
-    """`wanted` is a heading to look for."""
+def open_rows(path: Path, wanted: str | None = None, span: range | None = None) -> Iterator[Opened]:
+    """`wanted` is a heading to look for. The cells of a row at the positions in `span` come as one, joined by `;`."""
     try:
         if not path.is_file():  # A pipe could be read only once.
             raise HybridsError(f"{path} is no regular file; save the table first.")
         _require_limits(path)
         with path.open(encoding="utf-8-sig") as file:
             if path.suffix.lower() in (".jsonl", ".ndjson"):
-                yield _json_lines(_lines(file, path), path)
+                yield _json_lines(_lines(file, path), path, span)
             else:
-                yield _csv(_lines(file, path), wanted and heading_key(wanted))
+                yield _csv(_lines(file, path), wanted and heading_key(wanted), span)
     except UnicodeDecodeError as error:
         raise HybridsError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8, or as CSV UTF-8.") from error
     except csv.Error as error:
