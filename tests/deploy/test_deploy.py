@@ -2,6 +2,7 @@ import copy
 import json
 
 import cases
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -13,8 +14,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, adapt, contract, export, optimize, save
+from timm_hybrids.cli.main import main
 from timm_hybrids.deploy import export as exporting
 from timm_hybrids.deploy import onnx_file
+from timm_hybrids.deploy.backend import Job
 from timm_hybrids.deploy.equalize import equalize
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
@@ -46,8 +49,8 @@ def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
     x = cases.images(name)[..., : size[0], : size[1]].contiguous()
     export(model, tmp_path / "model.onnx")
     with torch.no_grad():
-        for fast in (optimize(model), Runtime(tmp_path / "model.onnx")):
-            assert_close(fast(x), model(x), atol=1e-4, rtol=0)
+        for actual in (optimize(model)(x), Runtime(tmp_path / "model.onnx")(x)[0]):
+            assert_close(actual, model(x), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", [*NANOS, "hybrid_vit_r18_224", "plain_cnn_24", "mobilenetv3_small_050", "densenet121"])
@@ -84,15 +87,29 @@ def test_the_adapter_optimizes_and_exports(tmp_path):
     assert export(adapter, tmp_path / "adapter.onnx", untrained=True).max_error < 1e-4
 
 
-def test_export_carries_the_contract_and_can_normalise(tmp_path, cli):
-    cli.json("export", "hybrid_vit_nano_24", "--out", tmp_path / "model.onnx", "--normalize")
-    metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
+@pytest.fixture(scope="module", params=NANOS)
+def shipped_file(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("onnx") / "model.onnx"
+    assert main(["export", request.param, "--out", str(path), "--normalize"]) == 0
+    return timm.create_model(request.param, pretrained=True).eval(), path
+
+
+def test_export_carries_the_contract_and_can_normalise(shipped_file):
+    model, path = shipped_file
+    metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])["mean"] == [0]
     assert json.loads(metadata["contract"])["license"] == "apache-2.0"
-    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
-    model = timm.create_model("hybrid_vit_nano_24", pretrained=True).eval()
-    assert_close(Runtime(tmp_path / "model.onnx")(X), model(2 * X - 1), atol=1e-4, rtol=0)
-    assert "--data" in cli.refuses("export", "hybrid_vit_nano_24", "--out", tmp_path / "b.onnx", "--precision", "int8")
+    assert b"site-packages" not in path.read_bytes()
+    assert_close(Runtime(path)(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
+
+
+def test_older_runtimes_open_the_file(shipped_file):
+    model, path = shipped_file
+    onnx.checker.check_model(path, full_check=True)
+    assert onnx.load(path).ir_version == 9
+    net = cv2.dnn.readNetFromONNX(str(path))
+    net.setInput(X[:1].numpy())
+    assert_close(torch.tensor(net.forward("output")), model(2 * X[:1] - 1), atol=1e-4, rtol=0)
 
 
 def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
@@ -120,7 +137,7 @@ def test_the_layout_for_int8_is_exact(name):
     model = scrambled(timm.create_model(name))
     unfold_skips(rewritten := fused_copy(model))
     equalize(graph := capture(rewritten, X), X)
-    assert_close(graph(X), model(X), atol=1e-4, rtol=1e-4)
+    assert_close(graph(X)[0], model(X), atol=1e-4, rtol=1e-4)
 
 
 def test_a_costly_int8_warns():
@@ -149,9 +166,8 @@ def test_compensated_rounding_beats_the_nearest_step():
 
 
 def int8_runtime(model, x, path):
-    graph, count, _ = exporting.int8_graph(model.requires_grad_(False).eval(), onnx_file, x, None)
-    onnx_file.write(graph, x, path, {})
-    return Runtime(path), count
+    written = onnx_file.write(Job(model.requires_grad_(False).eval(), x, calibration=x), path)
+    return Runtime(path), written.int8_layers
 
 
 def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
@@ -162,7 +178,7 @@ def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
     expected = model(x)
     runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
     assert count == 1
-    assert_close(runtime(x), expected, atol=0, rtol=0.02)
+    assert_close(runtime(x)[0], expected, atol=0, rtol=0.02)
 
 
 def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
@@ -174,4 +190,4 @@ def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
     x = torch.randn(32, 1, 12, 12)
     expected = model(x)
     runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
-    assert count == 2 and (runtime(x) - expected).std() < 0.05 * expected.std()
+    assert count == 2 and (runtime(x)[0] - expected).std() < 0.05 * expected.std()

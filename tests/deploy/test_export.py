@@ -15,16 +15,19 @@ from helpers import same_weights, scrambled
 from PIL import Image
 from torch.testing import assert_close
 
-from timm_hybrids import HybridsError, adapt, contract, export, optimize, save
+from timm_hybrids import HybridsError, adapt, contract, export, optimize, predict, save
 from timm_hybrids.contracts import Preprocessing, Tap
-from timm_hybrids.data.images import flatten
-from timm_hybrids.data.preprocess import normalize, to_pixels
+from timm_hybrids.data.pixels import to_picture
+from timm_hybrids.data.preprocess import decode, normalize, to_pixels
+from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.deploy import onnx_file, pte_file
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
-from timm_hybrids.deploy.resize import Resize
+from timm_hybrids.deploy.resize import Resize, pixel_dtype
+from timm_hybrids.deploy.served import Served, left_to_the_caller
 from timm_hybrids.deploy.xnnpack import delegable
 from timm_hybrids.inference.features import forward_embedding
+from timm_hybrids.inference.shift.statistics import LEARNT, image_hashes
 from timm_hybrids.weights.provenance import stamp
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
@@ -69,11 +72,21 @@ def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkey
         (small(), {"labels": [1]}, "give data="),
         (small(), {"precision": "int8", "data": X}, "at least 16 images"),
         (timm.create_model("plain_cnn_24"), {}, "untrained=True"),
+        (timm.create_model("edgevit_nano_24", pretrained=True, num_classes=3), {}, "untrained head.*untrained=True"),
         (optimize(small(), precision="bf16"), {}, "bfloat16"),
     ]:
         with pytest.raises(HybridsError, match=cause):
             export(model, out, **arguments)
-    assert "--normalize" in cli.refuses("export", "ceit_nano_24", "--out", tmp_path / "a.pte", "--preprocess")
+    for name, flags, fix in [
+        ("a.pte", ["--preprocess"], "--normalize"),
+        ("a.tflite", ["--preprocess"], "--normalize"),
+        ("a.tflite", ["--max-disagreement", 0.1], "leave out --max-disagreement"),
+        ("a.onnx", ["--precision", "int8"], "--data"),
+        ("a.h", [], "--precision int8"),
+        ("a.mlmodel", [], ".onnx, .tflite"),
+        ("onnx", [], ".onnx, .tflite"),
+    ]:
+        assert fix in cli.refuses("export", "ceit_nano_24", "--out", tmp_path / name, *flags)
     save(small(), folder := tmp_path / "model")
     for taken in (digits_npz, folder / "model.safetensors"):
         content = taken.read_bytes()
@@ -89,7 +102,46 @@ def test_a_model_without_a_classifier_gives_its_embedding(tmp_path):
     taps = (Tap(0, 5), Tap(2, 1, 0.5))
     model = small(num_classes=0, embedding=taps)
     export(model, tmp_path / "a.onnx")
-    assert_close(onnx_file.Runtime(tmp_path / "a.onnx")(X), forward_embedding(model, X, taps), atol=1e-5, rtol=0)
+    assert_close(onnx_file.Runtime(tmp_path / "a.onnx")(X)[0], forward_embedding(model, X, taps), atol=1e-5, rtol=0)
+
+
+def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(tmp_path, digits):
+    model, images = small(), digits[0][:30]
+    hashes = image_hashes(torch.tensor(images[:20, None]))
+    private = {"training_data": "/home/someone/secret/parts", "command": "timm-hybrids fit ../secret/parts"}
+    stamp(model, replace(contract(model), labels=("0", "1", "2"), **private), {LEARNT: hashes})
+    labels = model(torch.tensor(images[:, None]) / 127.5 - 1).argmax(1).numpy()
+    labels[25:] = (labels[25:] + 1) % 3
+    done = export(model, tmp_path / "a.onnx", data=images, labels=labels)
+    assert (done.images, done.accuracy_images, done.accuracy) == (30, 10, 0.5)
+    content = done.out.read_bytes()
+    assert done.bytes == len(content) and b"parts" in content and b"secret" not in content
+    assert not any(one.tobytes() in content or str(one).encode() in content for one in hashes.numpy())
+    assert export(model, tmp_path / "b.onnx", data=images[:20], labels=labels[:20]).accuracy is None
+
+
+@pytest.mark.parametrize("built_in", ["nothing", "normalization", "everything"])
+@pytest.mark.parametrize(("kind", "levels"), [(np.uint8, (40, 90)), (np.uint16, (30_000, 31_000))])
+def test_levels_are_applied_whatever_is_built_in(built_in, kind, levels):
+    model, draw = small(), np.random.RandomState(0)
+    how = replace(contract(model).preprocessing, levels=levels, pixel_type="8-bit" if kind is np.uint8 else "integer")
+    known, given = replace(contract(model), preprocessing=how), left_to_the_caller(how, built_in)
+    shape = (3, 24, 24, 1) if given else (3, 41, 30, 3)
+    raw = draw.uniform(levels[0] - 15, levels[1] + 15, shape).astype(kind)
+    if given:
+        x = torch.tensor((raw / given["divisor"] - given["mean"]) / given["std"]).float().permute(0, 3, 1, 2)
+    else:
+        x = Resize(how)(torch.tensor(raw.astype(float)).to(pixel_dtype(how)))
+    expected = model(normalize(decode(as_dataset(raw), range(3), how), how))
+    assert_close(Served(model, known, built_in)(x)[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_file_that_resizes_takes_16_bit_values_as_they_are(tmp_path):
+    how = replace(contract(small()).preprocessing, levels=(30_000, 31_000), pixel_type="integer")
+    model, raw = small(preprocessing=how), np.random.RandomState(0).randint(30_000, 31_000, (2, 31, 50, 1), np.uint16)
+    runtime = onnx_file.Runtime(export(model, tmp_path / "a.onnx", preprocess=True).out)
+    chances = runtime(torch.tensor(raw.astype(np.float32)))[0].softmax(1)
+    assert_close(chances.numpy(), predict(model, raw).probabilities, atol=1e-5, rtol=0)
 
 
 def random_image(draw):
@@ -98,8 +150,8 @@ def random_image(draw):
 
 
 def as_predict_sees(pixels, how):
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return torch.tensor(to_pixels(flatten(image, how.background), how))
+    colours, alpha = (pixels, None) if pixels.shape[2] % 2 else (pixels[..., :-1], pixels[..., -1:])
+    return torch.tensor(to_pixels(to_picture(colours, alpha, how.background), how))
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear", "lanczos"])
@@ -124,7 +176,7 @@ def test_a_file_with_preprocessing_takes_any_image(tmp_path, cli):
     draw = np.random.RandomState(0)
     for pixels in [np.full((1, 1, 1), 90, np.uint8), *(random_image(draw) for _ in range(50))]:
         expected = model(normalize(as_predict_sees(pixels, how), how).expand(2, -1, -1, -1))
-        assert_close(runtime(torch.tensor(np.stack([pixels, pixels]))), expected, atol=1e-5, rtol=0)
+        assert_close(runtime(torch.tensor(np.stack([pixels, pixels])))[0], expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -140,9 +192,10 @@ def test_the_rewrites_for_xnnpack_are_exact(build):
     model = scrambled(build())
     x = torch.rand(2, *contract(model).preprocessing.input_size)
     delegable(graph := capture(fused_copy(model), x))
-    assert_close(graph(x[:1]), model(x[:1]), atol=1e-4, rtol=0)
+    assert_close(graph(x[:1])[0], model(x[:1]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.converters
 def test_a_pte_file_is_delegated_whole_and_carries_its_labels(tmp_path, capfd):
     pytest.importorskip("executorch")
     one_stage = dict(embed_dims=(8,), depths=(1,), num_heads=(2,), sample_rates=(2,), strides=(5,))
@@ -153,11 +206,12 @@ def test_a_pte_file_is_delegated_whole_and_carries_its_labels(tmp_path, capfd):
     assert (done.runtime, done.undelegated) == ("ExecuTorch", ())
     assert capfd.readouterr() == ("", "") and process_state() == before
     runtime = pte_file.Runtime(tmp_path / "a.pte")
-    assert_close(runtime(X), model(2 * X - 1), atol=1e-4, rtol=0)
+    assert_close(runtime(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
     assert json.loads(runtime.program.load_method("labels").execute([])[0]) == ["é", "no"]
     assert json.loads(runtime.program.load_method("input").execute([])[0])["std"] == [1]
 
 
+@pytest.mark.converters
 def test_a_pte_file_in_int8(tmp_path, digits):
     pytest.importorskip("executorch")
     model = small(num_classes=0, embedding=(Tap(0, 5), Tap(1, 2), Tap(2, 1)))

@@ -6,7 +6,7 @@ from ..errors import some
 from . import flags
 from .output import Result, result
 
-SUMMARY = "write a verified ONNX or ExecuTorch (.pte) file"
+SUMMARY = "write a verified file: ONNX, LiteRT (.tflite, .h) or ExecuTorch (.pte)"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -34,7 +34,9 @@ def run(args: Namespace) -> Result:
 
     names = ("precision", "data", "normalize", "preprocess", "max_disagreement", "untrained", "device", "force")
     done = export(args.model, args.out, label_column=args.label, **{name: getattr(args, name) for name in names})
-    lines = [f"wrote {done.out}; {done.runtime} differs from PyTorch by {done.max_error:.2g}"]
+    lines = [
+        f"wrote {done.out}, {done.bytes / 1000:,.0f} kB; {done.runtime} differs from PyTorch by {done.max_error:.2g}"
+    ]
     if done.undelegated:
         lines.append(f"outside XNNPACK, and so slow: {some(dict.fromkeys(done.undelegated))}")
     if done.precision == "int8":
@@ -42,5 +44,15 @@ def run(args: Namespace) -> Result:
     if done.agreement is not None:
         lines.append(f"top-1 agreement {done.agreement:.2%} on {done.images} images")
     if done.accuracy is not None and done.accuracy_change is not None:
-        lines.append(f"accuracy {done.accuracy:.2%}, {100 * done.accuracy_change:+.2f} points from PyTorch")
+        change = f"{100 * done.accuracy_change:+.2f} points from PyTorch"
+        lines.append(f"accuracy {done.accuracy:.2%} on {done.accuracy_images} images, {change}")
+    elif done.accuracy_change is not None:
+        lines.append("no accuracy, since these are all training images")
+    if done.arena_bytes:
+        agreement = "" if done.micro_agreement is None else f", with {done.micro_agreement:.1%} agreement"
+        lines.append(f"TensorFlow Lite Micro ran it in an arena of {done.arena_bytes:,} bytes{agreement}")
+    elif done.operators:
+        lines.append("not run in TensorFlow Lite Micro, so the arena's size is unknown")
+    if done.operators:
+        lines.append(f"operators to register: {', '.join(done.operators)}")
     return result(done, *lines)

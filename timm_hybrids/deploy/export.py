@@ -2,36 +2,36 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from ..contracts import Contract, Preprocessing
+from ..contracts import Contract
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, normalize
-from ..errors import HybridsError, first_line, option
-from ..inference.features import forward_embedding
+from ..errors import HybridsError, first_line, option, some
+from ..hub.paths import without_paths
 from ..inference.run import Device, on_device, sample_images
 from ..output.progress import progress
+from ..weights.provenance import origin_of
 from ..weights.state_dicts import require_finite
-from . import onnx_file, pte_file
+from . import header, micro, onnx_file, pte_file, tflite_file
+from .backend import Job
 from .fuse import frozen_copy, fused_copy
-from .graph import capture
-from .int8 import candidates, quantize
-from .quiet import quiet
-from .relayout import unfold_skips
-from .resize import Resize
-from .verify import Agreement, Verifier
+from .resize import Resize, pixel_dtype
+from .served import BuiltIn, Served, input_of, left_to_the_caller
+from .verify import Agreement, Verifier, largest_error, same_class
 
 Precision = Literal["fp32", "int8"]
-MOST_COMPARED = 10_000
+BACKENDS = {".onnx": onnx_file, ".pte": pte_file, ".tflite": tflite_file, ".h": tflite_file}
+MOST_COMPARED, MOST_IN_MICRO = 10_000, 500
 TOLERANCE = {"fp32": 1e-3, "int8": 0.5}
 
 
@@ -41,16 +41,23 @@ class ExportResult:
 
     Args:
         out: The file.
-        runtime: "ONNX Runtime" or "ExecuTorch", in which it was run.
+        runtime: "ONNX Runtime", "ExecuTorch" or "LiteRT", in which it was run.
         precision: "fp32" or "int8".
         max_error: The largest difference on a few images, relative to the largest output where that is above 1.
         int8_layers: How many of `layers` are int8.
-        layers: The convolutions and linear layers, without the first and the last.
+        layers: The convolutions and linear layers; but for LiteRT, without the first and the last.
         undelegated: In a .pte file, the operators that run outside XNNPACK, and so slowly.
-        images: How many images the rest was measured on. None without `data` or without a classifier.
+        images: How many images the agreement was measured on. None without `data`.
         agreement: The share of them on which the file and PyTorch predict the same class.
-        accuracy: The file's accuracy, if all of them are labelled with the model's classes.
-        accuracy_change: That accuracy minus PyTorch's.
+        accuracy: The file's accuracy on those that are not known as training images, if all have the model's classes.
+        accuracy_change: The file's accuracy minus PyTorch's.
+        accuracy_images: How many images `accuracy` was measured on.
+        outputs: The names of the file's outputs, in order.
+        bytes: The model's size, and so the flash that it takes.
+        arena_bytes: The RAM in which TensorFlow Lite Micro ran it. None if it did not.
+        micro_agreement: The agreement in Micro, on up to 500 of the images.
+        operators: In an int8 file for Micro, the operators to register.
+        missing_operators: Those of them that Micro lacks.
 
     Example:
         >>> export("hybrid_vit_nano_24", "hybrid.onnx").max_error < 1e-4
@@ -68,6 +75,13 @@ class ExportResult:
     agreement: float | None = None
     accuracy: float | None = None
     accuracy_change: float | None = None
+    accuracy_images: int | None = None
+    outputs: tuple[str, ...] = ("output",)
+    bytes: int = 0
+    arena_bytes: int | None = None
+    micro_agreement: float | None = None
+    operators: tuple[str, ...] = ()
+    missing_operators: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         measured = "" if self.agreement is None else f", agreement={self.agreement:.4f}"
@@ -80,12 +94,20 @@ class Plan:
 
     out: Path
     precision: Precision = "fp32"
-    built_in: Literal["nothing", "normalization", "everything"] = "nothing"
+    built_in: BuiltIn = "nothing"
     max_disagreement: float | None = None
 
     @property
-    def backend(self) -> Any:
-        return pte_file if self.out.suffix.lower() == ".pte" else onnx_file
+    def backend(self) -> ModuleType:
+        return BACKENDS[self.out.suffix.lower()]
+
+    @property
+    def as_header(self) -> bool:
+        return self.out.suffix.lower() == ".h"
+
+    def for_micro(self, contract: Contract) -> bool:
+        small = max(contract.preprocessing.size) <= micro.LARGEST_SIDE
+        return self.backend is tflite_file and self.precision == "int8" and (small or self.as_header)
 
     def budget(self, contract: Contract) -> float | None:
         """The share of predictions that int8 may change. Random weights and embeddings have none to protect."""
@@ -97,36 +119,26 @@ class Plan:
         return 0.015 if contract.num_classes <= 100 else 0.025
 
     def require_possible(self) -> None:
+        if self.out.suffix.lower() not in BACKENDS:
+            raise HybridsError(
+                f"The suffix of {self.out.name} names no runtime; end it in .onnx, .tflite (LiteRT), "
+                ".h (a microcontroller) or .pte (ExecuTorch)."
+            )
         if self.precision not in TOLERANCE:
             raise HybridsError(f"{option('precision', self.precision)} is unknown; choose fp32 or int8.")
+        if self.as_header and self.precision != "int8":
+            raise HybridsError(f"A .h file is for a microcontroller; give {option('precision', 'int8')}.")
         if self.max_disagreement is not None and not self.max_disagreement >= 0:
             raise HybridsError(f"{option('max_disagreement', self.max_disagreement)} must be at least 0.")
-        if self.built_in == "everything" and self.backend is pte_file:
+        if self.max_disagreement is not None and self.backend is tflite_file:
+            raise HybridsError(f"In LiteRT every layer is int8, so leave out {option('max_disagreement')}.")
+        if self.built_in == "everything" and self.backend is not onnx_file:
             raise HybridsError(
-                f"A .pte file takes images of one size, so {option('preprocess', True)} is for ONNX; "
+                f"A {self.out.suffix} file takes images of one size, so {option('preprocess', True)} is for ONNX; "
                 f"use {option('normalize', True)}."
             )
-        if missing := [name for name in self.backend.PACKAGES if not find_spec(name)]:
-            raise HybridsError(f"export needs more packages; run `pip install {' '.join(missing)}`.")
-
-
-class _Wrapped(nn.Module):
-    """A model with something else for a forward pass."""
-
-    def __init__(self, model: nn.Module, run: Callable[[nn.Module, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.model, self.run = model, run
-        self.eval()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.run(self.model, images)
-
-
-def _as_embedder(model: nn.Module, contract: Contract) -> nn.Module:
-    """Without a classifier, the file gives what `embed` gives."""
-    if contract.num_classes or not contract.embedding:
-        return model
-    return _Wrapped(model, lambda inner, x: forward_embedding(inner, x, contract.embedding))
+        if not all(map(find_spec, self.backend.PACKAGES)):
+            raise HybridsError(f'export needs more packages; run `pip install "timm-hybrids[{self.backend.EXTRA}]"`.')
 
 
 def _choose_rows(data: Dataset, calibrating: int) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +156,7 @@ def _choose_rows(data: Dataset, calibrating: int) -> tuple[np.ndarray, np.ndarra
 
 
 @contextmanager
-def _naming_failures(backend: Any) -> Iterator[None]:
+def _naming_failures(backend: ModuleType) -> Iterator[None]:
     """Exporters raise whatever their passes do, with the cause at the end of a chain."""
     try:
         yield
@@ -157,83 +169,104 @@ def _naming_failures(backend: Any) -> Iterator[None]:
         raise HybridsError(f"This model cannot be exported for {backend.NAME}: {first_line(cause)}") from error
 
 
-def int8_graph(fused: nn.Module, backend: Any, images: Tensor, budget: float | None) -> tuple[nn.Module, int, int]:
-    """A fused model in the back end's int8 operators, how many layers are int8, and how many could have been."""
-    unfold_skips(fused)
-    with quiet():
-        graph = capture(fused, images[:2])
-    eligible = len(candidates(graph))
-    count = quantize(graph, images, budget, narrow_sums=backend.NARROW_SUMS)
-    backend.adapt_int8(graph)
-    return graph, count, eligible
+def _job(exact: nn.Module, contract: Contract, plan: Plan, calibration: Tensor | None) -> Job:
+    how = contract.preprocessing
+    takes, example = input_of(how, plan.built_in), sample_images(how)
+    example[0, :, 0, 0], example[1, :, 0, 0] = 0, 1
+    described = {
+        "contract": without_paths(contract).to_dict(),
+        "labels": contract.labels,
+        "input": left_to_the_caller(how, plan.built_in),
+    }
+    return Job(
+        Served(fused_copy(exact), contract, plan.built_in),
+        normalize(example, takes),
+        metadata={key: json.dumps(value) for key, value in described.items()} | {"precision": plan.precision},
+        calibration=None if calibration is None else normalize(calibration, takes),
+        budget=plan.budget(contract),
+        resize=Resize(how) if plan.built_in == "everything" else None,
+        for_micro=plan.for_micro(contract),
+    )
 
 
-def _metadata(contract: Contract, left: Preprocessing | None, precision: str) -> dict[str, str]:
-    described = {"contract": contract.to_dict(), "labels": contract.labels, "input": left and left.to_cfg()}
-    return {key: json.dumps(value) for key, value in described.items()} | {"precision": precision}
+def _run_in_micro(result: ExportResult, verifier: Verifier, pixels: Tensor, draft: Path) -> ExportResult:
+    """Raises unless Micro gives what PyTorch gives."""
+    assert verifier.takes is not None
+    if result.missing_operators:
+        raise HybridsError(f"{micro.NAME} lacks the operators {some(result.missing_operators)}.")
+    if not micro.installed():
+        return result
+    (actual, arena), expected = micro.run(draft, normalize(pixels, verifier.takes)), verifier.expected(pixels)
+    error = largest_error(*(tuple(one[:4] for one in outputs) for outputs in (actual, expected)))
+    if error > TOLERANCE["int8"]:
+        raise HybridsError(f"The outputs of {micro.NAME} are off by {error:.2g}.")
+    agreement = same_class(actual, expected) if verifier.contract.num_classes else None
+    return replace(result, arena_bytes=arena, micro_agreement=agreement)
 
 
-def _left_to_the_caller(how: Preprocessing, plan: Plan) -> Preprocessing | None:
-    """As timm's fields, which know no range but 0..1."""
-    if plan.built_in == "everything":
-        return None
-    low, high = how.value_range
-    mean, std = (tuple((one - low) / (high - low) for one in how.mean), tuple(one / (high - low) for one in how.std))
-    if plan.built_in == "normalization":
-        mean, std = (0.0,) * how.channels, (1.0,) * how.channels
-    return replace(how, mean=mean, std=std, value_range=(0.0, 1.0))
+def _for_micro(result: ExportResult, plan: Plan, verifier: Verifier, pixels: Tensor, draft: Path) -> ExportResult:
+    """With what Micro needs. The draft becomes a header if one is asked for."""
+    operators, contract = micro.operators_in(draft), verifier.contract
+    missing = tuple(operator for operator in operators if not micro.method_for(operator))
+    result = replace(result, operators=operators, missing_operators=missing)
+    try:
+        result = _run_in_micro(result, verifier, pixels, draft)
+    except HybridsError as error:
+        if plan.as_header:
+            raise HybridsError(f"Nothing was written. {error}") from error
+        warnings.warn(f"{plan.out.name} is for LiteRT alone. {error}", stacklevel=4)
+    if plan.as_header:
+        given = left_to_the_caller(contract.preprocessing, plan.built_in) or {}
+        text = header.header_text(draft, header.prefix_for(plan.out), contract.labels or (), given, result.arena_bytes)
+        draft.write_text(text, encoding="ascii")
+    return result
 
 
 def write_verified(
-    model: nn.Module, contract: Contract, plan: Plan, data: Dataset | None, draft: Path, device: Device = None
+    model: nn.Module, plan: Plan, data: Dataset | None, draft: Path, device: Device = None
 ) -> ExportResult:
     """Write `draft`, which is to become `plan.out`, and raise unless it agrees with the model."""
-    backend, how, int8 = plan.backend, contract.preprocessing, plan.precision == "int8"
-    if backend is onnx_file:
-        onnx_file.require_room(sum(weight.numel() for weight in model.parameters()) * (1 if int8 else 4))
+    origin, backend, int8 = origin_of(model), plan.backend, plan.precision == "int8"
+    contract, how = origin.contract, origin.contract.preprocessing
     require_finite(model.state_dict())
+    if int8 and backend is tflite_file and plan.built_in != "nothing" and pixel_dtype(how).is_floating_point:
+        raise HybridsError(
+            f"An int8 input cannot hold raw {how.pixel_type} pixels; leave out {option('normalize', True)}."
+        )
     calibrating = (1024 if max(how.size) <= 64 else 128) if int8 else 0
     calibration, measured = _choose_rows(data, calibrating) if data else (np.arange(0),) * 2
-    left = _left_to_the_caller(how, plan)
-    front = nn.Identity() if left else Resize(how)
     exact = frozen_copy(model).cpu().float()
-    inner, exact = _as_embedder(fused_copy(exact), contract), _as_embedder(exact, contract)
-    int8_layers, layers = 0, max(0, sum(isinstance(part, nn.Linear | nn.Conv2d) for part in inner.modules()) - 2)
-    if plan.built_in != "nothing":
-        inner = _Wrapped(inner, lambda wrapped, x: wrapped(normalize(x, how)))
-    takes = left or replace(how, mean=(0.0,) * how.channels, std=(1.0,) * how.channels, value_range=(0.0, 1.0))
-    example = normalize(sample_images(how), takes)
-
-    with progress("Exporting", 3) as advance, _naming_failures(backend):
-        if data and int8:
-            images = normalize(decode(data, calibration, how), takes)
-            inner, int8_layers, layers = int8_graph(inner, backend, images, plan.budget(contract))
+    job = _job(exact, contract, plan, decode(data, calibration, how) if data and int8 else None)
+    layers = max(0, sum(isinstance(part, nn.Linear | nn.Conv2d) for part in job.model.modules()) - 2)
+    with progress("Exporting", 2) as advance, _naming_failures(backend):
+        written = backend.write(job, draft)
         advance(1)
-        if not left:
-            inner, example = nn.Sequential(front, inner).eval(), torch.zeros(2, 5, 7, 3, dtype=torch.uint8)
-        undelegated = backend.write(inner, example, draft, _metadata(contract, left, plan.precision))
-        advance(1)
-        verifier = Verifier(exact, backend.Runtime(draft), contract, left)
+        takes = None if job.resize else input_of(how, plan.built_in)
+        verifier = Verifier(Served(exact, contract), backend.Runtime(draft), contract, takes, origin.reference or {})
         error = verifier.max_error(data, measured)
     if error > TOLERANCE[plan.precision]:
         raise HybridsError(
             f"Nothing was written: in {plan.precision}, {backend.NAME}'s outputs are off by {error:.2g}."
         )
-    found = (
-        verifier.agreement(data, measured, on_device(exact, device)) if data and contract.num_classes else Agreement()
-    )
-    return ExportResult(
-        plan.out, backend.NAME, plan.precision, error, int8_layers, layers, undelegated, **asdict(found)
-    )
+    verifier = replace(verifier, model=on_device(verifier.model, device))
+    found = verifier.agreement(data, measured) if data and contract.num_classes else Agreement()
+    counts = written.int8_layers, layers if written.layers is None else written.layers, written.undelegated
+    result = ExportResult(plan.out, backend.NAME, plan.precision, error, *counts, **asdict(found))
+    result = replace(result, outputs=job.outputs, bytes=draft.stat().st_size)
+    if data and job.for_micro:
+        return _for_micro(result, plan, verifier, decode(data, measured[:MOST_IN_MICRO], how, warn=False), draft)
+    return result
 
 
 def warn_of_costs(result: ExportResult) -> None:
     messages = []
-    if result.accuracy_change is not None:
+    if result.accuracy is not None and result.accuracy_change is not None:
         if result.accuracy_change < -0.01:
             messages.append(f"{result.precision} costs {-100 * result.accuracy_change:.1f} points of accuracy.")
     elif result.agreement is not None and result.agreement < 0.99:
         messages.append(f"{result.precision} changes {1 - result.agreement:.1%} of the predictions.")
+    if result.micro_agreement is not None and result.micro_agreement < 0.97:
+        messages.append(f"In {micro.NAME}, {1 - result.micro_agreement:.1%} of the predictions change.")
     if result.precision == "int8" and result.int8_layers < result.layers / 2:
         messages.append(
             "Most layers stay in float, since the model's top classes lie close on these images; expect little "

@@ -44,7 +44,7 @@ def arguments(node: fx.Node) -> list[Any]:
 
 @torch.no_grad()
 def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
-    """The graph takes any batch size. What depends on the weights alone is computed here, once."""
+    """The graph takes any batch size, and gives a tuple. What depends on the weights alone is computed here, once."""
     source = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
     root, graph = nn.Module(), fx.Graph()
     constants: dict[fx.Node, Any] = {}
@@ -63,7 +63,7 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
         if node.op == "get_attr":
             constants[node] = attrgetter(node.target)(source)
         elif node.op == "output":
-            graph.output(copy_of(node.args[0][0]))
+            graph.output(tuple(map(copy_of, node.args[0])))
         elif inputs and all(one in constants for one in inputs):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), constants.__getitem__)
             constants[node] = node.target(*args, **kwargs)

@@ -6,9 +6,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from .backend import Job, Written
 from .equalize import equalize
-from .graph import module_at, nodes_of, only_reader
+from .graph import capture, module_at, nodes_of, only_reader
 from .ranges import Ranges, watching_sums
+from .relayout import unfold_skips
 from .rounding import Inputs, round_weights
 from .sensitivity import keep_within_budget
 from .watch import run_watched
@@ -83,6 +85,14 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         if layer.active and isinstance(after, Int8Layer) and after.active:
             after.fed_bytes = after.grid_in == layer.grid_out
     return sum(layer.active for layer in work)
+
+
+def int8_graph(job: Job, images: Tensor, *, narrow_sums: bool) -> tuple[fx.GraphModule, Written]:
+    """The job's model with simulated int8 layers, and their count."""
+    unfold_skips(job.model)
+    graph = capture(job.model, job.example)
+    eligible = len(candidates(graph))
+    return graph, Written(quantize(graph, images, job.budget, narrow_sums=narrow_sums), eligible)
 
 
 def spell(model: fx.GraphModule, operators: Callable[[Int8Layer], nn.Module]) -> None:

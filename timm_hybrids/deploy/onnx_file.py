@@ -1,6 +1,7 @@
 """The ONNX back end."""
 
-from collections.abc import Mapping
+import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..errors import HybridsError
-from .graph import aten, module_at, only_reader
-from .int8 import Int8Layer, geometry, spell
-from .quiet import quiet
-from .relayout import plain_attention
+from .backend import Job, Outputs, Written
+from .graph import aten, capture, module_at, only_reader
+from .int8 import Int8Layer, geometry, int8_graph, spell
+from .relayout import plain_attention, plain_operators
+from .resize import pixel_dtype
 
-NAME, PACKAGES = "ONNX Runtime", ("onnx", "onnxscript", "onnxruntime")
-NARROW_SUMS = True
+NAME, EXTRA, PACKAGES = "ONNX Runtime", "export", ("onnx", "onnxscript", "onnxruntime")
+OPSET = 20  # The first with GELU, and the last that ONNX Runtime 1.17 reads.
+# ONNX Runtime reads this once, when it starts. Without it, it reports usage to its publisher.
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 # Protocol buffers end at 2 GiB, and the graph needs some of that.
 MAX_WEIGHT_BYTES = 2**31 - 2**25
 
 
-def require_room(weight_bytes: int) -> None:
+def _require_room(weight_bytes: int) -> None:
     if weight_bytes > MAX_WEIGHT_BYTES:
         raise HybridsError(
             f"The weights take {weight_bytes / 2**30:.1f} GiB, and an ONNX file holds under 2 GiB; export in int8 or "
@@ -79,13 +83,11 @@ class _OnTokens(nn.Sequential):
         return y if x.ndim == 4 else y.reshape(-1, *x.shape[1:-1], y.shape[-1])
 
 
-def adapt_int8(model: fx.GraphModule) -> None:
+def _adapt_int8(model: fx.GraphModule) -> None:
     """Rewrite a quantised graph in place, in the operators that the runtimes are fastest with."""
     spell(model, lambda layer: _OnTokens(_Int8Conv(layer)) if isinstance(layer.exact, nn.Linear) else _Int8Conv(layer))
     for node in list(model.graph.nodes):
-        if node.target is aten.scaled_dot_product_attention.default:
-            node.target = plain_attention
-        elif node.target is aten.gelu.default:
+        if node.target is aten.gelu.default:
             node.kwargs = {"approximate": "tanh"}  # It differs by under 0.0005, far less than a byte's step.
             source, reader = node.all_input_nodes[0], only_reader(node)
             before, after = module_at(model, source), module_at(model, reader)
@@ -99,24 +101,53 @@ def adapt_int8(model: fx.GraphModule) -> None:
     model.eval().recompile()
 
 
-def write(model: nn.Module, example: Tensor, path: Path, metadata: Mapping[str, str]) -> tuple[str, ...]:
-    """The file takes any batch size, and bytes of any height, width and number of channels."""
-    require_room(sum(tensor.nbytes for tensor in model.state_dict().values()))
-    axes = ("batch", "height", "width", "channels") if example.dtype == torch.uint8 else ("batch",)
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["output"]}
-    with quiet():
-        program = torch.onnx.export(model, (example,), dynamic_shapes=(dict(enumerate(axes)),), verbose=False, **names)
-        assert program is not None
-        for node in program.model.graph:  # The exporter's stack traces hold local paths.
-            node.metadata_props.clear()
-        program.model.metadata_props.update(metadata)
-        program.save(path, external_data=False)
-    return ()
+def write(job: Job, path: Path) -> Written:
+    """The file takes any batch size and, with `job.resize`, any height, width and number of channels."""
+    import onnx
+
+    from .onnx_shapes import drop_shape_arithmetic
+
+    if job.calibration is None:
+        graph, written = capture(job.model, job.example), Written()
+    else:
+        graph, written = int8_graph(job, job.calibration, narrow_sums=True)
+        _adapt_int8(graph)
+    for call in graph.graph.nodes:
+        if call.target is aten.scaled_dot_product_attention.default:
+            call.target = plain_attention
+    plain_operators(graph)
+    model: nn.Module = graph.eval()
+    example, axes = job.example, ["batch"]
+    _require_room(sum(tensor.nbytes for tensor in model.state_dict().values()))
+    if job.resize:
+        model = nn.Sequential(job.resize, model).eval()
+        example = torch.zeros(2, 5, 7, 3, dtype=pixel_dtype(job.resize.preprocessing))
+        axes += ["height", "width", "channels"]
+    program = torch.onnx.export(
+        model,
+        (example,),
+        input_names=["images"],
+        output_names=job.outputs,
+        opset_version=OPSET,
+        dynamic_shapes=(dict(enumerate(axes)),),
+        verbose=False,
+    )
+    assert program is not None
+    drop_shape_arithmetic(program.model)
+    for node in program.model.graph:  # The exporter's stack traces hold local paths.
+        node.metadata_props.clear()
+    program.model.metadata_props.update(job.metadata)
+    program.model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
+    program.save(path, external_data=False)
+    return written
 
 
 class Runtime:
     def __init__(self, path: Path) -> None:
-        with quiet():
+        with ExitStack() as undo:
+            if _NO_TELEMETRY not in os.environ:
+                os.environ[_NO_TELEMETRY] = "1"
+                undo.callback(os.environ.pop, _NO_TELEMETRY, None)
             import onnxruntime
 
             options = onnxruntime.SessionOptions()
@@ -125,5 +156,5 @@ class Runtime:
             # From bytes, because Windows cannot rename a file that is open.
             self.session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
 
-    def __call__(self, batch: Tensor) -> Tensor:
-        return torch.from_numpy(self.session.run(None, {"images": batch.contiguous().numpy()})[0])
+    def __call__(self, batch: Tensor) -> Outputs:
+        return tuple(map(torch.from_numpy, self.session.run(None, {"images": batch.contiguous().numpy()})))

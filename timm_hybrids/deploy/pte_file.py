@@ -1,23 +1,27 @@
 """The ExecuTorch back end, with XNNPACK."""
 
 import io
-from collections.abc import Mapping
-from contextlib import redirect_stderr
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from .backend import Job, Outputs, Written
 from .graph import capture
-from .int8 import Int8Layer, geometry, spell
-from .quiet import quiet
+from .int8 import Int8Layer, geometry, int8_graph, spell
 from .ranges import Grid
 from .xnnpack import delegable
 
-NAME, PACKAGES = "ExecuTorch", ("executorch",)
-NARROW_SUMS = False
+NAME, EXTRA, PACKAGES = "ExecuTorch", "executorch", ("executorch",)
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def _snap(x: Tensor, grid: Grid) -> Tensor:
@@ -53,8 +57,17 @@ class _Int8(nn.Module):
         return x if self.scale is None else x * self.scale
 
 
-def adapt_int8(model: fx.GraphModule) -> None:
-    spell(model, _Int8)
+@contextmanager
+def contained() -> Iterator[None]:
+    """ExecuTorch's imports configure the root logger and add warning filters, and its passes warn of themselves."""
+    root = logging.getLogger()
+    with _ONE_AT_A_TIME, ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.callback(logging.disable, root.manager.disable)
+        undo.callback(root.setLevel, root.level)
+        undo.callback(setattr, root, "handlers", list(root.handlers))
+        logging.disable(logging.CRITICAL)
+        yield
 
 
 def lower(program: torch.export.ExportedProgram, path: Path, metadata: Mapping[str, str]) -> tuple[str, ...]:
@@ -74,26 +87,30 @@ def lower(program: torch.export.ExportedProgram, path: Path, metadata: Mapping[s
     return tuple(call.__name__ for call in calls if hasattr(call, "_schema"))
 
 
-def write(model: nn.Module, example: Tensor, path: Path, metadata: Mapping[str, str]) -> tuple[str, ...]:
+def write(job: Job, path: Path) -> Written:
     """The file takes one image at a time: XNNPACK gets no reshape or slice of a tensor whose size may vary."""
-    with quiet():
+    if job.calibration is None:
+        graph, written = capture(job.model, job.example), Written()
+    else:
+        graph, written = int8_graph(job, job.calibration, narrow_sums=False)
+        spell(graph, _Int8)
+    delegable(graph)
+    with contained():
         import executorch.exir  # noqa: F401  It registers the quantised operators.
 
-        graph = model if isinstance(model, fx.GraphModule) else capture(model, example)
-        delegable(graph)
-        program = torch.export.export(graph, (example[:1].clone(memory_format=torch.contiguous_format),))
-        return lower(program, path, metadata)
+        program = torch.export.export(graph, (job.example[:1].clone(memory_format=torch.contiguous_format),))
+        return replace(written, undelegated=lower(program, path, job.metadata))
 
 
 class Runtime:
     def __init__(self, path: Path) -> None:
-        with quiet(), redirect_stderr(io.StringIO()):  # It reports on the CPU when it starts its threads.
+        with contained(), redirect_stderr(io.StringIO()):  # It reports on the CPU when it starts its threads.
             from executorch.runtime import Runtime, Verification
 
             # From bytes, because Windows cannot rename a file that is open.
             self.program = Runtime.get().load_program(path.read_bytes(), verification=Verification.Minimal)
             self.method = self.program.load_method("forward")
 
-    def __call__(self, batch: Tensor) -> Tensor:
+    def __call__(self, batch: Tensor) -> Outputs:
         images = (image[None].clone(memory_format=torch.contiguous_format) for image in batch)
-        return torch.cat([self.method.execute([image])[0] for image in images])
+        return tuple(map(torch.cat, zip(*(self.method.execute([image]) for image in images), strict=True)))

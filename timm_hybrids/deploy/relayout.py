@@ -1,13 +1,17 @@
-"""Exact rewrites of a fused model for int8 and for runtimes without a fast attention operator."""
+"""Exact rewrites that several back ends share."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
 
 from ..models.edgevit import PositionEncoded
 from ..models.folding import fold_skip
+from .graph import arguments, aten
 
 
 @torch.no_grad()
@@ -24,5 +28,63 @@ def plain_attention(
 ) -> Tensor:
     """Two products and a softmax. The exporters' own spelling adds copies and guards against masked rows."""
     if attn_mask is not None or is_causal or rest.get("enable_gqa"):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **rest)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **rest)
     return (q * (rest.get("scale") or 1 / math.sqrt(q.shape[-1])) @ k.mT).softmax(-1) @ v
+
+
+def linear_of(matrix: Tensor) -> nn.Linear:
+    layer = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
+    layer.weight = nn.Parameter(matrix.contiguous(), requires_grad=False)
+    return layer
+
+
+class _Separable(nn.Module):
+    """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
+
+    def __init__(self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]):
+        super().__init__()
+        self.passes = nn.ModuleList()
+        for before, after in zip(given[::-1], size[::-1], strict=True):
+            matrix = resample(torch.eye(before).view(before, 1, 1, before), (1, after)).flatten(1)
+            self.passes.append(linear_of(matrix.T))
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = x.flatten(0, 1)
+        for layer in self.passes:
+            maps = layer(maps).transpose(1, 2)
+        return maps.reshape(*x.shape[:2], *maps.shape[1:])
+
+
+class _GlobalMean(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3), keepdim=True)
+
+
+def _resampler(node: fx.Node) -> nn.Module | None:
+    if node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec) or not node.args[1]:
+        return None
+    given, (_, size, *rest) = node.meta["input_sides"][-2:], arguments(node)
+    if tuple(size) == given:
+        return nn.Identity()
+    if node.target is aten.upsample_bicubic2d.vec:
+        return _Separable(partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size)
+    if given[0] % size[0] or given[1] % size[1]:
+        return _Separable(F.adaptive_avg_pool2d, given, size)
+    return _GlobalMean() if tuple(size) == (1, 1) else nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
+
+
+def _only_divides(node: fx.Node) -> bool:
+    """Whether `x.expand_as(y)` is only used in `y / x`, which broadcasts by itself. `F.normalize` writes that."""
+    return all(user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users)
+
+
+def plain_operators(model: fx.GraphModule) -> None:
+    """Write a captured model's adaptive pooling, bicubic resizing and `F.normalize` as all runtimes can run them."""
+    for node in list(model.graph.nodes):
+        if resampler := _resampler(node):
+            model.add_module(node.name, resampler)
+            node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
+        elif node.target is aten.expand_as.default and _only_divides(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            model.graph.erase_node(node)
+    model.recompile()

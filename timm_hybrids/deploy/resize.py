@@ -28,10 +28,6 @@ def _cubic(x: Tensor) -> Tensor:
     return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
 
 
-def _to_bytes(sums: Tensor) -> Tensor:
-    return (sums / _ONE + 0.5).floor().clamp(0, 255)
-
-
 def _pillow_reorders() -> bool:
     """Whether Pillow resizes rows first where they shrink much more than the columns. Older releases do not."""
     image = Image.frombytes("L", (8, 32), random.Random(0).randbytes(8 * 32))
@@ -45,8 +41,15 @@ _FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def pixel_dtype(how: Preprocessing) -> torch.dtype:
+    return torch.float32 if how.levels and how.pixel_type != "8-bit" else torch.uint8
+
+
 class Resize(nn.Module):
-    """From N×H×W×C bytes (grey, grey and alpha, RGB or RGBA) to the model's N×C×H×W pixels in 0..1."""
+    """From N×H×W×C pixels (grey, grey and alpha, RGB or RGBA) to the model's N×C×H×W in 0..1.
+
+    It takes bytes, or float32 in the training images' own units where those were wider. Alpha goes up to 255 in both.
+    """
 
     picks: Tensor
     opacity: Tensor
@@ -72,9 +75,16 @@ class Resize(nn.Module):
     def _colours(self, images: Tensor) -> Tensor:
         kind = torch.full((1,), images.shape[3] - 1)
         rgba = images.index_select(3, self.picks.index_select(0, kind)[0]).float()
-        alpha = torch.maximum(rgba[..., 3:], self.opacity.index_select(0, kind)) / 255
-        rgb = (self.background + (rgba[..., :3] - self.background) * alpha).round()
-        return (rgb @ self.luma + 0.5).floor() if self.preprocessing.channels == 1 else rgb
+        alpha = torch.maximum(rgba[..., 3:], self.opacity.index_select(0, kind)).clamp(max=255) / 255
+        rgb, levels, grey = rgba[..., :3], self.preprocessing.levels, self.preprocessing.channels == 1
+        if levels:
+            rgb = ((rgb - levels[0]) * (255 / (levels[1] - levels[0]))).clamp(0, 255)
+        rgb = self._rounded(self.background + (rgb - self.background) * alpha)
+        return self._rounded(rgb @ self.luma) if grey else rgb
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        """To bytes, unless the model has levels: its images are resized as floats."""
+        return values if self.preprocessing.levels else (values + 0.5).floor().clamp(0, 255)
 
     def _resized(self, sides: Tensor) -> Tensor:
         """The height and width that timm's transform resizes to, before it crops or pads."""
@@ -98,15 +108,15 @@ class Resize(nn.Module):
         centres = (torch.minimum(cells.clamp(min=0), resized - 1) + 0.5) * scale
         sources = torch.arange(given).double()[:, None]
         weights = _FILTERS[self.preprocessing.interpolation]((sources - centres + 0.5) * (1 / scale.clamp(min=1)))
-        return (weights / weights.sum(0) * _ONE).round(), inside
+        return (weights / weights.sum(0) * _ONE).round() / _ONE, inside
 
     def forward(self, images: Tensor) -> Tensor:
         sides = torch.stack([torch.scalar_tensor(side, dtype=torch.float64) for side in images.shape[1:3]])
         resized, size = self._resized(sides), self.preprocessing.size
         (down, rows), (across, columns) = (self._matrix(images.shape[1 + i], resized[i], size[i]) for i in (0, 1))
         x = self._colours(images).permute(0, 3, 1, 2).double()
-        y = _to_bytes(down.T @ _to_bytes(x @ across))
+        y = self._rounded(down.T @ self._rounded(x @ across))
         if self.reorders:
             lost = sides - resized
-            y = torch.where(lost[0] > 2 * lost[1].clamp(min=0), _to_bytes(_to_bytes(down.T @ x) @ across), y)
-        return torch.where(rows[:, None] & columns, y.float(), self.fill) / 255
+            y = torch.where(lost[0] > 2 * lost[1].clamp(min=0), self._rounded(self._rounded(down.T @ x) @ across), y)
+        return torch.where(rows[:, None] & columns, y.float().clamp(0, 255), self.fill) / 255

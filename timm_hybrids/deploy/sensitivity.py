@@ -23,7 +23,7 @@ def keep_within_budget(
         """The mean square that these layers add to the gaps between the leading logits, on so many batches."""
         for layer in work:
             layer.active = layer in layers
-        outputs = torch.cat([model(batch) for batch in parts[:count]])
+        outputs = torch.cat([model(batch)[0] for batch in parts[:count]])
         errors = (outputs - scores[: len(outputs)]).gather(1, best.indices[: len(outputs)])
         return float((errors[:, :1] - errors[:, 1:]).square().mean())
 

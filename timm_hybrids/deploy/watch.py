@@ -22,10 +22,10 @@ def channels_last(layer: nn.Module, x: Tensor) -> Tensor:
 def run_watched(
     model: nn.Module, images: Tensor, layers: Iterable[nn.Module], observe: Callable[[nn.Module, Tensor, Tensor], None]
 ) -> Tensor:
-    """The model's outputs. `observe` gets each of the layers with its input and output, batch by batch."""
+    """A captured model's first output. `observe` gets each of the layers with its input and output, batch by batch."""
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(
                 layer.register_forward_hook(lambda one, inputs, output: observe(one, inputs[0], output))
             )
-        return torch.cat([model(batch) for batch in batches(images)])
+        return torch.cat([model(batch)[0] for batch in batches(images)])

@@ -1,11 +1,10 @@
-"""Operators that ExecuTorch would not hand to XNNPACK, written in those that it does.
+"""Operators that ExecuTorch and LiteRT would not hand to XNNPACK, written in those that it does.
 
 Each one left over cuts the graph in two and runs in a slow portable kernel. All shapes here are fixed.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +13,7 @@ from torch import Tensor, fx, nn
 
 from ..models.folding import absorb
 from .graph import arguments, aten, module_at, nodes_of, only_reader
-
-
-def _linear(matrix: Tensor) -> nn.Linear:
-    layer = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
-    layer.weight = nn.Parameter(matrix.contiguous(), requires_grad=False)
-    return layer
+from .relayout import linear_of, plain_operators
 
 
 class _LayerNorm(nn.Module):
@@ -27,7 +21,9 @@ class _LayerNorm(nn.Module):
         super().__init__()
         self.norm, self.affine = norm, affine
         # A product with a column of 1/C is several times faster than XNNPACK's mean, on rows this short.
-        self.centre, self.spread = (_linear(torch.ones(1, norm.weight.numel()) / norm.weight.numel()) for _ in range(2))
+        self.centre, self.spread = (
+            linear_of(torch.ones(1, norm.weight.numel()) / norm.weight.numel()) for _ in range(2)
+        )
         self.spread.bias = nn.Parameter(torch.tensor([norm.eps]), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -104,38 +100,6 @@ def _length(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, 
     return (squares * (x.numel() / squares.numel())).sqrt()
 
 
-class _Separable(nn.Module):
-    """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
-
-    def __init__(self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]):
-        super().__init__()
-        self.passes = nn.ModuleList()
-        for before, after in zip(given[::-1], size[::-1], strict=True):
-            matrix = resample(torch.eye(before).view(before, 1, 1, before), (1, after)).flatten(1)
-            self.passes.append(_linear(matrix.T))
-
-    def forward(self, x: Tensor) -> Tensor:
-        maps = x.flatten(0, 1)
-        for layer in self.passes:
-            maps = layer(maps).transpose(1, 2)
-        return maps.reshape(*x.shape[:2], *maps.shape[1:])
-
-
-def _resampler(node: fx.Node) -> nn.Module | None:
-    if node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec) or not node.args[1]:
-        return None
-    given, (_, size, *rest) = node.meta["input_sides"][-2:], arguments(node)
-    if tuple(size) == given:
-        return nn.Identity()
-    if node.target is aten.upsample_bicubic2d.vec:
-        return _Separable(partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size)
-    if given[0] % size[0] or given[1] % size[1]:
-        return _Separable(F.adaptive_avg_pool2d, given, size)
-    return (
-        nn.AdaptiveAvgPool2d(1) if tuple(size) == (1, 1) else nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
-    )
-
-
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.permute.default: _permute,
@@ -151,11 +115,6 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _only_divides(node: fx.Node) -> bool:
-    """Whether `x.expand_as(y)` is only used in `y / x`, which broadcasts by itself. `F.normalize` writes that."""
-    return all(user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users)
-
-
 def delegable(model: fx.GraphModule) -> None:
     """Rewrite a captured model in place."""
     for node, norm in nodes_of(model, nn.LayerNorm):
@@ -163,13 +122,8 @@ def delegable(model: fx.GraphModule) -> None:
         if folds := isinstance(after, nn.Linear) and norm.weight.ndim == 1:
             absorb(after, norm.weight, norm.bias)
         model.set_submodule(str(node.target), _LayerNorm(norm, affine=not folds))
+    plain_operators(model)
     for node in list(model.graph.nodes):
-        if resampler := _resampler(node):
-            model.add_module(node.name, resampler)
-            node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
-        elif node.target is aten.expand_as.default and _only_divides(node):
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            model.graph.erase_node(node)
-        elif node.target in _SPELLINGS:
+        if node.target in _SPELLINGS:
             node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _SPELLINGS[node.target]
     model.recompile()

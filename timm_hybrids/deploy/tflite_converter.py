@@ -1,0 +1,116 @@
+"""A script that makes model.tflite of a folder's program.pt2 and job.json, in int8 if it holds calibration.npy."""
+
+import json
+import sys
+from pathlib import Path
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.tools import flatbuffer_utils
+
+# Below these, GELU and x·sigmoid(x) are within 0.003 of zero, so no levels are spent there.
+_FLOORS = {"GELU": -3.5, "LOGISTIC": -8.0}
+_MASKED = -1e30  # Max pooling pads with minus infinity.
+
+
+def convert(path: Path, outputs: list[str]) -> schema.ModelT:
+    """The float model. Its tensors' names become numbers, since the converter's would be much of a small file."""
+    import litert_torch
+    import torch
+
+    program = torch.export.load(path)
+    content = litert_torch.convert(program.module(), program.example_inputs[0]).model_content()
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    for index, tensor in enumerate(graph.tensors):
+        tensor.name = b"%d" % index
+    signature.outputs.sort(key=lambda entry: entry.name)
+    for entry, name in zip([*signature.inputs, *signature.outputs], ["images", *outputs], strict=True):
+        entry.name = name.encode()
+    return model
+
+
+class _AlignedBuffer(schema.BufferT):
+    """The format wants weights on 16-byte bounds, which its Python writer does not see to."""
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(16, 0 if self.data is None else len(self.data))
+        return super().Pack(builder)
+
+
+def _to_bytes(model: schema.ModelT) -> bytes:
+    contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
+    model.buffers = [_AlignedBuffer(content) for content in contents]
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
+    """The lowest and highest value of each tensor. The quantiser's own calibration averages them, and so clips."""
+    graph = model.subgraphs[0]
+    interpreter = Interpreter(
+        model_content=_to_bytes(model),
+        experimental_preserve_all_tensors=True,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    )
+    interpreter.allocate_tensors()
+    watched = [index for operator in graph.operators for index in operator.outputs]
+    ranges = {index: np.zeros(2, np.float32) for index in watched}
+    for image in images:
+        interpreter.set_tensor(graph.inputs[0], image[None])
+        interpreter.invoke()
+        for index, ends in ranges.items():
+            values = interpreter.get_tensor(index)
+            if (low := values.min()) < _MASKED:
+                low = values.min(where=values >= _MASKED, initial=0)
+            ends[:] = min(ends[0], low), max(ends[1], values.max())
+    for operator in graph.operators:
+        if floor := _FLOORS.get(flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)):
+            source = operator.inputs[0]
+            others = [one for one in graph.operators if source in one.inputs and one is not operator]
+            if source in ranges and all(operator.outputs[0] in one.inputs for one in others):
+                ranges[source][0] = max(ranges[source][0], floor)
+    return ranges
+
+
+def quantize(model: schema.ModelT, images: np.ndarray, input_range: list[float]) -> schema.ModelT:
+    from ai_edge_quantizer import quantizer, recipe
+
+    graph = model.subgraphs[0]
+    ranges = _ranges(model, images) | {graph.inputs[0]: np.array(input_range, np.float32)}
+    calibration = {}
+    for index, ends in ranges.items():
+        low, high = ends.reshape(2, *[1] * len(graph.tensors[index].shape))
+        calibration[graph.tensors[index].name.decode()] = {"min": low, "max": high}
+    done = quantizer.Quantizer(bytearray(_to_bytes(model)), recipe.static_wi8_ai8()).quantize(
+        calibration, enable_progress_report=False
+    )
+    # Reading puts large weights back inside the flatbuffer. Micro would take any bytes for those outside it.
+    return flatbuffer_utils.read_model_from_bytearray(bytearray(done.quantized_model))
+
+
+def finish(model: schema.ModelT, metadata: dict[str, str]) -> bytes:
+    """The file, with its input and outputs named and in order."""
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    for tensor in graph.tensors:
+        tensor.name = None
+    for entry in (*signature.inputs, *signature.outputs):
+        graph.tensors[entry.tensorIndex].name = entry.name
+    graph.outputs = [entry.tensorIndex for entry in signature.outputs]
+    for name, text in metadata.items():
+        model.buffers.append(schema.BufferT(data=np.frombuffer(text.encode(), np.uint8)))
+        model.metadata = [*(model.metadata or ()), schema.MetadataT(name.encode(), len(model.buffers) - 1)]
+    return _to_bytes(model)
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_bytes())
+    model = convert(folder / "program.pt2", job["outputs"])
+    if (calibration := folder / "calibration.npy").exists():
+        model = quantize(model, np.load(calibration), job["input_range"])
+    (folder / "model.tflite").write_bytes(finish(model, job["metadata"]))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
