@@ -17,6 +17,7 @@ UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
 RECALL = "recall of "
 BALANCED = "balanced accuracy"
+_EARLIER, _PARENT_TERMS = "; before that, ", "The parent was trained on "
 CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
@@ -211,7 +212,7 @@ class Contract:
         labels: The classes' names in the order of the outputs, or None if they are not known.
         training_data: The name of the data that the weights learnt from.
         domain: The images that they are meant for.
-        license: The licence of the weights.
+        license: The licence of the weights. Weights that you train or change have none until you choose one.
         data_terms: The terms of the training data.
         source: Where the weights came from.
         parent: The weights that training started from.
@@ -221,7 +222,7 @@ class Contract:
         command: The command that trained the weights.
         label_type: "integer" if the labels stand for whole numbers, which `predict` then returns.
         embedding: The feature maps that `embed` joins; empty for the pre-logits.
-        parent_license: The licence of the weights that training started from.
+        parent_license: The licence of the weights that training started from, and of any before those.
         settings: How the weights were trained, as pairs of a name and a value.
         branches: What a model from `fit` or `probe` reads, with each backbone's terms.
         detector: Whether the model learnt from good images alone, and gives a novelty score in place of classes.
@@ -273,23 +274,41 @@ class Contract:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
+def _lineage_licence(contract: Contract) -> str:
+    """The licences of these weights and of those before them, since each may bind what is made from them."""
+    earlier = [] if contract.parent_license == UNKNOWN else contract.parent_license.split(_EARLIER)
+    # Where these weights become the named parent, an earlier licence must not pass for theirs.
+    stated = contract.license != UNKNOWN or (contract.source.startswith("hf-hub:") and contract.status != "unknown")
+    return _EARLIER.join(dict.fromkeys([contract.license, *earlier] if stated else earlier)) or UNKNOWN
+
+
 def derive(contract: Contract, **changes: Any) -> Contract:
-    """The contract of other weights made from these: the licence carries over, the tag and its scores do not."""
+    """The contract of other weights made from these. They have no tag, score or licence: that is the parent's."""
     on_hub = contract.source.startswith("hf-hub:")
-    parent = contract.source if on_hub else contract.parent or (contract.name if contract.tag else None)
-    fresh = {"tag": None, "source": UNKNOWN, "checksum": UNKNOWN, "metrics": (), "notes": (), "command": None}
-    return replace(contract, **{"parent": parent, "embedding": (), **fresh, **changes})
+    fresh = {
+        "parent": contract.source if on_hub else contract.parent or (contract.name if contract.tag else None),
+        "parent_license": _lineage_licence(contract),
+        "notes": tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),
+        **dict.fromkeys(("tag", "command")),
+        **dict.fromkeys(("license", "source", "checksum"), UNKNOWN),
+        **dict.fromkeys(("metrics", "embedding", "settings"), ()),
+    }
+    return replace(contract, **(fresh | changes))
+
+
+def untagged(contract: Contract, **changes: Any) -> Contract:
+    """The contract of the same weights in another form, which their tag and scores do not describe."""
+    kept = {name: getattr(contract, name) for name in ("license", "embedding", "settings")}
+    return derive(contract, **(kept | changes))
 
 
 def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:
-    """The contract of the same weights behind other preprocessing, which their tag and scores do not describe.
+    """The contract of the same weights behind other preprocessing.
 
     A drift reference holds only while `same_input(before, after)`.
     """
     changed = replace(contract, preprocessing=preprocessing)
-    if same_input(contract, changed):
-        return changed
-    return derive(changed, notes=contract.notes, embedding=contract.embedding)
+    return changed if same_input(contract, changed) else untagged(changed, notes=contract.notes)
 
 
 def with_labels(contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text") -> Contract:
@@ -309,9 +328,20 @@ def same_input(first: Contract, second: Contract) -> bool:
 
 def parent_terms(parent: Contract) -> tuple[str, ...]:
     """Terms of the pretraining data may bind whatever is trained from those weights."""
-    if parent.data_terms == UNKNOWN:
-        return ()
-    return (f"The parent was trained on {parent.training_data}: {parent.data_terms}.",)
+    own = [] if parent.data_terms == UNKNOWN else [f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}."]
+    return tuple(dict.fromkeys([*own, *derive(parent).notes]))
+
+
+def share_of_images(
+    name: str, value: float, data: str, origin: Literal["reported", "measured"], images: int | None
+) -> Metric:
+    """A share of independent images, with Wilson's interval if their number is known."""
+    if not images:
+        return Metric(name, value, data, origin)
+    extra = 1.959964**2 / images
+    centre, reach = value + extra / 2, math.sqrt(extra * value * (1 - value) + extra**2 / 4)
+    interval = round((centre - reach) / (1 + extra), 6), round((centre + reach) / (1 + extra), 6)
+    return Metric(name, value, data, origin, interval, images=images)
 
 
 def cfg_fields(contract: Contract) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import safetensors.torch
 import timm
 import torch
 import yaml
-from helpers import same_weights, scrambled
+from helpers import same_weights, scrambled, write_folders
 from torch import nn
 from torch.nn.utils import prune
 
@@ -235,3 +237,91 @@ def test_install_refuses_the_other_base_checkpoint(cli, monkeypatch):
     monkeypatch.setitem(RECORDS, f"{name}.in1k", replace(RECORDS[f"{name}.in1k"], epochs=150))
     file = stored({"model": cases.tensors(name), "args": argparse.Namespace(epochs=100)})
     assert "150 epochs" in cli.refuses("convert", file, "--install")
+
+
+def test_install_takes_the_epochs_from_the_name_where_the_file_has_none(cli, monkeypatch):
+    name = "ceit_tiny_patch16_224"
+    monkeypatch.setitem(RECORDS, f"{name}.in1k", replace(RECORDS[f"{name}.in1k"], epochs=150))
+    Path("all").mkdir()
+    Path(stored({"model": cases.tensors(name)})).rename("all/first.pth")
+    shutil.copy("all/first.pth", "all/second.pth")
+    assert "first.pth, second.pth could be" in cli.refuses("convert", "all", "--install")
+    Path("all/first.pth").rename("all/base_100epochs.pth")
+    assert "second.pth" in cli.json("convert", "all", "--install")["contract"]["notes"][-1]
+    assert "base_100epochs.pth is left out" in cli.refuses("convert", "all", "--install")
+
+
+@pytest.mark.parametrize("form", ["zip", "tar"])
+def test_install_takes_an_archive(form, cli):
+    Path("all/models").mkdir(parents=True)
+    for name in ("all/README.txt", "all/models/._easycv.pth", "all/notes.pth"):
+        Path(name).write_text("no weights")
+    cases.publish("ceit_tiny_patch16_224", "all/models/tiny.pth")
+    torch.save({"state_dict": cases.as_easycv("edgevit_xxs")}, "all/models/easycv.pth")
+    archive = Path(shutil.make_archive("packed", form, "all")).rename("download")
+    assert "name that file" in cli.refuses("convert", archive, "--install", "--out", "out")
+    done = cli("convert", archive, "--install", "--json")
+    assert sorted(json.loads(done.out)["installed"]) == ["ceit_tiny_patch16_224.in1k", "edgevit_xxs.easycv_in1k"]
+    assert "notes.pth is left out" in done.err and "._" not in done.err
+    for name in ("ceit_tiny_patch16_224", "edgevit_xxs"):
+        assert cases.error(timm.create_model(name, pretrained=True), name) < 1e-4
+    archive.write_bytes(archive.read_bytes()[:100_000])
+    assert "get it again" in cli.refuses("convert", archive, "--install", "--force")
+
+
+def test_an_archive_writes_nowhere_else_and_has_a_limit(cli, tmp_path):
+    with zipfile.ZipFile("odd.zip", "w") as archive:
+        archive.writestr(f"../../..{tmp_path}/escaped.pth", "text")
+    assert "escaped.pth is left out" in cli.refuses("convert", "odd.zip", "--install")
+    assert not Path("escaped.pth").exists()
+    with zipfile.ZipFile("many.zip", "w") as archive:
+        for number in range(65):
+            archive.writestr(f"{number}.pth", "")
+    assert "over 64 checkpoints" in cli.refuses("convert", "many.zip", "--install")
+
+
+def test_convert_takes_a_registry_name(cli):
+    assert cli.json("convert", "ceit_nano_24", "--out", "out")["contract"]["tag"] == "fashion_mnist"
+    assert same_weights(open_model("out"), open_model("ceit_nano_24"))
+    assert "ceit_nano_24.pth is missing" in cli.refuses("convert", "ceit_nano_24.pth", "--out", "other")
+
+
+def test_convert_claims_only_a_reference_that_flags_images(model, digits, cli):
+    np.savez("few.npz", images=digits[0][:5], labels=digits[1][:5] % 3)
+    file = stored(model.state_dict())
+    assert "too few" in cli.refuses("convert", file, "--out", "out", "--reference", "few.npz")
+    assert not Path("out").exists()
+    assert "for `check` alone" in cli("convert", Path(__file__).parents[1] / "fixtures/format1", "--out", "old").out
+    assert "with a shift reference" in cli("convert", "ceit_nano_24", "--out", "shipped").out
+
+
+@pytest.mark.parametrize(
+    ("dataset", "title"),
+    [("hfds/beans", "beans"), ("hfids/lab/beans", "lab/beans"), ("torch/cifar10", "cifar10"), ("hfds/a/b/c", "c")]
+    + [(reader, "cache") for reader in ("", "torch/image_folder", "hfds/imagefolder", "wds/")],
+)
+def test_a_runs_data_is_what_its_arguments_name(model, dataset, title):
+    assert contract(load_checkpoint(run_of(model, dataset=dataset, data_dir="acme/cache"))).training_data == title
+
+
+def test_a_runs_card_has_its_settings_images_and_parent(model, digits):
+    for split, count in (("training", 9), ("val", 8)):
+        write_folders(Path("pets", split), digits[0][:count], ("abc" * 3)[:count])
+    settings = {"epochs": 30, "lr": 0.002, "hflip": 0.0, "mixup": 0.0, "scale": [0.5, 1.0], "class_map": ""}
+    file = run_of(model, {"metric": 87.5, "epoch": 11}, **settings)
+    text = (save(load_checkpoint(file), "out") / "README.md").read_text(encoding="utf-8")
+    for row in ("87.50% (95% interval 52.9% to 97.8%) | 8 |", "--epochs | 30", "--hflip | 0.0", "--scale | 0.5 1.0"):
+        assert row in text
+    assert "after epoch 12" in text and "mixup" not in text and "as a, b or c" in text
+    assert contract(load_checkpoint(run_of(model, {"metric": 90.0}))).metrics[0].images is None
+    shutil.rmtree("pets/val")  # timm then validates on all of the folder.
+    assert contract(load_checkpoint(run_of(model, {"metric": 100.0}))).metrics == ()
+    tuned = contract(load_checkpoint(run_of(timm.create_model("ceit_nano_24", num_classes=3), pretrained=True)))
+    assert (tuned.license, tuned.parent_license) == ("unknown", "apache-2.0")
+
+
+def test_loading_leaves_the_callers_safe_classes(model):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        before = set(torch.serialization.get_safe_globals())
+        load_checkpoint(run_of(model))
+        assert set(torch.serialization.get_safe_globals()) == before

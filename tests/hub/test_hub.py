@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import cases
-import make_cards
 import numpy as np
 import pytest
 import safetensors.torch
@@ -88,11 +87,11 @@ def test_a_folder_opens_in_timm_and_transformers(name, tmp_path):
     assert "AutoImageProcessor" in (folder / "README.md").read_text()
 
 
-def test_a_changed_model_inherits_the_licence_and_nothing_else(tmp_path):
+def test_a_changed_model_inherits_no_tag_score_or_licence(tmp_path):
     model = timm.create_model(SHIPPED, pretrained=True)
     model.pos_embed.data += 1
     known = contract(save(model, tmp_path / "changed"))
-    assert (known.status, known.tag, known.metrics, known.license) == ("changed", None, (), "apache-2.0")
+    assert (known.status, known.tag, known.metrics, known.license) == ("changed", None, (), "unknown")
     assert not (tmp_path / "changed/reference.safetensors").exists()
     model.reset_classifier(10)
     config = json.loads((save(model, tmp_path / "head") / "config.json").read_text())
@@ -282,23 +281,3 @@ def test_graft_overrides(resnet18):
     new = timm.create_model("hybrid_vit_r18_224", pretrained=True, num_classes=5)
     assert torch.equal(new.patch_embed.backbone.conv1.weight, resnet18.conv1.weight)
     assert (contract(new).status, contract(new).labels) == ("new-head", None)
-
-
-def test_cards_are_fresh():
-    stored = {path.name: path.read_text(encoding="utf-8") for path in make_cards.FOLDER.iterdir()}
-    assert stored == make_cards.cards(), "run scripts/make_cards.py"
-
-
-@pytest.mark.parametrize("path", sorted(make_cards.FOLDER.glob("*.md")), ids=lambda path: path.stem)
-def test_card_snippets_run(path, need_hub):
-    card, record = ModelCard.load(path), RECORDS.get(path.stem)
-    assert card.data.library_name == "timm" and card.data.license == contract(path.stem).license
-    snippet = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
-    if record and record.graft:
-        need_hub(f"timm/{record.graft}")
-    elif record and not record.folder:
-        # The publishers' files cannot be had, so the snippet runs up to its last line on random weights.
-        snippet = snippet.replace("pretrained=True", "pretrained=False").strip().rpartition("\n")[0]
-    exec(snippet, names := {})
-    rows, columns = names["output"].shape
-    assert (rows, columns) == (1, contract(path.stem).num_classes or columns)

@@ -204,7 +204,7 @@ def test_downloads_have_their_own_cache_entries(tmp_path, monkeypatch):
             load("s")
     assert cases.error(load("xs"), "easycv_edgevit_xs") < 1e-4
     assert cases.error(load("xxs"), "edgevit_xxs") < 1e-4
-    with pytest.raises(HybridsError, match="Could not download.*--install"):
+    with pytest.raises(HybridsError, match=r"Could not download.* http://pai-vision\S+/edges/\S+\.pth .*--install"):
         load("s")
     assert len(list((tmp_path / "store/downloads").iterdir())) == 2
 

@@ -5,6 +5,7 @@ import re
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..contracts import RECALL, Contract, Metric
+from ..errors import printable
 
 # The ids of https://huggingface.co/docs/hub/repositories-licenses; the Hub refuses a card with any other.
 _LICENCES = re.compile(
@@ -30,10 +31,10 @@ def _results(metric: Metric, task: str) -> list[EvalResult]:
         EvalResult(
             task_type=task,
             dataset_type=_DATASETS.get(title, _slug(title)),
-            dataset_name=metric.data,
-            dataset_split=part.partition(" (")[0] or None,
+            dataset_name=printable(metric.data),
+            dataset_split=printable(part.partition(" (")[0]) or None,
             metric_type=_slug(score.name).replace("-", "_"),
-            metric_name=score.name,
+            metric_name=printable(score.name),
             metric_value=score.value,
         )
         # Of the details, only those with an interval are scores of the model as a whole.
@@ -42,7 +43,7 @@ def _results(metric: Metric, task: str) -> list[EvalResult]:
     ]
 
 
-def metadata(contract: Contract) -> ModelCardData:
+def metadata(contract: Contract, name: str) -> ModelCardData:
     licence, parent = contract.license.lower(), contract.parent or ""
     known = _LICENCES.fullmatch(licence)
     task = "image-classification" if contract.num_classes else "image-feature-extraction"
@@ -50,12 +51,12 @@ def metadata(contract: Contract) -> ModelCardData:
     results = [row for metric in contract.metrics if metric.origin == "measured" for row in _results(metric, task)]
     return ModelCardData(
         library_name="timm",
-        pipeline_tag=task,
-        tags=["timm", "timm-hybrids", task],
+        pipeline_tag=None if contract.detector else task,  # The Hub has no such task.
+        tags=["timm", "timm-hybrids", task, *(["anomaly-detection"] if contract.detector else [])],
         license=licence if known else "other",
         license_name=None if known else _slug(licence),
         datasets=[dataset] if dataset else None,
         base_model=parent.removeprefix("hf-hub:").partition("@")[0] if parent.startswith("hf-hub:") else None,
-        model_name=contract.name if results else None,
+        model_name=printable(name) if results else None,
         eval_results=results or None,
     )

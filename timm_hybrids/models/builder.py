@@ -10,7 +10,7 @@ from timm.models import VisionTransformer, build_model_with_cfg, generate_defaul
 from torch import nn
 
 from .. import _timm
-from ..contracts import Contract, Preprocessing, cfg_fields, derive, with_preprocessing
+from ..contracts import Contract, Preprocessing, cfg_fields, derive, untagged, with_preprocessing
 from ..errors import DomainShiftWarning
 from ..weights.checkpoint import sha256
 from ..weights.configs import sync_cfg
@@ -83,7 +83,8 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     contract = stored if wanted == stored.preprocessing else with_preprocessing(stored, wanted)
     if not has_head and (model.num_classes or stored.num_classes):
         status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
-        contract = derive(contract, status=status, num_classes=model.num_classes, labels=None)
+        made = derive if model.num_classes else untagged
+        contract = made(contract, status=status, num_classes=model.num_classes, labels=None)
         contract = replace(contract, notes=stored.notes, embedding=stored.embedding)
     if next(model.parameters()).is_meta:
         warnings.warn("The meta device holds no values, so the pretrained weights were not loaded.", stacklevel=6)

@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from ..errors import printable
+
 
 def text(value: object) -> str:
     special = r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", " ".join(str(value).split()))
+    return re.sub(special, r"\\\g<0>", printable(" ".join(str(value).split())))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -19,7 +21,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def code(block: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
-    return f"{fence}{language}\n{block}\n{fence}"
+    return "\n".join([fence + language, *map(printable, block.split("\n")), fence])
 
 
 def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:

@@ -6,7 +6,7 @@ import json
 import pickle
 import re
 import tarfile
-import warnings
+import threading
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -17,11 +17,13 @@ import numpy as np
 import safetensors
 import torch
 
-from ..errors import HybridsError, first_line, some
+from ..errors import HybridsError, some
 from .filenames import SHARD_INDEX
 from .state_dicts import Checkpoint, unwrap
 
 _SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
+_UNPICKLING = threading.Lock()
+_RESAVE = "get it again, or save the state dict alone"
 
 
 def sha256(path: Path) -> str:
@@ -44,42 +46,45 @@ def _allowed_globals() -> list[Any]:
 
 def _impostor(path: Path, start: bytes) -> str | None:
     """What the file is, if it is one of the things that get downloaded in a checkpoint's place."""
+    unpack = "unpack it and name one checkpoint"
     if not start:
         return "is empty; download it again"
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer; run `git lfs pull` to get the weights"
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", start, re.IGNORECASE):
         return "is an HTML or XML web page; download the weights in a browser"
+    if start.startswith((b"\x1f\x8b", b"Rar!", b"7z\xbc\xaf")) or start[257:262] == tarfile.GNU_MAGIC[:5]:
+        return f"is a tar, gzip, rar or 7z archive; {unpack}"
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            if not any(name.endswith("data.pkl") for name in archive.namelist()):
-                return f"is a zip archive of {some(archive.namelist())}; unpack it and name one checkpoint"
-            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+            names = archive.namelist()
+            if not (pickles := [name for name in names if name.endswith("data.pkl")]):
+                return f"is a zip archive of {some(names)}; {unpack}"
+            if any(name.endswith("constants.pkl") for name in names):
                 return "is a TorchScript program, which could run code; save its state dict alone and retry"
-    elif start.startswith(b"\x1f\x8b") or start[257:262] == tarfile.GNU_MAGIC[:5]:
-        return "is a tar or gzip archive; unpack it and name one checkpoint"
+            start = archive.open(pickles[0]).read(9)
+    if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05") and start[8:9] != b"{":
+        return (
+            f"uses pickle protocol {start[1]}, which PyTorch cannot read safely; "
+            "save it again with torch.save's default protocol, or as safetensors"
+        )
     return None
 
 
-def _pickle_protocol(path: Path, start: bytes) -> str:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            start = archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))).read(2)
-        return str(start[1]) if start.startswith(pickle.PROTO) else "0 or 1"
-    return str(start[1]) if start[:2] in (pickle.PROTO + bytes([number]) for number in range(2, 6)) else ""
-
-
-def _unreadable(path: Path, start: bytes, error: Exception) -> str:
-    if not isinstance(error, pickle.UnpicklingError):
-        return f"is damaged, cut short or no checkpoint ({first_line(error).split('. ')[0]}); get it again"
-    if refused := re.search(r"GLOBAL (\S+)", str(error)):
-        return f"holds a pickled {refused[1]}, which could run code; save the state dict alone and retry"
-    if "Unsupported operand" in str(error) and (protocol := _pickle_protocol(path, start)) not in ("", "2"):
-        return (
-            f"uses pickle protocol {protocol}, which PyTorch cannot read safely; "
-            "save it again with torch.save's default protocol, or as safetensors"
-        )
-    return "is damaged, cut short or no checkpoint; get it again"
+def _unpickle(path: Path) -> Any:
+    # torch has one list of safe classes for the process, and leaving the context takes out whatever was named in it.
+    with _UNPICKLING, path.open("rb") as file:
+        theirs = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([kind for kind in _allowed_globals() if kind not in theirs]):
+            try:
+                return torch.load(file, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                file.seek(0)
+                zipped = zipfile.is_zipfile(path)
+                names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else []
+    if names:
+        raise HybridsError(f"{path} holds a pickled {some(sorted(names))}, which could run code; {_RESAVE}.")
+    raise HybridsError(f"{path} is no checkpoint, is damaged, or holds objects that could run code; {_RESAVE}.")
 
 
 def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
@@ -87,20 +92,20 @@ def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
         raise HybridsError(f"{path} is {'a folder, not a checkpoint file' if path.is_dir() else 'missing'}.")
     with path.open("rb") as file:
         start = file.read(512)
-    if reason := _impostor(path, start):
-        raise HybridsError(f"{path} {reason}.")
     try:
+        if reason := _impostor(path, start):
+            raise HybridsError(f"{path} {reason}.")
         if start[8:9] == b"{":
             # Copies, since these tensors keep the file mapped, and Windows cannot replace a mapped file.
             with safetensors.safe_open(path, "pt") as stored:
                 tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118
                 return tensors, stored.metadata() or {}
-        with torch.serialization.safe_globals(_allowed_globals()), path.open("rb") as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            content = torch.load(file, map_location="cpu", weights_only=True)
-            return content, content if isinstance(content, Mapping) else {}
+        content = _unpickle(path)
+    except HybridsError:
+        raise
     except Exception as error:  # Damaged files raise almost anything.
-        raise HybridsError(f"{path} {_unreadable(path, start, error)}.") from None
+        raise HybridsError(f"{path} is damaged, cut short or no checkpoint; get it again.") from error
+    return content, content if isinstance(content, Mapping) else {}
 
 
 def shards_of(index: Path) -> list[Path]:

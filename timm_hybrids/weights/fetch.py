@@ -62,7 +62,7 @@ def local_file(record: Record) -> Path | None:
     return download_path(record.url) if record.url and download_path(record.url).is_file() else None
 
 
-def download(name: str, url: str, cache_dir: CacheDir = None) -> Path:
+def download(name: str, url: str, remedy: str, cache_dir: CacheDir = None) -> Path:
     path = download_path(url, cache_dir)
     if path.is_file():
         return path
@@ -76,9 +76,7 @@ def download(name: str, url: str, cache_dir: CacheDir = None) -> Path:
                 raise HybridsError(f"{error}.") from error
             read_checkpoint(draft)  # Neither an error page nor half a file may enter the cache.
     except HybridsError as error:
-        raise HybridsError(
-            f"Could not download {name}: {error} Get {url} another way, then run `timm-hybrids convert FILE --install`."
-        ) from error
+        raise HybridsError(f"Could not download {name} from {url}: {error} {remedy}") from error
     return path
 
 

@@ -58,13 +58,12 @@ def record_weights(record: Record, cache_dir: CacheDir = None) -> Weights | Reco
         return Folder({"file": folder}).read()
     if record.graft:
         return record
-    if record.url:
-        path = download(record.summary.name, record.url, cache_dir)
-        return Weights(read_checkpoint(path).tensors, replace(record.contract, checksum=sha256(path)))
-    raise HybridsError(
-        f"{record.summary.name} cannot be downloaded by a program. Get the authors' file from "
-        f"{record.summary.source}, unpack it, and run `timm-hybrids convert FILE --install` on this model's checkpoint."
-    )
+    name, source = record.summary.name, record.summary.source
+    by_hand = f"Get the publisher's file from {source} and run `timm-hybrids convert FILE --install`"
+    if not record.url:
+        raise HybridsError(f"{name} cannot be downloaded by a program. {by_hand}; FILE may be an archive or a folder.")
+    path = download(name, record.url, f"{by_hand}.", cache_dir)
+    return Weights(read_checkpoint(path).tensors, replace(record.contract, checksum=sha256(path)))
 
 
 def find_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> tuple[Weights | Record, Record | None]:
@@ -81,7 +80,7 @@ def find_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> tuple[We
     if repo and not (record and repo == f"timm/{record.graft}"):
         return folder_weights({**cfg, "source": "hf-hub"}, cache_dir), None
     if url and not (record and url == record.url):
-        return _loose(download(cfg["architecture"], url, cache_dir), cfg, url), None
+        return _loose(download(cfg["architecture"], url, "Check the url.", cache_dir), cfg, url), None
     if record is None:
         raise HybridsError(
             f"No pretrained weights exist for {cfg['architecture']}; train it with `timm-hybrids fit`, "

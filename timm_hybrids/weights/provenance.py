@@ -10,7 +10,17 @@ import timm
 import torch
 from torch import nn
 
-from ..contracts import UNKNOWN, Contract, Preprocessing, derive, same_input, with_labels, with_preprocessing
+from ..contracts import (
+    UNKNOWN,
+    Contract,
+    Preprocessing,
+    derive,
+    parent_terms,
+    same_input,
+    untagged,
+    with_labels,
+    with_preprocessing,
+)
 from ..errors import HybridsError
 from .configs import cfg_of_config, contract_from_cfg, read_travelling_copy, sync_cfg
 from .fingerprints import Fingerprint, fingerprint_of
@@ -41,9 +51,12 @@ class Origin:
             return self
         # A retrained head of the same width may stand for other classes.
         labels = None if head == "changed" else known.labels
-        contract = derive(known, labels=labels, embedding=() if body == "changed" else known.embedding)
+        contract = untagged(known)
         if "changed" in (body, head):
-            contract = replace(contract, status="changed", training_data=UNKNOWN, domain=UNKNOWN)
+            unknown = dict.fromkeys(("training_data", "domain", "data_terms"), UNKNOWN)
+            embedding = () if body == "changed" else known.embedding
+            contract = derive(known, labels=labels, embedding=embedding, status="changed", **unknown)
+            contract = replace(contract, notes=parent_terms(known))
         return replace(self, contract=contract, fingerprint=now, reference=None)
 
 
@@ -75,7 +88,9 @@ def contract_of_config(config: Mapping[str, Any], now: Fingerprint | None, *, tr
         return stated
     origin = Origin(*carried).with_weights(now)
     contract = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(cfg)).contract
-    contract = replace(_with_classes(contract, stated.num_classes), license=stated.license)
+    contract = _with_classes(contract, stated.num_classes)
+    if stated.license != carried[0].license:
+        contract = replace(contract, license=stated.license)
     if stated.labels != carried[0].labels:
         return with_labels(contract, stated.labels)
     return with_labels(contract, stated.labels, carried[0].label_type) if trust_labels else contract
@@ -84,7 +99,13 @@ def contract_of_config(config: Mapping[str, Any], now: Fingerprint | None, *, tr
 def _with_classes(contract: Contract, classes: int) -> Contract:
     if classes == contract.num_classes:
         return contract
-    return derive(contract, num_classes=classes, labels=None, embedding=contract.embedding)
+    return (derive if classes else untagged)(contract, num_classes=classes, labels=None, embedding=contract.embedding)
+
+
+def _unrecorded(cfg: Mapping[str, Any]) -> Origin:
+    """Nothing tells whether one of timm's own models still has the weights that its cfg's licence is for."""
+    stated = contract_from_cfg(cfg)
+    return Origin(replace(stated, license=UNKNOWN, parent_license=stated.license))
 
 
 def _out_of_transformers(wrapper: Any) -> Any:
@@ -118,7 +139,7 @@ def origin_of(model: Any) -> Origin:
     model = bare(model)
     cfg, state = model.pretrained_cfg, model.state_dict()
     recorded = getattr(model, _ATTRIBUTE, None)
-    origin = recorded.with_weights(fingerprint_of(state, cfg)) if recorded else Origin(contract_from_cfg(cfg))
+    origin = recorded.with_weights(fingerprint_of(state, cfg)) if recorded else _unrecorded(cfg)
     head = head_weight(state, cfg)  # `num_classes` stays as it was when a layer is assigned by hand.
     classes = getattr(model, "num_classes", 0) if head is None else len(head)
     origin = replace(origin, contract=_with_classes(origin.contract, classes))

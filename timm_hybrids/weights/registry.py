@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract
+from ..contracts import PHOTOS, Contract, Preprocessing, read_contract, share_of_images
 from .filenames import CONTRACT
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -25,7 +25,7 @@ DEFAULT_TAGS = {
     "hybrid_vit_micro_24": "synthetic",
 }
 
-_EASYCV = "https://pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
+_EASYCV = "pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
 _CEIT_DRIVE = "https://drive.google.com/file/d/1S19SQUic9ILBGNkcJTOy74MGoj-JRM4x"
 _REPOSITORY_LICENCE = "The licence is that of the publisher's repository, which states none for the weights."
 _UNTESTED = "The link and the published file are untested; the loader is tested on a file of the same layout."
@@ -72,24 +72,28 @@ def _imagenet(name: str, source: str, scores: tuple[float, ...], notes: tuple[st
         status="trained",
         license="apache-2.0",
         source=source,
-        metrics=tuple(Metric(metric, value, f"{IMAGENET} validation", "reported") for metric, value in metrics),
+        metrics=tuple(
+            share_of_images(metric, value, f"{IMAGENET} validation", "reported", 50_000) for metric, value in metrics
+        ),
         notes=notes,
         **IMAGENET_FACTS,
     )
 
 
 def _easycv(size: str, *scores: float) -> Record:
-    url = f"{_EASYCV}/edge{size}/ClsEvaluator_neck_top1_best.pth"
+    """EasyCV's own address has `http`. A program does not fetch weights so, since anyone on the way could swap them."""
+    place = f"{_EASYCV}/edge{size}/ClsEvaluator_neck_top1_best.pth"
     notes = ("Trained and published by Alibaba's EasyCV.", _REPOSITORY_LICENCE, _UNTESTED)
-    return Record(_imagenet(f"edgevit_{size}.easycv_in1k", url, scores, notes), url=url, layout="EasyCV")
+    contract = _imagenet(f"edgevit_{size}.easycv_in1k", f"http://{place}", scores, notes)
+    return Record(contract, url=f"https://{place}", layout="EasyCV")
 
 
-def _ceit(width: str, size: int, top1: float) -> Record:
+def _ceit(width: str, size: int, *scores: float) -> Record:
     notes: tuple[str, ...] = ("Trained and published by the authors of CeiT.", _REPOSITORY_LICENCE, _UNTESTED)
     epochs = 150 if width == "base" else None
     if epochs:
         notes += ("The authors list two base checkpoints: this is the one of 150 epochs, not that of 100 (81.9%).",)
-    contract = _imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, (top1,), notes, size)
+    contract = _imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, scores, notes, size)
     return Record(contract, layout="CeiT", epochs=epochs)
 
 
@@ -97,7 +101,8 @@ def _graft(depth: int) -> Record:
     cnn = f"resnet{depth}.a1_in1k"
     note = f"The transformer blocks are untrained: the model starts as the exact function of {cnn}."
     contract = _imagenet(f"hybrid_vit_r{depth}_224.graft_a1_in1k", f"grafted from timm/{cnn}", (), (note,))
-    return Record(replace(contract, parent=f"hf-hub:timm/{cnn}", preprocessing=Preprocessing(crop_pct=0.95)), graft=cnn)
+    contract = replace(contract, parent=f"hf-hub:timm/{cnn}", parent_license=contract.license)
+    return Record(replace(contract, preprocessing=Preprocessing(crop_pct=0.95)), graft=cnn)
 
 
 RECORDS = {
@@ -106,11 +111,11 @@ RECORDS = {
         _easycv("xxs", 0.7518, 0.9219),
         _easycv("xs", 0.7762, 0.9347),
         _easycv("s", 0.8030, 0.9530),
-        _ceit("tiny", 224, 0.764),
-        _ceit("small", 224, 0.820),
-        _ceit("base", 224, 0.825),
-        _ceit("tiny", 384, 0.788),
-        _ceit("small", 384, 0.833),
+        _ceit("tiny", 224, 0.764, 0.934),
+        _ceit("small", 224, 0.820, 0.959),
+        _ceit("base", 224, 0.825, 0.956),
+        _ceit("tiny", 384, 0.788, 0.947),
+        _ceit("small", 384, 0.833, 0.965),
         _graft(18),
         _graft(50),
         *(Record(read_contract(path), folder=path.parent) for path in sorted(SHIPPED.glob(f"*/{CONTRACT}"))),

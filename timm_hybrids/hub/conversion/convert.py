@@ -1,5 +1,6 @@
 """From a checkpoint to a Hub folder, or to the local store."""
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from ...data.dataset import Dataset
 from ...data.reader import as_dataset
 from ...errors import HybridsError, option
 from ...inference.run import Device, on_device, pick_device
+from ...inference.shift.novelty import Detector
+from ...inference.shift.statistics import FEWEST_IMAGES
 from ...models.first_use import check_first_use
 from ...output.files import Inputs, check_output
 from ...weights.fetch import store
@@ -28,16 +31,19 @@ from .train_run import stored_args
 class Converted:
     contract: Contract
     folders: tuple[Path, ...]
+    reference: Tensors | None
 
 
-def _as_published(contract: Contract, opened: Opened) -> Contract:
+def as_published(opened: Opened) -> Contract:
     """The contract of the tag that the user says this file is, if its layout and shapes agree."""
+    contract = origin_of(opened.model).contract
     for record in records_of(contract.architecture):
         published, checkpoint = record.contract, opened.checkpoint
         same = published.num_classes == contract.num_classes and same_input(published, contract)
         if not (same and checkpoint and checkpoint.layout and checkpoint.layout == record.layout):
             continue
-        epochs = stored_args(checkpoint.extras).get("epochs", record.epochs)
+        named = re.search(r"(?<!\d)(\d{3})[-_ ]?e(p|pochs?)?(?![a-z])", opened.sources[0].name.lower())
+        epochs = stored_args(checkpoint.extras).get("epochs", int(named[1]) if named else record.epochs)
         if record.epochs and epochs != record.epochs:
             raise HybridsError(
                 f"{published.name} is the publisher's checkpoint of {record.epochs} epochs, and this one is of "
@@ -51,21 +57,35 @@ def _as_published(contract: Contract, opened: Opened) -> Contract:
     )
 
 
+def flags_images(reference: Tensors | None) -> bool:
+    """Whether `predict` can tell unfamiliar images with this reference. Some serve only the test of a whole batch."""
+    return Detector.stored_in(reference) is not None
+
+
+def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:
+    reference = reference_of(on_device(opened.model, pick_device(device)), data, contract.preprocessing)
+    if not flags_images(reference):
+        raise HybridsError(
+            f"{data.title} has too few distinct images for a shift reference, which takes {FEWEST_IMAGES} that the "
+            f"model has not learnt, and as many in any train split; give more with {option('reference')}."
+        )
+    return reference
+
+
 def _reference(opened: Opened, contract: Contract, data: Dataset | None, device: Device) -> Tensors | None:
     """From the given images, or else from those of a prepared run, or else the one that the weights came with."""
-    model = on_device(opened.model, pick_device(device))
     if data is not None:
-        return reference_of(model, data, contract.preprocessing)
+        return _made_reference(opened, contract, data, device)
     if opened.run and opened.run.prepared_images:
         try:
-            return reference_of(model, as_dataset(opened.run.prepared_images), contract.preprocessing)
+            return _made_reference(opened, contract, as_dataset(opened.run.prepared_images), device)
         except HybridsError as error:
             warnings.warn(f"The run's images give no shift reference: {error}", stacklevel=2)
     return origin_of(opened.model).reference
 
 
 def convert(
-    file: Path,
+    file: str | Path,
     out: Path | None,
     choices: Choices,
     *,
@@ -87,7 +107,7 @@ def convert(
             f"{file} takes {known.channels} channel(s) and does not say how they were normalised; give {give}."
         )
     if install:
-        contract = _as_published(contract, opened)
+        contract = as_published(opened)
     elif known.assumed:
         warnings.warn(f"The file states no preprocessing, so its family's is assumed; see {give}.", stacklevel=2)
     contract = described(contract, labels, license=license)
@@ -104,4 +124,4 @@ def convert(
     if install:
         weights = Weights(opened.model.state_dict(), contract)
         check_first_use(RECORDS[contract.name], contract.checksum, lambda _: weights)
-    return Converted(contract, tuple(folders))
+    return Converted(contract, tuple(folders), statistics)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import timm
 from timm.layers import to_2tuple
 from torch import nn
 
@@ -15,7 +16,7 @@ from ...inference.process import as_found
 from ...models.builder import load_weights
 from ...weights.alterations import replaced_head
 from ...weights.checkpoint import load_file, parts_of
-from ...weights.filenames import CONFIG, WEIGHTS
+from ...weights.filenames import CONFIG, WEIGHT_SUFFIXES, WEIGHTS
 from ...weights.find import file_contract
 from ...weights.folders import Folder, Weights
 from ...weights.state_dicts import Checkpoint, unwrap
@@ -88,13 +89,20 @@ def _open_file(path: Path, choices: Choices, want_labels: bool) -> Opened:
     return Opened(model.eval(), (path, *parts_of(path)), checkpoint, run)
 
 
-def open_checkpoint(path: Path, choices: Choices, want_labels: bool = True) -> Opened:
-    """`path` is a checkpoint, a folder that holds one, or a Hub folder."""
+def _is_name(source: str) -> bool:
+    registered = timm.is_model(source.partition(".")[0]) and not source.endswith(WEIGHT_SUFFIXES)
+    return not Path(source).exists() and (registered or source.startswith(("hf-hub:", "hf_hub:", "local-dir:")))
+
+
+def open_checkpoint(source: str | Path, choices: Choices, want_labels: bool = True) -> Opened:
+    """`source` is a checkpoint, a folder that holds one, a Hub folder, or as text the name of a model."""
+    path = Path(source)
     folder = path.parent if path.name == WEIGHTS else path
-    if (folder / CONFIG).is_file() and path.exists():
+    named = isinstance(source, str) and _is_name(source)
+    if named or ((folder / CONFIG).is_file() and path.exists()):
         if choices != Choices():
-            raise HybridsError(f"{path} is a Hub folder, which states its own model and preprocessing; pass neither.")
-        return Opened(open_model(folder), model_sources(folder))
+            raise HybridsError(f"{source} states its own model and preprocessing; pass neither.")
+        return Opened(open_model(source if named else folder), model_sources(source if named else folder))
     return _open_file(Folder({"file": path}).weights_file if path.is_dir() else path, choices, want_labels)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,9 +15,8 @@ from typing import Any
 import timm
 import yaml
 from timm.data.readers.class_map import load_class_map
-from timm.data.readers.reader_image_folder import find_images_and_targets
 
-from ...contracts import UNKNOWN, Contract, LabelType, Metric, Preprocessing, derive, parent_terms
+from ...contracts import UNKNOWN, Contract, LabelType, Metric, Preprocessing, derive, parent_terms, share_of_images
 from ...data.dataset import label_name
 from ...errors import HybridsError, first_line, option
 from .. import resolve
@@ -25,6 +25,13 @@ from .. import resolve
 PREPARED = "prepared.json"
 _CONSTRUCTOR_ARGUMENTS = {"gp": "global_pool", "bn_eps": "bn_eps", "bn_momentum": "bn_momentum"}
 _SCORES = {"top1": "top-1 accuracy", "top5": "top-5 accuracy"}
+_SETTINGS = (
+    *("epochs", "batch_size", "grad_accum_steps", "opt", "lr", "weight_decay", "layer_decay", "clip_grad"),
+    *("sched", "warmup_epochs", "smoothing", "drop", "drop_path", "no_aug", "scale", "hflip", "vflip"),
+    *("color_jitter", "aa", "reprob", "mixup", "cutmix", "model_ema", "amp", "seed"),
+)
+# What follows the slash of a `--dataset` that only says how to read `--data-dir`.
+_GENERIC_READERS = ("", "folder", "image_folder", "imagefolder", "parquet", "arrow", "csv", "json", "webdataset")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,25 @@ class Run:
     @property
     def _data_dir(self) -> str:
         return str(self.args.get("data_dir") or self.args.get("data") or "")
+
+    @property
+    def _named_data(self) -> str | None:
+        """The data set that `--dataset` names. The folder is then a mere cache, and otherwise the data itself."""
+        reader, _, name = str(self.args.get("dataset") or "").partition("/")
+        if name.lower() in _GENERIC_READERS:
+            return None
+        on_hub = reader.lower() in ("hfds", "hfids") and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+        # PureWindowsPath splits at either kind of slash, whichever system the run was on.
+        return name if on_hub and not Path(name).exists() else PureWindowsPath(name).name
+
+    def _split(self, name: str) -> Any:
+        """timm's reader of a split of class folders as they are now, or None if there are none to read."""
+        root = self.prepared_images or Path(self._data_dir)
+        if self.args.get("dataset") or root == Path() or not root.is_dir():
+            return None
+        with suppress(RuntimeError):  # It has no images.
+            return timm.data.create_dataset("", str(root), name).reader
+        return None
 
     @cached_property
     def prepared_images(self) -> Path | None:
@@ -55,9 +81,12 @@ class Run:
 
     @cached_property
     def _facts(self) -> Mapping[str, Any]:
-        # PureWindowsPath splits at either kind of slash, whichever system the run was on.
-        title = PureWindowsPath(self._data_dir).name or self.args.get("dataset") or UNKNOWN
-        facts = {"title": title, "terms": UNKNOWN, "background": "white", "label_type": "text"}
+        facts = {
+            "title": self._named_data or PureWindowsPath(self._data_dir).name or UNKNOWN,
+            "terms": UNKNOWN,
+            "background": "white",
+            "label_type": "text",
+        }
         if self.prepared_images:
             with suppress(OSError, ValueError, TypeError):  # Release 0.1 wrote none.
                 facts |= json.loads((self.prepared_images.parent / PREPARED).read_bytes())
@@ -79,10 +108,8 @@ class Run:
             places = (Path(class_map), root / class_map, self.folder / PureWindowsPath(class_map).name)
             found = next((place for place in places if place.is_file() and place.suffix == ".txt"), None)
             return load_class_map(str(found)) if found else None
-        train = root / self.args.get("train_split", "train")
-        if root == Path() or not root.is_dir() or self.args.get("dataset"):
-            return None
-        return find_images_and_targets(str(train if train.is_dir() else root))[1]
+        train = self._split(self.args.get("train_split", "train"))
+        return train.class_to_idx if train else None
 
     def labels(self, classes: int) -> tuple[tuple[str, ...] | None, LabelType]:
         numbers = self._class_numbers()
@@ -109,7 +136,26 @@ class Run:
         validated = self.args.get("val_split", "validation")
         if not (isinstance(value, Real) and 0 <= float(value) <= 100 and name and validated and averaged == of_average):
             return ()
-        return (Metric(name, float(value) / 100, f"{self._facts['title']}, validation in train.py", "reported"),)
+        share, split = float(value) / 100, self._split(validated)
+        if split and Path(split.root) in (self.prepared_images, Path(self._data_dir)):
+            return ()  # timm found no such split, and scored the training images.
+        images = len(split) if split else self.args.get("val_num_samples") or 0
+        if abs(share * images - round(share * images)) > 0.02:  # These are not the images that were scored.
+            images = 0
+        return (share_of_images(name, share, f"{self._facts['title']}, validation in train.py", "reported", images),)
+
+    def _settings(self) -> tuple[tuple[str, str], ...]:
+        """Under the names of train.py's flags. Those that are off are left out."""
+        settings = [("trainer", "timm's train.py")]
+        if isinstance(epoch := self.extras.get("epoch"), int):
+            settings.append(("checkpoint", f"after epoch {epoch + 1}"))
+        for name in _SETTINGS:
+            if (value := self.args.get(name)) or (value == 0 and name in ("seed", "hflip")):
+                words = value if isinstance(value, list | tuple) else ["on" if value is True else value]
+                settings.append((f"--{name.replace('_', '-')}", " ".join(map(str, words))))
+        if (processes := self.args.get("world_size", 1)) != 1:
+            settings.append(("processes", str(processes)))
+        return tuple(settings)
 
     def _cautions(self) -> tuple[str, ...]:
         """Arguments that changed what the outputs mean, and that a Hub folder cannot state."""
@@ -123,7 +169,7 @@ class Run:
         return tuple(cautions)
 
     def contract(self, model: Any, averaged: bool) -> Contract:
-        """The preprocessing as train.py resolved it, the score, and the licence of the weights that it started from."""
+        """The preprocessing as train.py resolved it, the score, the settings and the parent's terms."""
         result = Contract(
             model.pretrained_cfg["architecture"],
             self._preprocessing(model),
@@ -133,6 +179,7 @@ class Run:
             data_terms=self._facts["terms"],
             metrics=self._metrics(averaged),
             notes=self._cautions(),
+            settings=self._settings(),
         )
         for caution in result.notes:
             warnings.warn(caution, stacklevel=2)
@@ -140,11 +187,12 @@ class Run:
         if not self.args.get("pretrained") or self.args.get("pretrained_path") or self.args.get("initial_checkpoint"):
             return result
         try:
-            parent = derive(resolve.contract(start))
+            parent = resolve.contract(start)
         except HybridsError:
             warnings.warn(f"The run started from {start}, which is gone; its licence is unknown.", stacklevel=2)
             return result
-        return replace(result, parent=parent.parent, license=parent.license, notes=result.notes + parent_terms(parent))
+        child, notes = derive(parent), result.notes + parent_terms(parent)
+        return replace(result, parent=child.parent, parent_license=child.parent_license, notes=notes)
 
 
 def stored_args(extras: Mapping[str, Any]) -> Mapping[str, Any]:
