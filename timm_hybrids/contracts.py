@@ -299,7 +299,8 @@ def derive(contract: Contract, **changes: Any) -> Contract:
 def untagged(contract: Contract, **changes: Any) -> Contract:
     """The contract of the same weights in another form, which their tag and scores do not describe."""
     kept = {name: getattr(contract, name) for name in ("license", "embedding", "settings")}
-    return derive(contract, **(kept | changes))
+    other = derive(contract, **(kept | changes))
+    return replace(other, parent_license=contract.parent_license) if other.parent == contract.parent else other
 
 
 def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:

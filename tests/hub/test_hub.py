@@ -208,7 +208,7 @@ def test_contracts_of_names():
         contract("edgevitxs")
     for name, record in RECORDS.items():
         cfg = timm.get_pretrained_cfg(name)
-        assert (cfg.license, cfg.notes, cfg.mean) == (
+        assert (cfg.license, cfg.notes or (), cfg.mean) == (
             record.summary.license,
             record.summary.notes,
             contract(name).preprocessing.mean,

@@ -139,7 +139,7 @@ def test_the_embedding_lasts_as_long_as_the_layers_that_it_reads(folder):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_keeps_all_but_the_scores(folder, tmp_path, dtype):
     known = contract(save(open_model(folder).to(dtype), tmp_path / "half"))
-    assert plain(known) == replace(KNOWN, metrics=(), parent_license="mit")
+    assert plain(known) == replace(KNOWN, metrics=())
     assert contract(timm.create_model(NAME).to(dtype)).status == "untrained"
 
 
