@@ -285,7 +285,7 @@ def _lineage_licence(contract: Contract) -> str:
 def derive(contract: Contract, **changes: Any) -> Contract:
     """The contract of other weights made from these. They have no tag, score or licence: that is the parent's."""
     on_hub = contract.source.startswith("hf-hub:")
-    fresh = {
+    fresh: dict[str, Any] = {
         "parent": contract.source if on_hub else contract.parent or (contract.name if contract.tag else None),
         "parent_license": _lineage_licence(contract),
         "notes": tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 
 import pytest
 import timm
@@ -14,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, save
+from timm_hybrids.models.tokens import GridEmbed
 
 CEIT = "ceit_nano_24"
 HYBRIDS = ["hybrid_vit_nano_24", "hybrid_vit_micro_24"]
@@ -172,6 +174,16 @@ def test_in_a_format_2_folder_layer_arguments_stop_at_leff_and_lca(tmp_path):
     (folder / "contract.json").write_text(json.dumps(contract | {"format_version": 2}))
     for place in (folder, save(folder, tmp_path / "new")):
         assert_close(timm.create_model(f"local-dir:{place}", pretrained=True).eval()(X), model(X))
+
+
+def test_modules_as_release_0_2_pickled_them_still_run():
+    ceit, micro = (scrambled(timm.create_model(name)) for name in (CEIT, "hybrid_vit_micro_24"))
+    expected = [model.forward_intermediates(X) for model in (ceit, micro)]
+    del ceit.lca.ls1, ceit.lca.ls2
+    for block in ceit.blocks:
+        del block.grid_size
+    micro.patch_embed.__class__ = GridEmbed
+    assert_close([model.forward_intermediates(X) for model in pickle.loads(pickle.dumps([ceit, micro]))], expected)
 
 
 @pytest.mark.parametrize("name", STAGED)

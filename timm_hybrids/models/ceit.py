@@ -205,8 +205,9 @@ class CeiT(TokenModel):
         block_args: dict[str, Any] = {}
 
         def local_mlp(**args: Any) -> LeFF:
-            published = dict(act_layer=nn.GELU, bias=True) if published_layers else {}
-            return LeFF(leff_kernel, leff_norm, leff_last_act, **(args | published))
+            if published_layers:
+                args.update(act_layer=nn.GELU, bias=True)
+            return LeFF(leff_kernel, leff_norm, leff_last_act, **args)
 
         def block(**args: Any) -> CeiTBlock:
             block_args.update(args)

@@ -63,7 +63,7 @@ def without_unread(model: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[s
         f"{path}.{name}".removeprefix(".")
         for path, module in model.named_modules()
         if hasattr(type(module), "unread_tensors")
-        for name in module.unread_tensors()  # type: ignore[operator]
+        for name in module.unread_tensors()
     )
     if not unread:
         return tensors
