@@ -9,7 +9,7 @@ from helpers import NANOS
 from timm.layers import set_fused_attn
 
 from timm_hybrids import save
-from timm_hybrids.inference.costs import model_sheet
+from timm_hybrids.inference.costs import count_macs, model_sheet
 from timm_hybrids.studies import compare, intervals
 from timm_hybrids.studies.inside import attention_weights
 from timm_hybrids.studies.intervals import bootstrap_interval, paired_difference
@@ -51,8 +51,10 @@ def test_worked_figures(row, cli):
 
 
 @pytest.mark.parametrize("name", GMACS)
-def test_macs(name, cli):
-    assert cli.json("sheet", name)[0]["macs"] == pytest.approx(GMACS[name] * 1e9, rel=0.02)
+def test_macs(name):
+    with torch.device("meta"):  # Counting needs no values.
+        model = timm.create_model(name)
+    assert count_macs(model, model.pretrained_cfg["input_size"]) == pytest.approx(GMACS[name] * 1e9, rel=0.02)
 
 
 def test_tokens_pairs_and_stages(cli):
@@ -73,6 +75,7 @@ def test_tokens_pairs_and_stages(cli):
         (196, 197**2),
         (0, 0),
     ]
+    assert rows[2]["macs"] == pytest.approx(GMACS["edgevit_xs"] * 1e9, rel=0.02)
     assert [stage["shape"] for stage in rows[2]["stages"]] == [[48, 56, 56], [96, 28, 28], [240, 14, 14], [384, 7, 7]]
     (row,) = cli.json("sheet", "ceit_tiny_patch16_224", "--input", 1, 32, 48, "--latency")
     assert (row["tokens"], row["attention_pairs"]) == (6, 49) and row["latency_ms"] > 0 and row["activation_bytes"] > 0
@@ -128,6 +131,15 @@ def test_a_model_against_itself(digits_npz, tmp_path, cli):
     assert "may not be concluded" in (tmp_path / "out/report.md").read_text()
 
 
+def test_compare_starts_from_random_weights_unless_told_otherwise(digits, tmp_path, cli):
+    np.savez(tmp_path / "data.npz", images=digits[0][:40], labels=digits[1][:40] % 2)
+    (tmp_path / "study.yaml").write_text("pretrained: true\n")
+    command = ["compare", tmp_path / "data.npz", "--models", *["hybrid_vit_nano_24"] * 2, "--epochs", 1, "--seeds", 0]
+    config = ["--config", tmp_path / "study.yaml"]
+    for flags, pretrained in ([], False), (config, True), ([*config, "--no-pretrained"], False):
+        assert cli.json(*command, *flags, "--out", tmp_path / "out", "--force")["protocol"]["pretrained"] is pretrained
+
+
 def test_test_labels_choose_no_checkpoint(digits, tmp_path, cli):
     images, labels = digits
 
@@ -169,7 +181,8 @@ def test_an_interrupted_comparison_resumes(digits_npz, tmp_path, cli, monkeypatc
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs/studies").glob("*.yaml")), ids=lambda path: path.stem)
 def test_studies_run_and_match_their_reports(path, digits_npz, tmp_path, cli):
-    report = cli.json("compare", digits_npz, "--config", path, "--epochs", 1, "--seeds", 0, "--out", tmp_path / "out")
+    quick = ["--epochs", 1, "--seeds", 0, "--max-labels", 40]
+    report = cli.json("compare", digits_npz, "--config", path, *quick, "--out", tmp_path / "out")
     published = json.loads((ROOT / "docs/studies" / path.stem / "report.json").read_text())
     for key in ("model", "parameters", "macs"):
         assert [row[key] for row in report["models"]] == [row[key] for row in published["models"]]

@@ -49,9 +49,12 @@ def test_shipped_weights_through_timms_stock_transform(name, fashion):
     assert accuracy == pytest.approx(contract(name).metrics[-1].value, abs=5e-4)
 
 
-def test_the_same_seed_gives_the_same_weights(digits_npz, tmp_path, cli):
+def test_the_same_seed_gives_the_same_weights(digits, tmp_path, cli):
+    np.savez(tmp_path / "few.npz", images=digits[0][:100], labels=digits[1][:100] % 2)
+
     def checksum(name, seed):
-        cli.json("fit", digits_npz, "--model", "ceit_nano_24", "--epochs", 1, "--out", tmp_path / name, "--seed", seed)
+        flags = ["--model", "ceit_nano_24", "--no-pretrained", "--epochs", 1, "--seed", seed]
+        cli.json("fit", tmp_path / "few.npz", *flags, "--out", tmp_path / name)
         return contract(tmp_path / name).checksum
 
     assert checksum("a", 1) == checksum("b", 1) != checksum("c", 2)
@@ -59,7 +62,7 @@ def test_the_same_seed_gives_the_same_weights(digits_npz, tmp_path, cli):
 
 def test_fine_tuning_gets_new_labels_and_keeps_the_licence(digits_npz, tmp_path, cli):
     out = tmp_path / "out"
-    report = cli.json("fit", digits_npz, "--model", "edgevit_nano_24", "--epochs", 8, "--out", out)
+    report = cli.json("fit", digits_npz, "--model", "edgevit_nano_24", "--epochs", 5, "--out", out)
     known = contract(out)
     assert (known.parent, known.license, known.labels[0]) == ("edgevit_nano_24.fashion_mnist", "apache-2.0", "0")
     assert report["test_accuracy"] > 0.8
@@ -118,7 +121,7 @@ def test_prepare_train_convert_predict_agree_with_validate(digits, tmp_path, cli
     names = np.array(["1", "2", "10", "11", "a/b", "A", "a", "x9", "x10", "é"])[labels]
     np.savez(tmp_path / "data.npz", images=images[:, 2:-2], labels=names)
     cli.json(
-        "prepare", tmp_path / "data.npz", "--model", "hybrid_vit_nano_24", "--epochs", 3, "--out", tmp_path / "job"
+        "prepare", tmp_path / "data.npz", "--model", "hybrid_vit_nano_24", "--epochs", 1, "--out", tmp_path / "job"
     )
     timm_script("train.py", "-c", "job/train.yaml", "--experiment", "first", "--workers", 1, cwd=tmp_path)
     best = tmp_path / "job/runs/first/model_best.pth.tar"
@@ -169,6 +172,20 @@ def test_config_keys_are_train_pys(digits_npz, tmp_path, cli, timm_script):
     assert len(paths) == 7
     for path in paths:
         assert set(yaml.safe_load(path.read_text())) <= set(printed.split()), path
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "pretrained"),
+    [("ceit_nano_24", [], True), ("ceit_nano_24", ["--no-pretrained"], False), ("plain_cnn_24", [], False)],
+)
+def test_prepare_starts_from_a_models_weights(model, flags, pretrained, digits_npz, tmp_path, cli):
+    cli.json("prepare", digits_npz, "--model", model, *flags, "--out", tmp_path / "job")
+    assert yaml.safe_load((tmp_path / "job/train.yaml").read_text())["pretrained"] is pretrained
+
+
+def test_weights_that_no_program_can_fetch_are_no_random_start(digits_npz, tmp_path, cli):
+    line = cli.refuses("prepare", digits_npz, "--model", "ceit_tiny_patch16_224", "--out", tmp_path / "job")
+    assert "cannot be downloaded" in line and "--no-pretrained" in line
 
 
 def test_prepared_config_builds_the_right_model(digits_npz, tmp_path, cli):

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import cast
 
-from ..errors import HybridsError, first_line, some
+from ..errors import HybridsError, some
 from . import flags, options
 from .output import Result, result, say, table
 
@@ -38,7 +38,7 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
     try:
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # Every value stays text.
     except (yaml.YAMLError, RecursionError) as error:
-        raise HybridsError(f"{path} is not valid YAML: {first_line(error)}") from error
+        raise HybridsError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
         raise HybridsError(f"{path} must map flag names to values, such as `epochs: 10`.")
     pairs = cast(yaml.MappingNode, yaml.compose(path.read_bytes())).value  # Loading keeps only a key's last value.
@@ -50,7 +50,7 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
         flag, values = "--" + key.replace("_", "-"), value if isinstance(value, list) else [value]
         if not value:
             raise HybridsError(f"{path}: {key} has no value; give one or remove the line.")
-        if key in ("config", "help"):
+        if flag in ("--config", "--help", "--no-pretrained"):
             raise HybridsError(f"{path}: {key} has no meaning in a config; remove the line.")
         if flag in _SWITCHES:
             words += [flag] if _switch(path, key, value) else []

@@ -47,7 +47,7 @@ def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
     # torch's counter has no rule for the CPU's fused attention.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
     with evaluating(model) as ready, FlopCounterMode(display=False, custom_mapping=rules) as counter:
-        ready(torch.zeros(1, *input_size))
+        ready(next(model.parameters()).new_zeros(1, *input_size))
     return counter.get_total_flops() // 2
 
 
