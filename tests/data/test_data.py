@@ -160,6 +160,7 @@ def test_idx(tmp_path):
     assert (pixels(tmp_path / "t10k-images-idx3-ubyte.gz") == STACK).all()
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_limits_hold_before_allocating(tmp_path, monkeypatch):
     (tmp_path / "images-idx3-ubyte").write_bytes(struct.pack(">HBB3I", 0, 8, 3, 2**31, 28, 28))
     with pytest.raises(HybridsError, match="over the limit of 4 GiB"):

@@ -172,7 +172,7 @@ def test_the_column_of_labels_is_chosen_or_asked_for(tmp_path):
     write_images(tmp_path, "s{row}.png")
     rows = [[name, "x", label, name[:2]] for name, label in named()]
     write_csv(tmp_path / "labels.csv", [["image", "note", "Checked By", "writer"], *rows])
-    assert set(warned(tmp_path, "any of note, checked_by, writer").labels) == {None}
+    refused(tmp_path, "any of note, checked_by, writer")
     data = quietly(tmp_path, label_column="checked by", group="Writer")
     assert labelled(data) == RIGHT and len(set(data.groups)) == 10
     refused(tmp_path, "no column named kind", label_column="kind")
@@ -205,6 +205,7 @@ def test_a_tools_row_id_is_no_file_name(address, tmp_path):
         (b'file,label\ns0.png,"a\ns1.png,b\n', "open quote"),
         (b"label\na\nb\n", "none of its columns"),
         (b"file,class,category\ns0.png,a,b\n", "any of class, category"),
+        (b"file,a,b\ns0.png,1,0\ns1.png,n/a,1\n", "not one-hot"),
         (b"file,a,b\ns0.png,1,0\ns1.png,1,1\n", "several labels on line 3"),
     ],
 )
@@ -214,7 +215,7 @@ def test_a_table_of_labels_that_cannot_be_read_is_an_error(content, text, tmp_pa
 
 
 def test_a_one_hot_table_keeps_its_class_names(tmp_path):
-    rows = [["filename", "Ankle-Boot", "Bag"], ["s0.png", 0, 1], ["s1.png", 1, 0], ["s2.png", 0, 0]]
+    rows = [["filename", "Ankle-Boot", "Bag"], ["s0.png", 0, 1], ["s1.png", "1e+00", "0.0"], ["s2.png", 0, 0]]
     write_csv(write_images(tmp_path, "s{row}.png", range(3)) / "_classes.csv", rows)
     assert quietly(tmp_path).labels == ["Bag", "Ankle-Boot", None]
 

@@ -67,7 +67,9 @@ def test_deep_and_narrow_images_keep_every_level(images, levels, tmp_path):
 
 def test_hot_pixels_and_a_dropped_frame_do_not_set_the_levels():
     frames = THERMAL.copy()
-    frames[:, 0, :3], frames[:, 5, 5], frames[4] = 65535, 0, 0
+    frames[:, 0, :3], frames[:, 5, 5] = 65535, 0
+    frames[:, 1, :3], frames[:, :, 9] = 50000, 65535
+    frames[4] = 0
     assert spec(frames).levels == spec(THERMAL).levels
 
 

@@ -30,7 +30,7 @@ def may_mean_missing(label: str) -> bool:
 
 
 def from_one_hot(ones: np.ndarray, names: Sequence[_Name]) -> list[_Name | None]:
-    return [names[at] if marked else None for at, marked in zip(ones.argmax(1).tolist(), ones.any(1), strict=True)]
+    return [names[at] if ones[row, at] else None for row, at in enumerate(ones.argmax(1).tolist())]
 
 
 def _plain(value: Any, what: str) -> str | int | None:

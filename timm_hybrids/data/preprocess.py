@@ -96,14 +96,14 @@ class _Decoder:
         """N×H×W×C on the background: floats in 0..1 if the model has levels, else bytes."""
         how = self.preprocessing
         factor = factors(block, how).reshape(-1, 1, 1, 1)
-        for index in np.flatnonzero(np.isnan(factor)):
+        for index in np.flatnonzero(np.isnan(factor)).tolist():
             raise _ambiguous(block, index, self.data.names[rows[index]], how)
         if not how.levels:
             as_they_are = block.pixel_type == "8-bit" and (factor == 1).all()
             values = block.values if as_they_are else to_bytes(block.values, 255 / factor)
             if block.alpha is None:
                 return values
-            return np.stack([to_picture(*one, how.background) for one in zip(values, block.alpha, strict=True)])
+            return np.array([to_picture(*one, how.background) for one in zip(values, block.alpha, strict=True)])
         values = ((block.values * factor - how.levels[0]) / (how.levels[1] - how.levels[0])).astype(np.float32)
         self.clipped += rows[(np.abs(values - 0.5) > 1).mean((1, 2, 3)) > 0.1].tolist()
         values = values.clip(0, 1)

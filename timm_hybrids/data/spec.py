@@ -62,7 +62,11 @@ def _ranges(block: Block) -> np.ndarray:
     pixels = values.shape[1] // block.values.shape[3]
     few = min(max(5, pixels // 500), pixels // 16) * block.values.shape[3]
     ordered = np.sort(values, kind="stable" if values.itemsize == 1 else None)  # For bytes, that is a radix sort.
-    return ordered[:, [0, few, -1 - few, -1]].astype(float)
+    places = np.tile([0, few, -1 - few, -1], (len(ordered), 1))
+    if block.pixel_type == "integer" and block.white:  # Stuck pixels sit at the ends of the range, and may be many.
+        stuck = np.stack([(ordered == end).sum(1) for end in (0, block.white)], 1)
+        places[:, 1:3] += np.where(stuck <= ordered.shape[1] // 16, stuck, 0) * [1, -1]
+    return np.take_along_axis(ordered, places, 1).astype(float)
 
 
 def _used_range(ranges: np.ndarray) -> tuple[float, float]:

@@ -28,6 +28,7 @@ _SPLIT_COLUMNS = ("usage", "set", "subset", "data_set", "partition")
 _MISSING = ("", "#N/A")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _NUMBER = re.compile(r"-?\d{1,15}(\.\d+([eE]\+?\d{1,2})?)?")
+_ONE, _ZERO = re.compile(r"(?i)1([.,]0*)?(e[+-]?0+)?|true"), re.compile(r"(?i)0([.,]0*)?(e[+-]?0+)?|false|")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -136,9 +137,9 @@ class Table:
         return usual[0] if usual else None
 
     def _one_hot(self, names: list[str]) -> list[str] | None:
-        marks = np.array([whole_numbers(self.cells(name)) for name in names], object).T
-        ones = (marks == "1") | (marks == "True")
-        if not (ones | (marks == "0") | (marks == "False") | (marks == "")).all():
+        cells = [self.cells(name) for name in names]
+        ones, zeros = (np.array([list(map(mark.fullmatch, own)) for own in cells], bool).T for mark in (_ONE, _ZERO))
+        if not (ones | zeros).all():
             return None
         if where := self.where(ones.sum(1) > 1):
             raise HybridsError(
@@ -147,7 +148,7 @@ class Table:
             )
         return [name or "" for name in from_one_hot(ones, [self._as_written[name].strip() for name in names])]
 
-    def _label_cells(self, columns: Columns, taken: Collection[str]) -> list[str]:
+    def _label_cells(self, columns: Columns, taken: Collection[str], needed: bool) -> list[str]:
         if name := self.label_column(columns):
             return self.column(name, gaps=True)
         left, flag = [] if columns.label else self._left(columns, taken), option("label_column")
@@ -156,14 +157,19 @@ class Table:
             return self.column(left[0], gaps=True)
         if left and (names := self._one_hot(left)):
             return names
+        message = f"any of {some(left, 10)} could hold the labels, and they are not one-hot; name one with {flag}"
+        if left and needed:
+            raise HybridsError(f"{self.path}: {message}, or move the table away.")
         if left:
-            message = f"no labels are read, since any of {some(left, 10)} could hold them; name one with {flag}"
-            warnings.warn(f"{self.path}: {message}.", stacklevel=2)
+            warnings.warn(f"{self.path}: no labels are read, since {message}.", stacklevel=2)
         return [""] * len(self)
 
-    def labels(self, columns: Columns, taken: Collection[str] = ()) -> list[str | int | None]:
-        """From the labels' column, the only column left, or a column for each class. Integers if all of them are."""
-        values = self._label_cells(columns, taken)
+    def labels(self, columns: Columns, taken: Collection[str] = (), needed: bool = False) -> list[str | int | None]:
+        """From the labels' column, the only column left, or a column for each class. Integers if all of them are.
+
+        A table that has no other use is `needed`, and columns that leave the labels in doubt are then an error.
+        """
+        values = self._label_cells(columns, taken, needed)
         distinct = set(values) - {""}
         if where := self.where(value[:1] + value[-1:] in ("[]", "{}") and "," in value for value in values):
             raise HybridsError(f"{self.path}: several labels on {where}; give each image one.")

@@ -59,7 +59,8 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     finder = Finder(images, root)
     if not (heading := finder.file_column(table, columns)):
         raise unmatched(table, root)
-    entries = _with_folder_splits(merged(entries_of(table, heading, finder, columns), [path]), places_of(images, root))
+    listed = merged(entries_of(table, heading, finder, columns, needed=split_of(table, root) != "test"), [path])
+    entries = _with_folder_splits(listed, places_of(images, root))
     folders = {image.parent for image in entries}
     if unlisted := [image for image in images if image.parent in folders and image not in entries]:
         warnings.warn(f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.", stacklevel=2)
@@ -141,7 +142,8 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
     if any(path.suffix.lower() in TABLE_SUFFIXES for path in found.files):
         finder = Finder(images, root)
         for table, heading in _label_tables(found, finder, places, columns):
-            entries += entries_of(table, heading, finder, replace(columns, required=not tables))
+            needed = not tables and not places.has_classes
+            entries += entries_of(table, heading, finder, replace(columns, required=not tables), needed)
             tables.append(table.path)
     if tables:
         rows = _overlaid(rows, _with_folder_splits(merged(entries, tables), places), places, tables)
@@ -149,7 +151,7 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
         columns.refuse_label(root)
     if not any(entry.label is not None for _, entry in entries):
         if held_out := sorted(
-            {label for split, label in places.rows.values() if not split and is_held_out(label or "")}
+            {label for split, label in places.rows.values() if label and not split and is_held_out(label)}
         ):
             raise HybridsError(
                 f"{root} has {some(held_out)} beside its class folders; move the classes into a folder called train, "

@@ -135,11 +135,11 @@ def _refuse_links(images: Sequence[Path], table: Table, root: Path) -> None:
         )
 
 
-def entries_of(table: Table, heading: str, finder: Finder, columns: Columns) -> list[tuple[Path, Entry]]:
+def entries_of(table: Table, heading: str, finder: Finder, columns: Columns, needed: bool) -> list[tuple[Path, Entry]]:
     names, folder, own_split = table.column(heading), finder.folder_of(table), split_of(table, finder.root)
     if outside := [name for name in names if finder.inside(name, folder) is None]:
         raise HybridsError(f"{table.path} names {some(outside)}, outside {finder.root}; use paths inside that folder.")
-    labels = table.labels(columns, taken=[heading])
+    labels = table.labels(columns, [heading], needed)
     splits: Sequence[str | None] = table.splits() or [own_split] * len(table)
     groups: Sequence[str | None] = table.groups(columns) or [None] * len(table)
     entries, missing = [], []

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ def _divide(path: Path, columns: Columns, headings: list[str], span: range) -> t
 
 
 def _as_pixels(table: Table, end: str) -> np.ndarray:
-    return _parse(list(zip(table.numbers, table.cells(end), strict=True)), ";", 1, table.path)[:, 0]
+    cells = (unicodedata.normalize("NFKC", cell) for cell in table.cells(end))
+    return _parse(list(zip(table.numbers, cells, strict=True)), ";", 1, table.path)[:, 0]
 
 
 def _is_pixel(table: Table, end: str, neighbour: np.ndarray) -> bool | None:
