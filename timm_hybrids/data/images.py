@@ -175,8 +175,3 @@ class ImageFiles(ImageSource):
         except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
             reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else first_line(error)
             raise DamagedImageError(f"Cannot read the image {name} ({reason}); repair or remove it.", name) from error
-
-
-def flatten(image: Image.Image, background: str) -> Image.Image:
-    """An L or RGB picture, with transparency composited on the background."""
-    return ImageFiles([image], ["0"])(0, background)
