@@ -57,8 +57,13 @@ def build(name: str) -> nn.Module:
     if name == BIRDER:
         from birder.model_registry import registry
 
-        return registry.net_factory(EDGEVIT, 1000).eval()
-    return (bare_stack() if name == STACK else timm.create_model(name)).eval()
+        model = registry.net_factory(EDGEVIT, 1000)
+    else:
+        model = bare_stack() if name == STACK else timm.create_model(name)
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.ndim == 1:  # Converters would drop the ones and zeros of an untrained norm.
+            parameter.add_(0.01 * torch.randn_like(parameter))
+    return model.eval()
 
 
 def write_stock(model: nn.Module, example: Tensor, path: Path) -> None:
@@ -74,12 +79,17 @@ def write_stock(model: nn.Module, example: Tensor, path: Path) -> None:
 
 def write(name: str, path: Path) -> None:
     """Ours as `export` writes them, with every eligible layer in int8."""
-    model, example = build(name).requires_grad_(False), torch.randn(2, 3, 224, 224)
+    model, example = build(name), torch.randn(2, 3, 224, 224)
     if name == BIRDER:
         write_stock(model, example, path)
     else:
         calibration = example if ".int8" in path.suffixes else None
-        job = Job(model if name == STACK else fused_copy(model), example, calibration=calibration)
+        job = Job(
+            model if name == STACK else fused_copy(model),
+            example,
+            calibration=calibration,
+            budget=None if name == STACK else 1,
+        )
         BACKENDS[path.suffix].write(job, path)
 
 

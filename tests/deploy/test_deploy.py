@@ -149,7 +149,7 @@ def test_a_costly_int8_warns():
 def test_a_tighter_budget_keeps_more_layers_in_float(digits):
     x = torch.tensor(digits[0][:64, None]) / 127.5 - 1
     graph = capture(fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), x[:2])
-    tight, loose = (quantize(copy.deepcopy(graph), x, budget, narrow_sums=True) for budget in (1e-6, 1))
+    tight, loose = (quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1))
     assert tight < loose == len(candidates(graph))
 
 

@@ -110,9 +110,11 @@ class Plan:
         return self.backend is tflite_file and self.precision == "int8" and (small or self.as_header)
 
     def budget(self, contract: Contract) -> float | None:
-        """The share of predictions that int8 may change. Random weights and embeddings have none to protect."""
-        if contract.status == "untrained" or contract.num_classes < 2:
+        """The share of predictions that int8 may change. None for an output that names no class."""
+        if contract.num_classes < 2:
             return None
+        if contract.status in ("untrained", "new-head"):
+            return 1
         if self.max_disagreement is not None:
             return self.max_disagreement
         # Among many classes the best two are often nearly tied, and swapping those costs little accuracy.

@@ -9,11 +9,14 @@ from torch import Tensor, fx, nn
 from .backend import Job, Written
 from .equalize import equalize
 from .graph import capture, module_at, nodes_of, only_reader
-from .ranges import Ranges, watching_sums
+from .ranges import Grid, Ranges, watching_sums
 from .relayout import unfold_skips
 from .rounding import Inputs, round_weights
 from .sensitivity import keep_within_budget
 from .watch import run_watched
+
+GELU_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
+GATE = Grid(1 / 256, 0)  # The sigmoid's bytes.
 
 
 def geometry(conv: Any) -> tuple[Any, ...]:
@@ -22,11 +25,12 @@ def geometry(conv: Any) -> tuple[Any, ...]:
 
 
 class Int8Layer(nn.Module):
-    """A convolution or linear layer from bytes to bytes, with the ReLU after it if there is one."""
+    """A convolution or linear layer from bytes to bytes, with the ReLU after it, or with `gated` the GELU."""
 
-    def __init__(self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool) -> None:
+    def __init__(self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool, gated: bool) -> None:
         super().__init__()
         self.exact, self.relu = exact, ranges.relu is not None
+        self.gelu = gated and ranges.gelu is not None
         self.grid_in, (self.grid_out, scale) = ranges.grid_in(), ranges.grid_out()
         peak = ranges.safe_peak() if narrow_sums and getattr(exact, "groups", 1) == 1 else 127
         self.levels, self.steps, self.bias = round_weights(exact, peak, inputs, self.grid_in.step)
@@ -36,15 +40,20 @@ class Int8Layer(nn.Module):
         self.active = True
         self.fed_bytes = False  # Whether the input comes straight from another int8 layer, on this grid already.
 
+    def in_float(self) -> nn.Module:
+        return nn.Sequential(self.exact, nn.ReLU() if self.relu else nn.GELU() if self.gelu else nn.Identity())
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
-            return self.exact(x).relu() if self.relu else self.exact(x)
+            return self.in_float()(x)
         x = self.grid_in.snap(x)
         if isinstance(self.exact, nn.Conv2d):
             x = F.conv2d(x, self.levels * self.steps.view(-1, 1, 1, 1), self.bias, *geometry(self.exact))
         else:
             x = F.linear(x, self.levels * self.steps.view(-1, 1), self.bias)
         x = self.grid_out.snap(x)  # After a ReLU the grid starts at zero, which does its work.
+        if self.gelu:
+            return x * GATE.snap((GELU_SLOPE * x).sigmoid())
         return x if self.scale is None else x * self.scale
 
 
@@ -53,11 +62,13 @@ def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
     return list(nodes_of(model, nn.Conv2d | nn.Linear))[1:-1]
 
 
-def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, narrow_sums: bool) -> int:
+def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool) -> int:
     """Make a captured model int8, in place, from normalised images. Returns the number of int8 layers.
 
-    With `max_disagreement` None every candidate becomes int8.
+    With `max_disagreement` None every candidate becomes int8. In ONNX Runtime, GELU is faster as a gate on bytes;
+    that is less exact, so it is used only under a budget.
     """
+    gated = for_onnx and max_disagreement is not None
     equalize(model, images)
     chosen = candidates(model)
     ranges = {layer: Ranges(node, layer) for node, layer in chosen}
@@ -71,33 +82,32 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         scores = run_watched(model, images, ranges, observe)
     work = {}
     for node, layer in chosen:
-        rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums)
+        rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated)
         model.set_submodule(str(node.target), rounded)
         work[rounded] = ranges[layer].work
-        if relu := ranges[layer].relu:
-            relu.replace_all_uses_with(node)
-            model.graph.erase_node(relu)
+        if activation := ranges[layer].gelu if rounded.gelu else ranges[layer].relu:
+            activation.replace_all_uses_with(node)
+            model.graph.erase_node(activation)
     model.recompile()
     if max_disagreement is not None:
         keep_within_budget(model, work, images, scores, max_disagreement)
     for node, layer in nodes_of(model, Int8Layer):
         after = module_at(model, only_reader(node))
-        if layer.active and isinstance(after, Int8Layer) and after.active:
+        if layer.active and not layer.gelu and isinstance(after, Int8Layer) and after.active:
             after.fed_bytes = after.grid_in == layer.grid_out
     return sum(layer.active for layer in work)
 
 
-def int8_graph(job: Job, images: Tensor, *, narrow_sums: bool) -> tuple[fx.GraphModule, Written]:
+def int8_graph(job: Job, images: Tensor, *, for_onnx: bool) -> tuple[fx.GraphModule, Written]:
     """The job's model with simulated int8 layers, and their count."""
     unfold_skips(job.model)
     graph = capture(job.model, job.example)
     eligible = len(candidates(graph))
-    return graph, Written(quantize(graph, images, job.budget, narrow_sums=narrow_sums), eligible)
+    return graph, Written(quantize(graph, images, job.budget, for_onnx=for_onnx), eligible)
 
 
 def spell(model: fx.GraphModule, operators: Callable[[Int8Layer], nn.Module]) -> None:
     """Replace each simulated layer by a back end's operators, or by the float layer that it stood for."""
     for node, layer in nodes_of(model, Int8Layer):
-        exact = nn.Sequential(layer.exact, nn.ReLU()) if layer.relu else layer.exact
-        model.set_submodule(str(node.target), operators(layer) if layer.active else exact)
+        model.set_submodule(str(node.target), operators(layer) if layer.active else layer.in_float())
     model.eval()

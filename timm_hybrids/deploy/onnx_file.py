@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from ..errors import HybridsError
 from .backend import Job, Outputs, Written
-from .graph import aten, capture, module_at, only_reader
-from .int8 import Int8Layer, geometry, int8_graph, spell
+from .graph import aten, capture
+from .int8 import GATE, GELU_SLOPE, Int8Layer, geometry, int8_graph, spell
 from .relayout import plain_attention, plain_operators
 from .resize import pixel_dtype
 
@@ -52,7 +52,8 @@ class _Int8Conv(nn.Module):
             "bias_steps": bias_steps,
             "scale": layer.scale,
         }
-        for side, grid in (("in", layer.grid_in), ("out", layer.grid_out)):
+        tensors["step_steep"] = torch.tensor(layer.grid_out.step * GELU_SLOPE) if layer.gelu else None
+        for side, grid in (("in", layer.grid_in), ("out", layer.grid_out), ("gate", GATE)):
             tensors[f"step_{side}"] = torch.tensor(grid.step)
             tensors[f"zero_{side}"] = torch.tensor(grid.zero, dtype=torch.uint8)
         for name, tensor in tensors.items():
@@ -67,7 +68,12 @@ class _Int8Conv(nn.Module):
         weight = _operator("DequantizeLinear", self.weight, self.weight_steps, self.weight_zeros, **by_row)
         bias = _operator("DequantizeLinear", self.bias, self.bias_steps, **by_row)
         x = x if self.fed_bytes else self._snap(x, self.step_in, self.zero_in)
-        x = self._snap(F.conv2d(x, weight, bias, *self.geometry), self.step_out, self.zero_out)
+        x = F.conv2d(x, weight, bias, *self.geometry)
+        as_bytes = _operator("QuantizeLinear", x, self.step_out, self.zero_out, dtype=torch.uint8)
+        x = _operator("DequantizeLinear", as_bytes, self.step_out, self.zero_out, dtype=torch.float32)
+        if self.step_steep is not None:  # The same bytes with a longer step, which saves a product.
+            steep = _operator("DequantizeLinear", as_bytes, self.step_steep, self.zero_out, dtype=torch.float32)
+            return x * self._snap(steep.sigmoid(), self.step_gate, self.zero_gate)
         return x if self.scale is None else x * self.scale
 
 
@@ -83,22 +89,8 @@ class _OnTokens(nn.Sequential):
         return y if x.ndim == 4 else y.reshape(-1, *x.shape[1:-1], y.shape[-1])
 
 
-def _adapt_int8(model: fx.GraphModule) -> None:
-    """Rewrite a quantised graph in place, in the operators that the runtimes are fastest with."""
-    spell(model, lambda layer: _OnTokens(_Int8Conv(layer)) if isinstance(layer.exact, nn.Linear) else _Int8Conv(layer))
-    for node in list(model.graph.nodes):
-        if node.target is aten.gelu.default:
-            node.kwargs = {"approximate": "tanh"}  # It differs by under 0.0005, far less than a byte's step.
-            source, reader = node.all_input_nodes[0], only_reader(node)
-            before, after = module_at(model, source), module_at(model, reader)
-            alone = len(source.users) == len(node.users) == 1
-            if reader and alone and isinstance(before, _OnTokens) and isinstance(after, _OnTokens):
-                # A whole MLP between one pair of transposes, since OpenVINO does not cancel them.
-                model.set_submodule(str(reader.target), _OnTokens(*before, nn.GELU("tanh"), *after))
-                node.replace_all_uses_with(source.all_input_nodes[0])
-    model.graph.eliminate_dead_code()
-    model.delete_all_unused_submodules()
-    model.eval().recompile()
+def _in_operators(layer: Int8Layer) -> nn.Module:
+    return _OnTokens(_Int8Conv(layer)) if isinstance(layer.exact, nn.Linear) else _Int8Conv(layer)
 
 
 def write(job: Job, path: Path) -> Written:
@@ -110,8 +102,8 @@ def write(job: Job, path: Path) -> Written:
     if job.calibration is None:
         graph, written = capture(job.model, job.example), Written()
     else:
-        graph, written = int8_graph(job, job.calibration, narrow_sums=True)
-        _adapt_int8(graph)
+        graph, written = int8_graph(job, job.calibration, for_onnx=True)
+        spell(graph, _in_operators)
     for call in graph.graph.nodes:
         if call.target is aten.scaled_dot_product_attention.default:
             call.target = plain_attention

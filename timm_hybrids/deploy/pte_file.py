@@ -92,7 +92,7 @@ def write(job: Job, path: Path) -> Written:
     if job.calibration is None:
         graph, written = capture(job.model, job.example), Written()
     else:
-        graph, written = int8_graph(job, job.calibration, narrow_sums=False)
+        graph, written = int8_graph(job, job.calibration, for_onnx=False)
         spell(graph, _Int8)
     delegable(graph)
     with contained():

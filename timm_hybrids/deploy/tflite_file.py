@@ -13,11 +13,11 @@ from .backend import Job, Outputs, Written
 from .child import run_script
 from .equalize import equalize
 from .graph import aten, capture, nodes_of
+from .int8 import GELU_SLOPE
 from .relayout import unfold_skips
 from .xnnpack import delegable
 
 NAME, EXTRA, PACKAGES = "LiteRT", "litert", ("litert_torch", "ai_edge_litert", "ai_edge_quantizer")
-_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
 
 
 class _ChannelsLast(nn.Module):
@@ -31,8 +31,8 @@ class _ChannelsLast(nn.Module):
 
 def _sigmoid_gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """Micro has no GELU. Written so, both factors fold into the layers on either side."""
-    x = x * _SLOPE
-    return x * x.sigmoid() * (1 / _SLOPE)
+    x = x * GELU_SLOPE
+    return x * x.sigmoid() * (1 / GELU_SLOPE)
 
 
 def _for_micro(graph: fx.GraphModule) -> None:
@@ -67,7 +67,7 @@ def write(job: Job, path: Path) -> Written:
         equalize(graph, job.calibration)
     if job.for_micro:
         _for_micro(graph)
-    delegable(graph)
+    delegable(graph, own_layout=False)
     convert(graph, job, path)
     return Written(0 if job.calibration is None else layers, layers)
 

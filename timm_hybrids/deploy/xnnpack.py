@@ -102,7 +102,6 @@ def _length(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, 
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
-    aten.permute.default: _permute,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.unbind.int: _unbind,
@@ -115,8 +114,9 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def delegable(model: fx.GraphModule) -> None:
-    """Rewrite a captured model in place."""
+def delegable(model: fx.GraphModule, *, own_layout: bool = True) -> None:
+    """Rewrite a captured model in place. ExecuTorch's delegate has a layout of its own, and LiteRT's has not."""
+    spellings = _SPELLINGS | ({aten.permute.default: _permute} if own_layout else {})
     for node, norm in nodes_of(model, nn.LayerNorm):
         after = module_at(model, only_reader(node))
         if folds := isinstance(after, nn.Linear) and norm.weight.ndim == 1:
@@ -124,6 +124,6 @@ def delegable(model: fx.GraphModule) -> None:
         model.set_submodule(str(node.target), _LayerNorm(norm, affine=not folds))
     plain_operators(model)
     for node in list(model.graph.nodes):
-        if node.target in _SPELLINGS:
-            node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _SPELLINGS[node.target]
+        if node.target in spellings:
+            node.args, node.kwargs, node.target = tuple(arguments(node)), {}, spellings[node.target]
     model.recompile()
