@@ -7,12 +7,14 @@ __version__ = "0.2.0"
 # Python imports this file at start-up, so it loads nothing heavy, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .api.adapt import adapt
     from .api.check import check
     from .api.embed import embed
     from .api.export import export
     from .api.fit import fit
     from .api.predict import predict
     from .api.probe import ProbeResult, probe
+    from .api.results import FitResult, TrainingResult
     from .contracts import Branch, Contract, Metric, Preprocessing, Tap
     from .deploy.export import ExportResult
     from .deploy.optimize import optimize
@@ -21,20 +23,20 @@ if TYPE_CHECKING:
     from .hub.conversion.opening import load_checkpoint
     from .hub.folder import save
     from .hub.resolve import contract
+    from .inference.detections import Detection
     from .inference.predictions import Guess, Prediction, Predictions
     from .inference.scores import ClassScores, Scores
     from .inference.shift.batch import ShiftReport
-    from .training.adapt import adapt
-    from .training.result import FitResult, TrainingResult
-    from .training.search import Trial
+    from .training.trials import Trial
 
 _HOMES = {
     "Branch": "contracts",
     "ClassScores": "inference.scores",
     "Contract": "contracts",
+    "Detection": "inference.detections",
     "DomainShiftWarning": "errors",
     "ExportResult": "deploy.export",
-    "FitResult": "training.result",
+    "FitResult": "api.results",
     "Guess": "inference.predictions",
     "HybridsError": "errors",
     "ImageClassifier": "estimators",
@@ -47,9 +49,9 @@ _HOMES = {
     "Scores": "inference.scores",
     "ShiftReport": "inference.shift.batch",
     "Tap": "contracts",
-    "TrainingResult": "training.result",
-    "Trial": "training.search",
-    "adapt": "training.adapt",
+    "TrainingResult": "api.results",
+    "Trial": "training.trials",
+    "adapt": "api.adapt",
     "check": "api.check",
     "contract": "hub.resolve",
     "embed": "api.embed",
@@ -65,6 +67,7 @@ __all__ = [
     "Branch",
     "ClassScores",
     "Contract",
+    "Detection",
     "DomainShiftWarning",
     "ExportResult",
     "FitResult",

@@ -3,7 +3,9 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -12,80 +14,115 @@ from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeatures
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d, validate_data
+from torch import Tensor, nn
 
 from .api.embed import embed
 from .api.fit import fit
+from .api.pickling import packed, unpacked
 from .api.predict import predict
-from .data.pixels import to_bytes
+from .data.arrays import ArrayImages
+from .data.dataset import Dataset
+from .data.memory import TITLE
 from .data.reader import as_dataset
+from .data.spec import measure_spec
 from .errors import DomainShiftWarning, HybridsError
-from .hub.resolve import ModelLike, as_model
-from .inference.run import Device
-from .training.foundation import NAME as FOUNDATION
+from .hub.backbones import FOUNDATION
+from .hub.folder import from_bytes, to_bytes
+from .hub.resolve import ModelLike, as_model, contract
+from .inference.features import embeddings
+from .inference.run import Device, sample_images
 
 _USUAL_WHITES = (1, 16, 255)
 
 
-def _are_pictures(X: Any) -> bool:
-    """Whether X is a list or a column of Pillow images or paths, which state their own range."""
-    if not isinstance(X, list | tuple) and getattr(X, "ndim", None) != 1:
+def _is_table(X: Any) -> bool:
+    """Whether X is one array of numbers, as against pictures, paths or crops of several sizes."""
+    items = X.to_numpy() if hasattr(X, "to_numpy") else X
+    if isinstance(items, np.ndarray) and items.dtype.kind in "OU" and items.shape[1:] in ((), (1,)):
+        items = items.ravel().tolist()
+    if not isinstance(items, list | tuple) or not len(items):
+        return True
+    if isinstance(items[0], Image.Image | str | os.PathLike):
         return False
-    return isinstance(next(iter(X), None), Image.Image | str | os.PathLike)
+    return not isinstance(items[0], np.ndarray | Tensor) or (items is X and len({np.shape(one) for one in items}) == 1)
 
 
 class _ImageEstimator(BaseEstimator):
     white: float | None
     image_shape: tuple[int, ...] | None
+    _black = 0.0
+    _floats = False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = tags.input_tags.three_d_array = True
         return tags
 
-    def _unflatten(self, rows: np.ndarray) -> list[Image.Image]:
-        """As pictures, whose axes cannot be mistaken however small they are."""
+    def _unflatten(self, rows: np.ndarray) -> Dataset:
+        """With the axes stated, so that they cannot be mistaken however small the images are."""
         shape = self.image_shape or (math.isqrt(rows.shape[1]),) * 2
         try:
-            return [
-                Image.fromarray(row.reshape(shape[:2] if shape[2:] == (1,) else shape)) for row in to_bytes(rows, 1)
-            ]
+            images = rows.reshape(len(rows), *(*shape, 1)[:3])
         except (ValueError, TypeError):
+            images = np.empty((0,) * 4)
+        if images.shape[3] not in (1, 3):
             wanted = f"images of image_shape={self.image_shape}" if self.image_shape else "square images"
-            raise HybridsError(f"Rows of {rows.shape[1]} feature(s) are no {wanted}; set image_shape.") from None
+            raise HybridsError(f"Rows of {rows.shape[1]} feature(s) are no {wanted}; set image_shape.")
+        source, nothing = ArrayImages([images], np.array([0, len(rows)])), [None] * len(rows)
+        return Dataset(TITLE, [str(row) for row in range(len(rows))], source, nothing, nothing)
 
-    def _images(self, X: Any, fitting: bool) -> Any:
-        """What the library takes: pictures, or an array in 0..1."""
-        if fitting:
-            self.white_ = self.white
-        if _are_pictures(X):
-            return list(X)
-        pixels = validate_data(self, X, reset=fitting, allow_nd=True, dtype=np.float32)
+    def _data(self, X: Any, fitting: bool) -> Dataset:
+        """The images with their values as they are."""
+        if not _is_table(X):
+            return as_dataset(X)
+        pixels = validate_data(self, X, reset=fitting, allow_nd=True)
         check_non_negative(pixels, f"{type(self).__name__}, which takes pixel values from 0 to white")
-        brightest = float(pixels.max())
-        white = self.white_
-        if white is None:
-            white = next((usual for usual in _USUAL_WHITES if brightest <= usual), brightest)
-        if not white > 0:
-            raise HybridsError(f"white={white} must be above 0.")
         if fitting:
-            self.white_ = white
-        if brightest > 1.25 * white:
+            self._floats = pixels.dtype.kind == "f"
+        pixels = pixels.astype(np.float32) if self._floats else pixels
+        return self._unflatten(pixels) if pixels.ndim == 2 else as_dataset(pixels)
+
+    def _find_white(self, data: Dataset) -> Dataset:
+        """Sets `white_`, and returns the data with its levels stated."""
+        self.white_, self._black = self.white, 0.0
+        if self.white is not None and not self.white > 0:
+            raise HybridsError(f"white={self.white} must be above 0.")
+        if not isinstance(data.image, ArrayImages):  # Pictures state their own range.
+            return data
+        if self.white is None:
+            brightest = max(float(array.max()) for array in data.image.arrays)
+            self.white_ = next((usual for usual in _USUAL_WHITES if brightest <= usual), brightest)
+            if (levels := measure_spec(data, np.arange(len(data))).levels) and levels[0] > 0:
+                self._black, self.white_ = levels
+        return replace(data, levels=(self._black, self.white_ or 1.0))
+
+    def _for(self, model: nn.Module, X: Any) -> Dataset:
+        """The images for a model. One that stores no levels of its own gets them scaled to 0..1."""
+        data = self._data(X, fitting=False)
+        if contract(model).preprocessing.pixel_type or not isinstance(data.image, ArrayImages) or not self.white_:
+            return data
+        black, white = self._black, self.white_
+        if (brightest := max(float(array.max()) for array in data.image.arrays)) > white + (white - black) / 4:
             message = f"range: pixel values reach {brightest:g}, but white is {white:g}, so they are clipped."
             warnings.warn(f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=3)
-        pixels = np.minimum(pixels / np.float32(white), 1)
-        return self._unflatten(pixels) if pixels.ndim == 2 else pixels
+        scaled = [
+            ((array.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1) for array in data.image.arrays
+        ]
+        return replace(data, image=replace(data.image, arrays=scaled))
 
 
 class ImageClassifier(ClassifierMixin, _ImageEstimator):
     """`fit` and `predict` as a scikit-learn classifier.
 
     X holds one image for each sample: flat rows (an array or a DataFrame), an N×H×W, N×C×H×W or N×H×W×C array, or a
-    list of Pillow images or of paths.
+    list or column of Pillow images, paths or arrays of any sizes.
 
     Args:
-        model: What to start from, in any form that `fit` takes; by default the foundation model.
-        pretrained: Whether a named `model` starts from its weights.
-        method: As in `fit`; "head" is the quickest.
+        model: What to start from, in any form that `fit` takes; by default `fit` chooses.
+        pretrained: Whether a named `model` starts from its weights. By default it does if it has any.
+        method: As in `fit`: "auto", "head" or "fine-tune".
+        backbones: As in `fit`.
+        max_parameters: As in `fit`.
         epochs: As in `fit`.
         lr: As in `fit`.
         balance: Whether uneven classes weigh the same.
@@ -111,8 +148,10 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
         self,
         model: ModelLike | None = None,
         *,
-        pretrained: bool = True,
+        pretrained: bool | None = None,
         method: str = "auto",
+        backbones: Sequence[ModelLike] | None = None,
+        max_parameters: int | None = None,
         epochs: int | None = None,
         lr: float | None = None,
         balance: bool = True,
@@ -124,6 +163,8 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
         self.model = model
         self.pretrained = pretrained
         self.method = method
+        self.backbones = backbones
+        self.max_parameters = max_parameters
         self.epochs = epochs
         self.lr = lr
         self.balance = balance
@@ -132,17 +173,19 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
         self.random_state = random_state
         self.device = device
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns the labels `y`. Images of one of the `groups` stay together in `fit`'s own validation."""
-        images = self._images(X, fitting=True)
+        images = self._find_white(self._data(X, fitting=True))
         y = column_or_1d(validate_data(self, y=y, reset=False), warn=True)
-        check_consistent_length(images, y)
+        check_consistent_length(images.labels, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2 or self.method == "one-class":
+            raise HybridsError("A classifier needs two classes or more; for one class, use timm_hybrids.fit.")
         # To scikit-learn every value is a class, even one that a table would mean as "unlabelled".
         names = [str(label) for label in self.classes_.tolist()]
         data = replace(
-            as_dataset(images, codes, groups=groups),
+            as_dataset(images, groups=groups),
             labels=[names[code] for code in codes],
             class_order=names,
             label_type="integer" if self.classes_.dtype.kind in "iu" else "text",
@@ -153,10 +196,13 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
             model=self.model,
             pretrained=self.pretrained,
             method=self.method,
+            backbones=self.backbones,
+            max_parameters=self.max_parameters,
+            sample_weight=sample_weight,
             epochs=self.epochs,
             lr=self.lr,
             balance=self.balance,
-            seed=seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31)),
+            seed=int(seed) if isinstance(seed, Integral) else int(check_random_state(seed).randint(2**31)),
             device=self.device or "auto",
             progress=False,
         )
@@ -168,14 +214,25 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """N×K probabilities, in the order of `classes_`."""
         check_is_fitted(self, "result_")
-        found = predict(self.result_.model, self._images(X, fitting=False), device=self.device, progress=False)
-        probabilities = found.probabilities.astype(np.float64)
+        model = self.result_.model
+        found = predict(model, self._for(model, X), device=self.device, progress=False)
+        probabilities = np.zeros((len(found.names), len(self.classes_)))
+        names = [str(label) for label in self.classes_.tolist()]  # A class whose weights were all 0 was not learnt.
+        probabilities[:, [names.index(name) for name in self.result_.labels]] = found.probabilities
         return probabilities / probabilities.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest of `classes_` for each image."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"result_": packed(self.result_)} if "result_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"backbones": None, "max_parameters": None} | state
+        super().__setstate__(state | {"result_": unpacked(state["result_"])} if "result_" in state else state)
 
 
 class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEstimator):
@@ -213,13 +270,23 @@ class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEst
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Opens the model and learns the value of white; `y` is not used."""
-        images = self._images(X, fitting=True)
+        self._find_white(self._data(X, fitting=True))
         self.model_ = as_model(FOUNDATION if self.model is None else self.model)
-        with warnings.catch_warnings(action="ignore"):  # `transform` warns of all the images, not of the first alone.
-            self._n_features_out = embed(self.model_, images[:1], device=self.device, progress=False).shape[1]
+        known = contract(self.model_)
+        sample = sample_images(known.preprocessing)
+        self._n_features_out = embeddings(self.model_, sample, known.preprocessing, known.embedding).shape[1]
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         """The N×D embeddings."""
         check_is_fitted(self, "model_")
-        return embed(self.model_, self._images(X, fitting=False), device=self.device, progress=False)
+        return embed(self.model_, self._for(self.model_, X), device=self.device, progress=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        opened = "model_" in state and not isinstance(self.model, nn.Module)  # A live model is the caller's own.
+        return state | {"model_": to_bytes(self.model_)} if opened else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = state.get("model_")
+        super().__setstate__(state | {"model_": from_bytes(stored)} if isinstance(stored, bytes) else state)

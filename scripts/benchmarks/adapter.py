@@ -3,13 +3,13 @@
 import argparse
 
 import numpy as np
+from timm_hybrids.training.search import Search, adapter_for, cheapest_near_best, embed, fit_head, usual_recipe
 
 from timm_hybrids.data.preprocess import decode, unit
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.data.splits import draw, group_ids, make_splits
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.models.adapter import RAW_GREY_24
-from timm_hybrids.training.search import Search, adapter_for, cheapest_near_best, embed, fit_head, usual_recipe
 
 BACKBONES = ["resnet18.a1_in1k", "resnet50.a1_in1k", "hf-hub:facebook/dinov2-small"]
 

@@ -8,14 +8,14 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 import yaml
+from timm_hybrids.data.pre.models.seeding import normalize
 from torch import Tensor
 
 from timm_hybrids.contracts import Tap
-from timm_hybrids.data.preprocess import normalize
 from timm_hybrids.errors import HybridsError
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.features import forward_embedding
-from timm_hybrids.inference.process import seeded
+from timm_hybrids.models.seeding import seeded
 from timm_hybrids.output.files import staged_file
 from timm_hybrids.training.muon import Muon
 from timm_hybrids.weights.registry import GREY_24

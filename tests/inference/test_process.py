@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from timm_hybrids import HybridsError, contract
 from timm_hybrids.hub.choice import LiveModel, ModelChoice
 from timm_hybrids.hub.resolve import open_model
-from timm_hybrids.inference.process import as_found, seeded, written_out_attention
+from timm_hybrids.inference.process import as_found
 from timm_hybrids.inference.run import eval_view, logits, pick_device, sample_images
+from timm_hybrids.models.seeding import seeded, written_out_attention
 from timm_hybrids.training.loop import Recipe, train
 
 DROPS = {"drop_rate": 0.1, "drop_path_rate": 0.2, "attn_drop_rate": 0.1}

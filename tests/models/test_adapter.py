@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from helpers import python, same_weights, scrambled
 from huggingface_hub import ModelCard
+from timm_hybrids.training.search import Search, Trial, cheapest_near_best
 from torch.testing import assert_close
 
 from timm_hybrids import DomainShiftWarning, HybridsError, adapt, contract, save
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.costs import count_macs
-from timm_hybrids.training.search import Search, Trial, cheapest_near_best
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 

@@ -13,13 +13,13 @@ import torch
 from helpers import scrambled
 from huggingface_hub import ModelCard
 from PIL import Image
+from timm_hybrids.hub.metrics import metric_of
 from transformers import AutoModel, AutoModelForImageClassification, pipeline
 
 from timm_hybrids import HybridsError, adapt, contract, save
 from timm_hybrids.contracts import Contract, Tap, parse_contract, with_labels
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
-from timm_hybrids.hub.metrics import metric_of
 from timm_hybrids.hub.paths import last_names
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.scores import score

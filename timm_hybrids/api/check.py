@@ -75,9 +75,9 @@ def check(
     require_rate(false_alarm_rate)
     with as_found(progress):
         net = as_model(model)
-        if (floats := _floats(images)) is not None:
+        if origin_of(net).contract.preprocessing.levels is None and (floats := _floats(images)) is not None:
             if problem := range_problem(float(floats.min()), float(floats.max())):
-                return ShiftReport(True, (problem,), "range", len(floats))
+                return ShiftReport(True, (problem,), "range", len(floats), causes=("range",))
             images = floats.clip(0, 1)
         data = as_dataset(images, groups=groups, group=group, label_column=label_column)
         rows, origin = select_rows(data, split), origin_of(net)
@@ -85,7 +85,7 @@ def check(
             check_file(Path(plot), force, inputs=inputs_of(model, data))
         net, preprocessing = on_device(net, device), with_background(origin.contract, background)
         watch = Watch(net, preprocessing, origin.reference)
-        if watch.detector:
+        if watch.threshold:
             watch.model = fast_for(net, len(rows))
         else:  # No image can be named, so the sample will do.
             rows = tested_rows(data, rows)

@@ -1,92 +1,44 @@
-"""`fit`: from labelled images to a classifier."""
+"""`fit`: from labelled images to a classifier, or from good images to a detector."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import nn
-
-from ..contracts import Preprocessing
 from ..data.memory import Images, Values
-from ..data.preprocess import is_grey
 from ..data.reader import as_dataset
-from ..data.splits import Splits, given_splits, hold_out, limit_labels
-from ..errors import HybridsError, option
-from ..hub.choice import LiveModel, ModelChoice
-from ..hub.layout import FOLDER
-from ..hub.resolve import ModelLike, as_model, model_sources
+from ..data.spec import measure_spec
+from ..data.splits import given_splits, good_splits, has_one_class, weighed, within_reach
+from ..hub.backbones import listed
+from ..hub.resolve import ModelLike
 from ..inference.process import as_found
 from ..inference.run import Device, pick_device
-from ..models.adapter import RAW_GREY_24
-from ..output.files import check_output
-from ..training import foundation, whole
-from ..training.assess import assess
-from ..training.interrupts import finishing
-from ..training.job import Job
+from ..training.assess import Assessment, assess
+from ..training.job import Conditions, Job, make_job, silent
 from ..training.loop import Log
-from ..training.result import FitResult
+from ..training.one_class import assess_detector
 from ..training.settings import image_size, require_valid
-
-# With so few labels in some class, none is spent on a validation split.
-FEW_LABELS = 50
-# Images whose side is over this many times the model's lose detail that may matter.
-LARGE = 2.5
-
-
-def _choose_model(
-    model: ModelLike | None,
-    pretrained: bool,
-    model_args: Mapping[str, Any],
-    in_chans: int | None,
-    size: tuple[int, int] | None,
-    background: str,
-) -> ModelChoice | LiveModel:
-    if model is None:
-        if in_chans == 3:
-            raise HybridsError(f"The default model sees grey only; {option('in_chans', 3)} needs {option('model')}.")
-        return ModelChoice(foundation.NAME, True, model_args, None, size, background)
-    if isinstance(model, str | os.PathLike):
-        # A path is a folder even where a model has the same name.
-        name = model if isinstance(model, str) else f"local-dir:{os.fspath(model)}"
-        return ModelChoice(name, pretrained, model_args, in_chans, size, background)
-    if isinstance(model, nn.Module) and (model_args or in_chans):
-        raise HybridsError("model_args= and in_chans= cannot change a live model; give them to timm.create_model.")
-    return LiveModel(as_model(model), size, background)
+from ..training.trained import Trained
+from .learning import checked_inputs, deliver, result_fields
+from .plans import Request, choose_plan
+from .results import FitResult
 
 
-def _warn_of_losses(splits: Splits, preprocessing: Preprocessing, default_model: bool) -> None:
-    data, rows = splits.data, splits.rows["train"]
-    colour = preprocessing.channels == 1 and not is_grey(data, rows)
-    if not default_model:
-        if colour:
-            message = f"The images have colour, which this model does not see; {option('in_chans', 3)} keeps it."
-            warnings.warn(message, stacklevel=3)
-        return
-    side = int(np.median([max(data.image(int(row), "white").size) for row in rows[:: len(rows) // 8 + 1]]))
-    lost = ["their colour"] if colour else []
-    if side > LARGE * max(preprocessing.size):
-        lost.append(f"the detail of their {side} pixels")
-    if lost:
-        instead = (
-            option("model", "resnet18.a1_in1k"),
-            option("pretrained", True),
-            option("img_size", min(max(side, 64), 224)),
-        )
-        warnings.warn(
-            "The default model reads the images in grey at {}×{}, which discards {}. If that matters, as it does for "
-            "photographs, run fit with {}, {} and {}.".format(*preprocessing.size, " and ".join(lost), *instead),
-            stacklevel=3,
-        )
-
-
-def _unused_name(out: Path) -> Path:
-    names = (out.resolve().with_name(f"{out.resolve().name}-interrupted-{number}") for number in count(1))
-    return next(name for name in names if not name.exists())
+def _result(
+    job: Job, trained: Trained, inputs: tuple[Path, ...], license: str | None, command: str | None
+) -> FitResult:
+    detects = trained.method == "one-class"
+    detection = assess_detector(job, trained, license, command) if detects else None
+    found = Assessment({}) if detects else assess(job, trained, license, command)
+    return FitResult(
+        **result_fields(job, trained, found, inputs),
+        method=trained.method,
+        reason=trained.reason,
+        best_epoch=trained.history.best_epoch,
+        epochs=trained.history.epochs,
+        detection=detection,
+    )
 
 
 def fit(
@@ -94,16 +46,19 @@ def fit(
     labels: Values | None = None,
     *,
     model: ModelLike | None = None,
-    pretrained: bool = False,
+    pretrained: bool | None = None,
     method: str = "auto",
+    backbones: Sequence[ModelLike] | None = None,
+    max_parameters: int | None = None,
     groups: Values | None = None,
     group: str | None = None,
     label_column: str | None = None,
+    sample_weight: Values | None = None,
     balance: bool = True,
     max_labels: int | None = None,
     img_size: int | Sequence[int] | None = None,
     in_chans: int | None = None,
-    background: str = "white",
+    background: str | None = None,
     model_args: Mapping[str, Any] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -123,23 +78,27 @@ def fit(
 ) -> FitResult:
     """Trains a classifier, scores it on images that it did not learn from, and calibrates its probabilities.
 
-    Without `model` it starts from the shipped foundation model, fits a linear head to its frozen features, and
-    fine-tunes only where validation shows a gain. Ctrl-C returns the best model so far, with a warning.
+    Without `model` it fits a linear head to the frozen features of several branches, and keeps those that help. Data
+    with one class gives a detector. Ctrl-C during fine-tuning returns the best model so far, with a warning.
 
     Args:
         images: A path or the name of a built-in data set, an array or tensor, or a list of Pillow images or paths.
         labels: Text or integers, one for each image, unless the data has its own.
         model: Another model to train: a registry name, a folder, `hf-hub:REPO`, or a timm model, which is copied.
-        pretrained: Start from the named model's weights. A live model always starts from its own.
-        method: Without `model`: "head" or "fine-tune" decides what "auto" leaves to validation.
+        pretrained: False trains a named model from random weights. By default it starts from its own, if it has any.
+        method: Without `model`: "head", "fine-tune", or "one-class" for a detector. "auto" goes by the labels.
+        backbones: The only ones to try, each in any form that `model` takes. By default the foundation model and, for
+            colour or larger images, ResNet-18 from the Hub.
+        max_parameters: The most that the result may have. Images are then not enlarged past 24 pixels.
         groups: One for each image; the images of a group stay in one split and one fold.
         group: The column of a table that holds the groups.
         label_column: The column of a table that holds the labels.
+        sample_weight: One for each image: how much it counts for a head. 0 leaves it out.
         balance: Give uneven classes equal weight, and choose by balanced accuracy.
         max_labels: Learn from at most this many images.
-        img_size: The model's input: a side, or a height and a width. By default its own.
-        in_chans: 1 for grey or 3 for RGB; by default the model's own.
-        background: The colour behind transparent pixels.
+        img_size: The model's input: a side, or a height and a width. By default the images' own, or `model`'s.
+        in_chans: 1 for grey or 3 for RGB; by default as the images need.
+        background: The colour behind transparent pixels; by default white, unless that would erase the images.
         model_args: Arguments for the model's constructor.
         epochs: Passes over the training images. The manual gives the defaults of this and the next six.
         batch_size: Images in each step.
@@ -154,7 +113,7 @@ def fit(
         log: A function, such as `print`, that gets a line about the splits and one for each epoch.
         out: A folder to save the result to. It is checked before the work starts.
         force: Replace the model in an existing `out`.
-        license: The licence of the weights; by default that of the weights that training started from.
+        license: The licence of the weights. The card states none unless you choose one.
         command: What the model card gives as the way to reproduce the model.
 
     Example:
@@ -164,58 +123,24 @@ def fit(
         >>> result.method, result.scores["cross-validation"].balanced_accuracy > 0.8
         ('head', True)
     """
-    stated: dict[str, Any] = dict(
+    recipe: dict[str, Any] = dict(
         epochs=epochs, batch_size=batch_size, lr=lr, shift=shift, precision=precision, optimizer=optimizer
     )
-    require_valid(**stated, method=method, in_chans=in_chans, background=background, max_labels=max_labels, seed=seed)
-    stated = {name: value for name, value in stated.items() if value is not None} | {"flip": bool(flip)}
-    if model is not None and method != "auto":
-        raise HybridsError(f"{option('method', method)} is for the default model; for a head on another, run probe.")
+    require_valid(**recipe, method=method, in_chans=in_chans, background=background, seed=seed)
+    require_valid(max_labels=max_labels, max_parameters=max_parameters)
+    recipe = {name: value for name, value in recipe.items() if value is not None} | {"flip": bool(flip)}
+    named, size, seed = listed(backbones), image_size(img_size), int(seed)
+    request = Request(model, pretrained, model_args or {}, method, named, max_parameters, size, in_chans, recipe)
     with as_found(progress):
-        data, log = (
-            as_dataset(images, labels, groups=groups, group=group, label_column=label_column),
-            log or (lambda line: None),
-        )
-        choice = _choose_model(model, pretrained, model_args or {}, in_chans, image_size(img_size), background)
-        inputs, place = (*data.sources, *(() if model is None else model_sources(model))), pick_device(device or "auto")
-        if out is not None:
-            check_output(Path(out), force, FOLDER, inputs=inputs)
-
-        splits = given_splits(data)
-        if model is not None or splits.targets(splits.rows["train"]).bincount().min() > FEW_LABELS:
-            splits = hold_out(splits, seed)
-        splits = limit_labels(splits, max_labels, seed)
-        start, parent = choice.build(splits.classes, seed)
-        head_first = model is None and foundation.starts_with_head(splits, method)
-        preprocessing = choice.preprocessing()
-        if head_first:
-            preprocessing = replace(RAW_GREY_24.for_input(size=preprocessing.size), background=background)
-        log(splits.describe())
-        job = Job.decode(splits, preprocessing, balance, seed, place, log)
-        _warn_of_losses(splits, preprocessing, model is None)
-
-        if head_first:
-            fitted = foundation.head_then_tune(job, start, parent, stated, method)
-        elif model is None:
-            fitted = foundation.tune_on_many(job, start, parent, stated)
-        else:
-            fitted = whole.train_model(job, start, parent, stated)
-
-        history = fitted.history
-        with finishing() as pressed:
-            result = FitResult(
-                **vars(assess(job, fitted.trained, inputs, license, command)),
-                method=fitted.method,
-                reason=fitted.reason,
-                best_epoch=history.best_epoch,
-                epochs=history.epochs,
-            )
-            result.interrupted = history.interrupted
-            if out is not None:
-                # Half a run must not replace a whole one.
-                taken = history.interrupted and Path(out).exists() and any(Path(out).iterdir())
-                result.save(_unused_name(Path(out)) if taken else out, force=force)
-        result.interrupted |= pressed.is_set()
-        if result.interrupted:
-            warnings.warn("Interrupted: this is the best model so far.", stacklevel=2)
-    return result
+        data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
+        inputs = checked_inputs(data, [model, *(named or ())], max_labels, out, force)
+        data, weights = weighed(data, sample_weight)
+        conditions = Conditions(seed, pick_device(device or "auto"), log or silent, balance, max_labels, weights)
+        if model is None and method == "auto" and has_one_class(data):
+            request = replace(request, method="one-class")
+        splits = good_splits(data) if request.method == "one-class" else given_splits(data)
+        splits = within_reach(splits, max_labels, seed)
+        plan = choose_plan(request, splits, measure_spec(data, splits.rows["train"], background), conditions)
+        job = make_job(splits, plan.preprocessing, conditions, plan.splits)
+        trained = plan.learn(job)
+        return deliver(lambda: _result(job, trained, inputs, license, command), out, force)

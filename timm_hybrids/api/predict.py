@@ -2,77 +2,124 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
-from ..contracts import Contract, Preprocessing
+from ..contracts import Contract
 from ..data.dataset import Dataset, require_memory, select_rows
 from ..data.memory import Images, Values
-from ..data.preprocess import decode
 from ..data.reader import as_dataset
+from ..data.splits import group_ids
 from ..errors import DomainShiftWarning, HybridsError, option
 from ..hub.resolve import ModelLike, as_model, require_weights
-from ..inference.feed import batches, without_damaged
+from ..inference import pictures
+from ..inference.columns import Columns, run_over
+from ..inference.detections import FAULT, enlarged, good_class, score_detection
+from ..inference.feed import without_damaged
 from ..inference.labels import score_splits, true_names, true_outputs
+from ..inference.learnt import SEEN
 from ..inference.predictions import Guess, Prediction, Predictions
 from ..inference.process import as_found
 from ..inference.run import Device, on_device
-from ..inference.shift.batch import ShiftReport, judge, require_rate
+from ..inference.shift.batch import UNSURE, ShiftReport, judge, require_rate
 from ..inference.shift.statistics import FEWEST_IMAGES
 from ..inference.shift.watch import Watch
-from ..output.files import check_file, staged_file
+from ..output import plots
+from ..output.files import check_file, check_output, staged_file, staged_folder
 from ..weights.provenance import origin_of
 from .running import fast_for, inputs_of, with_background
 
 
-def _run(watch: Watch, data: Dataset, rows: np.ndarray, top_k: int, columns: int) -> list[np.ndarray]:
-    """The first `columns` probabilities of each image, its `top_k` highest ones, and their outputs."""
-    require_memory(len(rows) * (4 * columns + 200 * top_k), f"The probabilities of {len(rows)} images")
-    parts = []
-    with batches("predicting", data, rows, watch.preprocessing) as decoded:
-        for batch in decoded:
-            chances = watch(batch).softmax(1)
-            ranked = chances.sort(dim=1, descending=True, stable=True)  # Stable, so that a tie goes as in argmax.
-            parts.append([chances[:, :columns].clone(), *(part[:, :top_k].clone() for part in ranked)])
-    return [torch.cat(column).numpy() for column in zip(*parts, strict=True)]
-
-
 def _warn_of_shift(report: ShiftReport, watch: Watch) -> None:
     # A passed test outranks the contract's findings; an untested batch is no cause for alarm.
-    findings = [line for line in report.findings if report.shifted or not line.startswith(("untested", "heuristic"))]
+    # A detector is there to meet unfamiliar images.
+    quiet = (*(() if report.shifted else UNSURE), *(("unfamiliar", "content") if watch.detects else ()))
+    findings = [line for cause, line in zip(report.causes, report.findings, strict=True) if cause not in quiet]
     if findings and report.shifted is not False:
         warnings.warn(f"The predictions may be wrong. {' '.join(findings)}", DomainShiftWarning, stacklevel=3)
-    if not watch.detector and len(watch.reference.get("brightness", ())) >= FEWEST_IMAGES:
+    if not watch.threshold and len(watch.reference.get("brightness", ())) >= FEWEST_IMAGES:
         warnings.warn(report.note, stacklevel=3)
 
 
 def _typed_classes(contract: Contract) -> np.ndarray:
     if contract.labels is None:
         return np.arange(contract.num_classes)
-    return np.array([int(label) for label in contract.labels] if contract.label_type == "integer" else contract.labels)
+    if contract.label_type == "text":
+        return np.array(contract.labels)
+    numbers = [int(label) for label in contract.labels]
+    return np.array(
+        numbers,
+        np.int64 if max(numbers) < 2**63 else np.uint64 if min(numbers) >= 0 and max(numbers) < 2**64 else object,
+    )
 
 
-def _write_sheet(found: Predictions, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing, path: Path) -> None:
-    from ..inference.sheet import COLUMNS, image_sheet, short_name
-    from ..output.plots import write
+def _classified(
+    contract: Contract, data: Dataset, rows: np.ndarray, found: Columns, truth: dict | None
+) -> dict[str, Any]:
+    """The fields of `Predictions` that a classifier decides, and for each row its guesses and its true label."""
+    classes = _typed_classes(contract)
+    texts, best = contract.labels or [str(number) for number in classes], found.outputs[:, 0]
+    scores = score_splits(data, rows, best, texts, truth, found.seen) if truth else {}
+    counted = [own for name, own in scores.items() if not name.endswith(SEEN)] or list(scores.values())
+    right, images = sum(round(own.accuracy * own.images) for own in counted), sum(own.images for own in counted)
+    guesses = zip(found.outputs.tolist(), found.chances.tolist(), strict=True)
+    return {
+        "labels": classes[best],
+        "probabilities": found.probabilities,
+        "classes": classes,
+        "accuracy": right / images if images else None,
+        "accuracy_by_split": {name: scores[name].accuracy for name in scores.keys() & set(data.splits)},
+        "scores": scores,
+        "tops": [tuple(map(Guess, map(texts.__getitem__, outputs), chances)) for outputs, chances in guesses],
+        "true_labels": true_names(data, rows, texts, truth),
+    }
 
-    table = found.predictions
-    wrong = [place for place, row in enumerate(table) if found.scores and row.true_label not in (None, row.label)]
-    chosen = sorted(wrong or range(len(table)), key=lambda place: table[place].probability, reverse=bool(wrong))
-    chosen, captions = chosen[: 4 * COLUMNS], []
-    for row in (table[place] for place in chosen):
-        truth = "" if row.true_label is None else f"\ntrue: {row.true_label[:16]}"
-        captions.append(f"{short_name(row.image)}\n{row.label[:16]} {row.probability:.1%}{truth}")
-    title = f"the {len(chosen)} most confident of {len(wrong)} errors" if wrong else "the least sure images"
-    write(image_sheet(decode(data, rows[chosen], preprocessing, warn=False), captions, title), path)
+
+def _detected(
+    contract: Contract, data: Dataset, rows: np.ndarray, found: Columns, watch: Watch, rate: float
+) -> dict[str, Any]:
+    """As `_classified`, for a detector."""
+    good, flagged, truth = good_class(contract), watch.unfamiliar(rate).numpy(), [data.labels[row] for row in rows]
+    scored = [place for place, label in enumerate(truth) if label and not (label == good and found.seen[place])]
+    classes, detection = np.array([good, FAULT]), None
+    if scored and watch.threshold:
+        given = [str(truth[place]) for place in scored], good, watch.novelty().numpy()[scored], flagged[scored]
+        detection = score_detection(*given, watch.threshold.rate_that_holds(rate), group_ids(data, rows[scored]))
+    columns = {"labels": classes[flagged.astype(int)], "probabilities": found.probabilities, "classes": classes}
+    unscored: dict[str, Any] = {"accuracy": None, "accuracy_by_split": {}, "scores": {}, "detection": detection}
+    return columns | unscored | {"tops": [()] * len(rows), "true_labels": truth}
 
 
-def _listed(column: np.ndarray | None, count: int) -> Sequence:
-    return [None] * count if column is None else column.tolist()
+def _predictions(fields: dict[str, Any], names: list[str], watch: Watch, rate: float) -> Predictions:
+    novelty, unfamiliar = (watch.novelty().numpy(), watch.unfamiliar(rate).numpy()) if watch.threshold else (None, None)
+    flags: list[Sequence] = [[None] * len(names) if own is None else own.tolist() for own in (unfamiliar, novelty)]
+    cells = zip(names, fields["labels"].tolist(), fields.pop("tops"), fields.pop("true_labels"), *flags, strict=True)
+    table = [
+        Prediction(name, str(label), top[0].probability if top else None, true_label, flagged, oddness, top)
+        for name, label, top, true_label, flagged, oddness in cells
+    ]
+    holds = watch.threshold.rate_that_holds(rate) if watch.threshold else None
+    return Predictions(
+        **fields, names=names, unfamiliar=unfamiliar, novelty=novelty, predictions=table, false_alarm_rate=holds
+    )
+
+
+def _maps(watch: Watch, data: Dataset, rows: np.ndarray) -> Iterator[np.ndarray]:
+    sizes = (block.values.shape[1:3] for block in data.image.blocks(rows) for _ in block.values)
+    return map(enlarged, watch.maps, sizes)
+
+
+def _stacked(maps: Iterator[np.ndarray]) -> np.ndarray:
+    kept, size = [], 0
+    for one in maps:
+        require_memory(size := size + one.nbytes, "The maps")
+        kept.append(one)
+    return np.stack(kept) if len({one.shape for one in kept}) == 1 else np.fromiter(kept, object)
 
 
 def predict(
@@ -89,6 +136,7 @@ def predict(
     skip_damaged: bool = False,
     background: str | None = None,
     keep_probabilities: bool = True,
+    maps: bool | str | os.PathLike[str] = False,
     plot: str | os.PathLike[str] | None = None,
     force: bool = False,
     device: Device = None,
@@ -109,8 +157,10 @@ def predict(
         skip_damaged: Leave out images that cannot be decoded, and name them in `skipped`.
         background: The colour behind transparency; by default the model's.
         keep_probabilities: False saves memory with many classes: `probabilities` then has no columns.
+        maps: For a detector: True returns each image's map, and a folder gets them as PNG files.
         plot: A PNG file to write, with the most confident errors or, where none is known, the least sure images.
-        force: Replace an existing `plot`.
+            For a detector, the oddest images under their maps.
+        force: Replace an existing `plot`, or the maps in a folder.
         device: Such as "cuda", "mps" or "auto". By default a live model's own, and otherwise the CPU.
         progress: False hides the progress bar.
 
@@ -126,57 +176,38 @@ def predict(
     with as_found(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         rows, net = select_rows(data, split), as_model(model)
+        inputs, folder = inputs_of(model, data), None if maps is None or isinstance(maps, bool) else Path(maps)
         if plot is not None:
-            check_file(Path(plot), force, inputs=inputs_of(model, data))
-        contract, reference = require_weights(net, classifier=True), origin_of(net).reference
-        net, preprocessing = on_device(net, device), with_background(contract, background)
+            check_file(Path(plot), force, inputs=inputs)
+        if folder:
+            check_output(folder, force, pictures.MAPS, inputs=inputs)
+        contract, preprocessing = (known := require_weights(net, classifier=True)), with_background(known, background)
         rows, skipped = without_damaged(data, rows, preprocessing) if skip_damaged else (rows, [])
-        truth = true_outputs(contract.labels, data, rows)
-
-        watch = Watch(fast_for(net, len(rows)), preprocessing, reference)
-        columns = contract.num_classes if keep_probabilities else 0
-        probabilities, chances, outputs = _run(watch, data, rows, min(top_k, contract.num_classes), columns)
+        watch = Watch(fast_for(on_device(net, device), len(rows)), preprocessing, origin_of(net).reference)
+        if maps and not watch.detects:
+            raise HybridsError(f"{option('maps')} needs a detector; fit one with {option('method', 'one-class')}.")
+        if watch.detects and not watch.threshold:
+            raise HybridsError("This detector lacks its threshold; open the folder that fit wrote, or fit it again.")
+        truth = None if watch.detects else true_outputs(contract.labels, data, rows)
+        columns = contract.num_classes if keep_probabilities and not watch.detects else 0
+        found = run_over(watch, data, rows, top_k, columns, bool(truth) or (watch.detects and any(data.labels)))
         # The batch is tested at check's default, so that flagging more images does not bring more warnings.
         report = judge(net, contract, data, rows, watch, false_alarm_rate, batch_rate=0.01)
         _warn_of_shift(report, watch)
-        novelty = unfamiliar = None
-        if watch.detector:
-            novelty = watch.novelty().numpy()
-            unfamiliar = watch.detector.unfamiliar(watch.novelty(), false_alarm_rate).numpy()
-
-        classes, names = _typed_classes(contract), [data.names[row] for row in rows]
-        texts = contract.labels or [str(number) for number in classes]
-        scores = score_splits(data, rows, outputs[:, 0], texts, truth, watch.copies()) if truth else {}
-        right, scored = (
-            sum(round(own.accuracy * own.images) for own in scores.values()),
-            sum(own.images for own in scores.values()),
+        fields = (
+            _detected(contract, data, rows, found, watch, false_alarm_rate)
+            if watch.detects
+            else _classified(contract, data, rows, found, truth)
         )
-        tops = (
-            tuple(Guess(texts[output], chance) for output, chance in zip(*pair, strict=True))
-            for pair in zip(outputs.tolist(), chances.tolist(), strict=True)
-        )
-        known = true_names(data, rows, texts, truth), _listed(unfamiliar, len(rows)), _listed(novelty, len(rows))
-        given_splits = set(data.splits)
-        found = Predictions(
-            labels=classes[outputs[:, 0]],
-            probabilities=probabilities,
-            classes=classes,
-            names=names,
-            unfamiliar=unfamiliar,
-            novelty=novelty,
-            predictions=[
-                Prediction(name, top[0].label, top[0].probability, true_label, flagged, oddness, top)
-                for name, top, true_label, flagged, oddness in zip(names, tops, *known, strict=True)
-            ],
-            accuracy=right / scored if scored else None,
-            accuracy_by_split={name: own.accuracy for name, own in scores.items() if name in given_splits},
-            shifted=report.shifted,
-            scores=scores,
-            false_alarm_rate=watch.detector.rate_that_holds(false_alarm_rate) if watch.detector else None,
-            skipped=skipped,
-            note=report.note,
-        )
+        fields |= {"shifted": report.shifted, "skipped": skipped, "note": report.note}
+        result = _predictions(fields, [data.names[row] for row in rows], watch, false_alarm_rate)
+        limit = watch.threshold.at(false_alarm_rate) if watch.threshold else 1.0
+        if folder:
+            with staged_folder(folder, force, pictures.MAPS, inputs=inputs) as draft:
+                pictures.write_maps(draft, result.names, _maps(watch, data, rows), limit)
         if plot is not None:
-            with staged_file(Path(plot), force, inputs=inputs_of(model, data)) as draft:
-                _write_sheet(found, data, rows, preprocessing, draft)
-        return found
+            shown = result, data, rows, preprocessing
+            sheet = pictures.map_sheet(*shown, watch.maps, limit) if watch.detects else pictures.error_sheet(*shown)
+            with staged_file(Path(plot), force, inputs=inputs) as draft:
+                plots.write(sheet, draft)
+        return replace(result, maps=_stacked(_maps(watch, data, rows))) if maps is True else result

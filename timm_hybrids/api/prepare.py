@@ -9,9 +9,11 @@ from PIL import Image
 
 from ..contracts import Preprocessing
 from ..data.dataset import Dataset, folder_name
-from ..data.preprocess import to_pixels
+from ..data.preprocess import decode, unit
+from ..data.spec import measure_spec
 from ..data.splits import Splits, make_splits
 from ..errors import HybridsError
+from ..features.copies import with_copies_grouped
 from ..hub.choice import ModelChoice
 from ..hub.conversion.train_run import PREPARED
 from ..hub.folder import write_json
@@ -48,7 +50,7 @@ def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> N
                     raise HybridsError(f"The class {label!r} needs a folder that another class has; rename one.")
                 folder.mkdir(parents=True)
             for row, target in zip(rows, splits.targets(rows).tolist(), strict=True):
-                pixels = to_pixels(splits.data.image(int(row), preprocessing.background), preprocessing)
+                pixels = (255 * unit(decode(splits.data, [row], preprocessing, warn=False)[0])).round().byte().numpy()
                 image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
                 image.save(folders[target] / f"{row:07d}.png", compress_level=1)
                 advance(1)
@@ -108,7 +110,8 @@ def prepare(
 ) -> Prepared:
     inputs = (*data.sources, *model_sources(choice.name))
     check_output(out, force, _LAYOUT, inputs=inputs)
-    splits, known = make_splits(data, seed, max_labels), choice.preprocessing()
+    splits, known = make_splits(with_copies_grouped(data), seed, max_labels), choice.preprocessing()
+    known = measure_spec(data, splits.rows["train"], choice.background).onto(known)
     model, _ = choice.build(splits.classes, seed)  # What train.py could not build should fail here.
     log(splits.describe())
     recipe = recipe.for_job(len(splits.rows["train"]), min(known.size), model)
@@ -120,7 +123,9 @@ def prepare(
         names = "".join(f"{folder_name(label)}\n" for label in splits.classes)
         (folder / "class_map.txt").write_text(names, encoding="utf-8")
         facts = {"title": data.title, "terms": data.terms, "label_type": data.label_type}
-        write_json(folder / PREPARED, facts | {"background": known.background})
+        write_json(
+            folder / PREPARED, facts | {name: getattr(known, name) for name in ("background", "levels", "pixel_type")}
+        )
     train = ["python", "train.py", "-c", str(out / "train.yaml"), "--experiment", "first"]
     convert = ["timm-hybrids", "convert", str(out / "runs/first/model_best.pth.tar"), "--out", str(out / "model")]
     return Prepared(out / "train.yaml", splits.classes, splits.sizes(), (shlex.join(train), shlex.join(convert)))

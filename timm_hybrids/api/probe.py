@@ -1,49 +1,30 @@
-"""`probe`: the best linear classifier on a frozen backbone, for small grey images."""
+"""`probe`: the best linear classifier on one level of a frozen backbone."""
 
 import os
-import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-
-from ..data.dataset import require_memory
 from ..data.memory import Images, Values
 from ..data.reader import as_dataset
-from ..data.splits import make_splits, sample
+from ..data.spec import measure_spec
+from ..data.splits import given_splits, within_reach
+from ..features.blocks import raw_input
+from ..features.candidates import input_size
+from ..hub.backbones import open_backbone
 from ..hub.folder import write_json
-from ..hub.layout import FOLDER
-from ..hub.resolve import ModelLike, as_model, model_sources, require_weights
+from ..hub.resolve import ModelLike
 from ..inference.process import as_found
 from ..inference.run import Device, pick_device
-from ..inference.scores import score
-from ..models.adapter import RAW_GREY_24
-from ..output.files import check_output
-from ..training.adapt import usual_cut
-from ..training.assess import OutOfFold, Trained, assess, independent_units
-from ..training.interrupts import finishing
-from ..training.job import Job
+from ..training.assess import assess
+from ..training.job import Conditions, make_job, silent
 from ..training.loop import Log
-from ..training.outputs import Outputs
-from ..training.result import TrainingResult, Writers
-from ..training.search import (
-    Search,
-    Setting,
-    Trial,
-    adapter_for,
-    cheapest_near_best,
-    embed,
-    fit_head,
-    head_tensors,
-    usual_recipe,
-)
 from ..training.settings import image_size, require_valid
+from ..training.trials import Trial, search
 from ..weights.filenames import PROBE_REPORT
-
-# The search takes a sample, in which a rare class keeps at least FEWEST_SEARCHED of its images.
-MOST_SEARCHED, FEWEST_SEARCHED = 3000, 10
+from .adapt import usual_cut
+from .learning import checked_inputs, deliver, result_fields
+from .results import TrainingResult, Writers
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -71,43 +52,9 @@ class ProbeResult(TrainingResult):
     candidates: list[Trial]
 
     def _extras(self) -> Writers:
-        def row(trial: Trial) -> dict[str, object]:
-            return {name: value for name, value in asdict(trial).items() if not name.startswith("_")}
-
-        report = {field.name: getattr(self, field.name) for field in fields(self) if not field.name.startswith("_")}
-        del report["model"], report["out"]
-        report |= {name: row(report[name]) for name in ("chosen", "pixels", "usual_recipe")}
-        report["candidates"] = [row(trial) for trial in self.candidates]
-        report["scores"] = {name: asdict(own) for name, own in self.scores.items()}
+        fields = asdict(replace(self, model=None))  # type: ignore[arg-type]
+        report = {name: own for name, own in fields.items() if name not in ("model", "out") and name[0] != "_"}
         return super()._extras() | {PROBE_REPORT: partial(write_json, content=report)}
-
-
-def _train(
-    job: Job, search: Search, searched: np.ndarray, trials: list[Trial], chosen: Trial, pixels: Trial
-) -> Trained:
-    """The chosen adapter with a head on every training image. `searched` are the positions of the search's."""
-    (images, targets), classes, setting = job.parts["train"], job.splits.classes, chosen.setting
-    parent, adapter = (
-        require_weights(search.backbone),
-        adapter_for(search.backbone, setting, search.img_size, len(classes)),
-    )
-    require_memory(4 * len(images) * adapter.num_features, "The features")
-    features = embed(adapter, images, job.device)
-    adapter.head.load_state_dict(head_tensors(fit_head(features, targets, job.balanced)))
-    note = (
-        f"A linear head on frozen {parent.name}, fitted to {len(images)} images: size {setting.size}, depth "
-        f"{setting.depth}, pool {setting.pool}{', inverted' if setting.invert else ''}."
-    )
-    if not search.held:
-        return Trained(adapter, parent, note, frozen=True)
-    note += (
-        " The cross-validated score chose this setting, so it is a little optimistic; raw pixels scored "
-        f"{pixels.cv_accuracy:.1%}."
-    )
-    outputs, folds = Outputs.join(search.cross_validate(features[searched])), np.full(len(images), -1)
-    folds[searched] = search.folds
-    floor, _ = score(outputs.targets, search.guesses_of_a_blind_choice(trials), classes).interval
-    return Trained(adapter, parent, note, True, OutOfFold(folds, searched[np.concatenate(search.held)], outputs, floor))
 
 
 def probe(
@@ -118,8 +65,8 @@ def probe(
     groups: Values | None = None,
     group: str | None = None,
     label_column: str | None = None,
-    img_size: int | Sequence[int] = 24,
-    background: str = "white",
+    img_size: int | Sequence[int] | None = None,
+    background: str | None = None,
     balance: bool = True,
     max_labels: int | None = None,
     seed: int = 0,
@@ -140,8 +87,8 @@ def probe(
         groups: One for each image; the images of a group stay in one split and one fold.
         group: The column of a table that holds the groups.
         label_column: The column of a table that holds the labels.
-        img_size: The side, or height and width, at which images are read, in grey.
-        background: The colour behind transparent pixels.
+        img_size: The side, or height and width, at which images are read; by default their own.
+        background: The colour behind transparent pixels; by default white, unless that would erase the images.
         balance: Give uneven classes equal weight, and choose by balanced accuracy.
         max_labels: Learn from at most this many images.
         seed: For the splits and the folds.
@@ -150,7 +97,7 @@ def probe(
         log: A function, such as `print`, that is told how the data was split.
         out: A folder to save the result to. It is checked before the work starts.
         force: Replace the model in an existing `out`.
-        license: The licence of the weights; by default the backbone's.
+        license: The licence of the weights. The card states none unless you choose one.
         command: What the model card gives as the way to reproduce the model.
 
     Example:
@@ -162,48 +109,24 @@ def probe(
     require_valid(background=background, max_labels=max_labels, seed=seed)
     with as_found(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
-        inputs, log = (*data.sources, *model_sources(model)), log or (lambda line: None)
-        if out is not None:
-            check_output(Path(out), force, FOLDER, inputs=inputs)
-        splits, backbone = make_splits(data, seed, max_labels, need_val=False), as_model(model)
-        require_weights(backbone)
-        log(splits.describe())
-        # Cross-validation does the choosing, so a validation split is learnt from as well.
-        rows = dict(splits.rows)
-        rows["train"] = np.concatenate([rows["train"], rows.pop("val", np.empty(0, int))])
-        known = replace(RAW_GREY_24.for_input(size=image_size(img_size)), background=background)
-        job = Job.decode(replace(splits, rows=rows), known, balance, seed, pick_device(device), log)
+        inputs, seed = checked_inputs(data, [model], max_labels, out, force), int(seed)
+        splits, backbone = within_reach(given_splits(data), max_labels, seed), open_backbone(model)
+        spec = measure_spec(data, splits.rows["train"], background)
+        known = spec.onto(raw_input(spec.channels, image_size(img_size) or input_size(spec.size)))
+        conditions = Conditions(seed, pick_device(device), log or silent, balance, max_labels)
+        job = make_job(splits, known, conditions, () if "val" in splits.rows else ("test",))
+        (size, _), depth = usual_cut(backbone.model, max(known.size))
+        found = search(job, backbone, (size, depth))
+        margin = found.chosen.merit(job.balanced) - found.pixels.merit(job.balanced)
 
-        searched = np.flatnonzero(
-            np.isin(rows["train"], sample(data, rows["train"], MOST_SEARCHED, seed, FEWEST_SEARCHED))
-        )
-        learnt, targets = (part[searched] for part in job.parts["train"])
-        search = Search(
-            backbone, learnt, targets, independent_units(job, "train")[searched], seed, job.balanced, job.device
-        )
-        pixels, (usual, _) = search.pixels(), search.one(usual_recipe(backbone))
-        if search.held:
-            trials = [*search.candidates(), usual]
-            chosen = cheapest_near_best(trials, job.balanced)
-        else:
-            (size, _), depth = usual_cut(backbone, max(known.size))
-            chosen, _ = search.one(Setting(size, depth, 3))
-            trials = [chosen, usual]
-        trained = _train(job, search, searched, trials, chosen, pixels)
-
-        with finishing() as pressed:
-            result = ProbeResult(
-                **vars(assess(job, trained, inputs, license, command)),
-                beats_pixels=chosen.merit(job.balanced) > pixels.merit(job.balanced) + (pixels.standard_error or 0),
-                chosen=chosen,
-                pixels=pixels,
-                usual_recipe=usual,
-                candidates=trials,
+        def result() -> ProbeResult:
+            return ProbeResult(
+                **result_fields(job, found.trained, assess(job, found.trained, license, command), inputs),
+                beats_pixels=margin > (found.pixels.standard_error or 0),
+                chosen=found.chosen,
+                pixels=found.pixels,
+                usual_recipe=found.usual_recipe,
+                candidates=found.candidates,
             )
-            result.images_by_split = splits.sizes()
-            if out is not None:
-                result.save(out, force=force)
-        if pressed.is_set():
-            result.interrupted = True
-            warnings.warn("Interrupted after the search, so the model was finished.", stacklevel=2)
-    return result
+
+        return deliver(result, out, force)

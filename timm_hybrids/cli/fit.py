@@ -2,30 +2,43 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ..contracts import Branch
 from . import flags, learning, options
 from .output import Result
 
-SUMMARY = "train a classifier for small images and write a Hub folder"
+SUMMARY = "train a classifier or a detector for small images and write a Hub folder"
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"{flags.MODEL} (default: the best that the shipped foundation model allows)")
+    parser.add_argument("--model", help=f"{flags.MODEL} (default: a head on the backbones that suit the images)")
     parser.add_argument(
         "--method",
-        choices=("auto", "head", "fine-tune"),
+        choices=("auto", "head", "fine-tune", "one-class"),
         default="auto",
-        help="without --model: a head on frozen features, or fine-tuning (default: validation chooses)",
+        help="without --model: a head on frozen features, fine-tuning, or a detector (default: by the labels)",
     )
+    parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="the only backbones to try")
+    parser.add_argument("--max-parameters", type=flags.COUNT, metavar="N", help="the most that the model may have")
     learning.add_flags(parser, "auto, a GPU where there is one")
     flags.loop(parser)
     flags.model_kwargs(parser)
     parser.set_defaults(precision=None, optimizer=None)  # Without --model, these depend on the data.
 
 
+def _branch_line(branch: Branch) -> str:
+    if not branch.levels:
+        return f"branch: {branch.backbone}"
+    costs = f"{branch.parameters:,} parameters" if branch.parameters else "shared weights"
+    read = "{} at {}×{}, levels {}".format(branch.view, *branch.size, ", ".join(map(str, branch.levels)))
+    return f"branch: {branch.backbone} on {read} ({costs}, {branch.macs / 1e6:,.0f} MMACs)"
+
+
 def run(args: Namespace) -> Result:
     from ..api.fit import fit
 
-    names = "model pretrained method in_chans epochs batch_size lr shift flip precision optimizer"
+    names = (
+        "model pretrained method backbones max_parameters in_chans epochs batch_size lr shift flip precision optimizer"
+    )
     fitted = fit(
         args.data,
         **learning.keywords(args),
@@ -34,5 +47,6 @@ def run(args: Namespace) -> Result:
         model_args=options.keywords(args.model_kwargs),
     )
     epoch = f" (epoch {fitted.best_epoch})" if fitted.best_epoch else ""
-    lines = [f"method: {fitted.method}. {fitted.reason}", *learning.score_lines(fitted), f"wrote {fitted.out}{epoch}"]
-    return learning.conclude(args, fitted, *lines)
+    lines = [f"method: {fitted.method}. {fitted.reason}", *map(_branch_line, fitted.branches)]
+    lines += [f"test: {fitted.detection}"] if fitted.detection else learning.score_lines(fitted)
+    return learning.conclude(args, fitted, *lines, f"wrote {fitted.out}{epoch}")

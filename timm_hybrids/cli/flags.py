@@ -48,7 +48,7 @@ def reading(parser: ArgumentParser, background: str) -> None:
 def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
     parser.add_argument("data", metavar="DATA", nargs=data_nargs, help=DATA)
     output(parser, "DIR")
-    reading(parser, "white")
+    reading(parser, "white, unless that erases the images")
     parser.add_argument("--seed", type=SEED, default=0, help="for the splits and for training (default: 0)")
     parser.add_argument("--max-labels", type=COUNT, metavar="N", help="learn from at most N training images")
     parser.add_argument("--img-size", type=SIDE, nargs="+", metavar="PX", help="a side, or height and width")

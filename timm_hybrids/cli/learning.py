@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from . import flags, options
-from .output import Result, result
+from .output import Result, result, say
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from ..training.result import TrainingResult
+    from ..api.results import TrainingResult
 
 
 def add_flags(parser: ArgumentParser, device: str) -> None:
@@ -26,17 +25,16 @@ def keywords(args: Namespace) -> dict[str, Any]:
     return {
         **{name: getattr(args, name) for name in ("group", "max_labels", "seed", "device", "out", "force", "license")},
         "label_column": args.label,
-        "background": args.background or "white",
+        "background": args.background,
         "balance": not args.no_balance,
         "command": options.command_line(args),
-        "log": lambda line: print(line, file=sys.stderr, flush=True),
+        "log": say,
     }
 
 
 def score_lines(trained: TrainingResult) -> list[str]:
     from ..inference.scores import headline, worst_classes
-    from ..training.assess import BALANCED
-    from ..training.result import main_split
+    from ..training.assess import BALANCED, main_split
 
     lines = [f"{BALANCED} --no-balance turns that off."] if trained.balanced else []
     lines += [f"{split}: {headline(scores)}" for split, scores in trained.scores.items()]

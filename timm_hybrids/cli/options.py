@@ -55,9 +55,7 @@ def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoic
     from ..training.settings import require_valid
 
     require_valid(background=args.background)
-    return ModelChoice(
-        name, args.pretrained, model_args, args.in_chans, size(args.img_size), args.background or "white"
-    )
+    return ModelChoice(name, args.pretrained, model_args, args.in_chans, size(args.img_size), args.background)
 
 
 def recipe(args: Namespace) -> Recipe:
@@ -68,9 +66,12 @@ def recipe(args: Namespace) -> Recipe:
 
 
 def command_line(args: Namespace) -> str:
-    """The command as typed, with absolute paths cut to their last part, since cards get published."""
-    words = [re.sub(r"^(--[\w-]+=|local-dir:)?/.*/(?=.)", lambda match: match[1] or "", word) for word in args.argv]
-    return shlex.join(["timm-hybrids", *(word for word in words if word not in ("--json", "--force"))])
+    """The command as typed, without the folders above its files, since cards get published."""
+    from ..hub.paths import public_command
+
+    return public_command(
+        shlex.join(["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))])
+    )
 
 
 def push(args: Namespace, folder: Path) -> list[str]:

@@ -24,8 +24,12 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.false_alarm_rate(parser, "the share of usual images that may be called unfamiliar")
     parser.add_argument("--skip-damaged", action="store_true", help="leave out and name images that cannot be read")
     parser.add_argument(
-        "--plot", type=Path, metavar="PNG", help="draw the most confident errors, or else the least sure images"
+        "--plot",
+        type=Path,
+        metavar="PNG",
+        help="draw the most confident errors, the least sure images, or a detector's oddest",
     )
+    parser.add_argument("--maps", type=Path, metavar="DIR", help="for a detector: write each image's map there")
     flags.force(parser)
     flags.device(parser)
 
@@ -42,13 +46,14 @@ def _csv_rows(found: Predictions) -> Iterator[list[object]]:
 
 def _table_lines(found: Predictions) -> Iterator[str]:
     # Not a rich table, which takes a millisecond a row.
-    rows = [("image", "probability", "label", "")]
+    rows = [("image", "probability" if found.predictions[0].top else "novelty", "label", "")]
     for row in found.predictions:
         remarks = [f"true: {row.true_label}"] if found.scores and row.true_label not in (None, row.label) else []
-        if row.unfamiliar:
+        if row.unfamiliar and row.top:
             remarks.append(f"unfamiliar (novelty {row.novelty:.1f})")
         remarks += [f"or {guess.label} {guess.probability:.3f}" for guess in row.top[1:]]
-        rows.append((printable(row.image), f"{row.probability:.3f}", printable(row.label), "; ".join(remarks)))
+        chance = f"{row.novelty:.2f}" if row.probability is None else f"{row.probability:.3f}"
+        rows.append((printable(row.image), chance, printable(row.label), "; ".join(remarks)))
     names, labels = (max(len(cells[column]) for cells in rows) for column in (0, 2))
     for image, probability, label, remark in rows:
         yield f"{image:{names}}  {probability:>11}  {label:{labels}}  {printable(remark)}".rstrip()
@@ -61,8 +66,10 @@ def _summary(found: Predictions) -> Iterator[str]:
         yield f"{split}: {headline(scores)}"
         if worst := worst_classes(scores):
             yield f"  lowest recall: {worst}"
-    if len(found.scores) > 1:
+    if len(found.accuracy_by_split) > 1:
         yield f"overall accuracy {found.accuracy:.2%}"
+    if found.detection:
+        yield str(found.detection)
     yield found.note
     yield from (f"skipped {name}" for name in found.skipped)
 
@@ -80,6 +87,7 @@ def run(args: Namespace) -> Result:
         skip_damaged=args.skip_damaged,
         background=args.background,
         keep_probabilities=False,
+        maps=args.maps or False,
         plot=args.plot,
         force=args.force,
         device=args.device,
@@ -87,10 +95,13 @@ def run(args: Namespace) -> Result:
 
     def show() -> None:
         if args.format == "csv":
-            write_csv(sys.stdout, _csv_rows(found))
+            rows = _csv_rows(found)
+            if sys.stdout.isatty():
+                rows = ([printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+            write_csv(sys.stdout, rows)
         else:
             sys.stdout.writelines(f"{line}\n" for line in _table_lines(found))
-        for line in [*_summary(found), *([f"wrote {args.plot}"] if args.plot else [])]:
+        for line in [*_summary(found), *(f"wrote {path}" for path in (args.maps, args.plot) if path)]:
             print(printable(line), file=sys.stderr if args.format == "csv" else sys.stdout)
 
     return Result(lambda: to_document(found), show)

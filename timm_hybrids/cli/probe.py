@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..api.probe import probe
 
-    found = probe(args.data, model=args.model, img_size=args.img_size or 24, **learning.keywords(args))
+    found = probe(args.data, model=args.model, img_size=args.img_size, **learning.keywords(args))
     best = sorted(found.candidates, key=lambda trial: -trial.merit(found.balanced))[:5]
     named = [("raw pixels", found.pixels), ("usual recipe", found.usual_recipe), ("chosen", found.chosen)]
     rows = [

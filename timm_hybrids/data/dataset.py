@@ -41,6 +41,7 @@ class Dataset:
     """`image(index, background)` gives an 8-bit picture to look at. The lists run in parallel; None is not given.
 
     Labels are always text; `label_type` says how the user gave them. `sources` are the files that are read.
+    `levels` are black and white, where the caller has stated them.
     """
 
     title: str
@@ -53,6 +54,7 @@ class Dataset:
     terms: str = UNKNOWN
     label_type: LabelType = "text"
     sources: tuple[Path, ...] = ()
+    levels: tuple[float, float] | None = None
 
     def __len__(self) -> int:
         return len(self.names)

@@ -153,12 +153,6 @@ def decode(data: Dataset, rows: Rows, preprocessing: Preprocessing, *, warn: boo
     return pixels
 
 
-def is_grey(data: Dataset, rows: np.ndarray) -> bool:
-    """Whether a spread of these images has no colour, whatever mode the files are in."""
-    sample = (np.atleast_3d(np.asarray(data.image(int(row), "white"))) for row in rows[:: len(rows) // 8 + 1])
-    return all((pixels == pixels[..., :1]).all() for pixels in sample)
-
-
 def batch_size(input_size: Sequence[int]) -> int:
     """An inference batch that stays small in memory, whatever the image size."""
     return max(4, min(128, 400_000 // math.prod(input_size[1:])))

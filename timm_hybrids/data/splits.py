@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ..errors import HybridsError, option, some
 from .dataset import Dataset, natural_order
+from .memory import Values, to_array
 
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.15, 5000
+HELD_OUT_SHARE, HELD_OUT_MOST, MOST_DRAWN_FROM = 0.15, 5000, 20_000
+GOOD_NAMES = ("good", "ok", "normal")
 
 
 @dataclass
@@ -89,38 +91,99 @@ def given_splits(data: Dataset) -> Splits:
             given[split or "train"].append(row)
     if not given:
         advice = "put the images in one folder a class, or add metadata.csv" if data.sources else "pass labels="
-        raise HybridsError(f"{data.title} has no labels; {advice}.")
+        raise HybridsError(
+            f"{data.title} has no labels; {advice}. If all the images are good ones, {option('method', 'one-class')} "
+            "learns to flag others."
+        )
     if "train" not in given:
         raise HybridsError(f"{data.title} has no labelled train split, only {some(given)}.")
     if unlabelled := data.labels.count(None):
         warnings.warn(f"Left out {unlabelled} image(s) without a label.", stacklevel=2)
     rows = {name: np.array(part) for name, part in given.items()}
-    _report_shared_groups(data, rows)
 
     present = {str(data.labels[row]) for row in rows["train"]}
     classes = [name for name in data.class_order if name in present] if data.class_order else natural_order(present)
     if len(classes) < 2:
-        raise HybridsError(f"{data.title} has one class, {classes[0]}; training needs two or more.")
+        raise HybridsError(f"{data.title} has one class, {classes[0]}; a classifier needs two or more.")
     for name, part in rows.items():
         if strays := natural_order({str(data.labels[row]) for row in part} - present):
             raise HybridsError(f"The {name} split has classes that train lacks: {some(strays)}; rename or move them.")
     return Splits(data, tuple(classes), _in_order(rows), ())
 
 
+def weighed(data: Dataset, weights: Values | None) -> tuple[Dataset, np.ndarray | None]:
+    """The data without the labels whose weight is 0, and the weights unless the others are all alike."""
+    if weights is None:
+        return data, None
+    values = to_array(weights if hasattr(weights, "__array__") else list(weights))  # type: ignore[arg-type]
+    if (
+        values.shape != (len(data),)
+        or values.dtype.kind not in "buif"
+        or not (values >= 0).all()
+        or not 0 < values.sum() < np.inf
+    ):
+        raise HybridsError(f"sample_weight needs {len(data)} finite weights, none below zero and not all zero.")
+    labels = [label if weight else None for label, weight in zip(data.labels, values, strict=True)]
+    return replace(data, labels=labels), values.astype(float) if np.ptp(values[values > 0].astype(float)) else None
+
+
+def has_one_class(data: Dataset) -> bool:
+    return (
+        len({label for label, split in zip(data.labels, data.splits, strict=True) if split in (None, "train")} - {None})
+        == 1
+    )
+
+
+def good_splits(data: Dataset) -> Splits:
+    """For a detector: the good training images, and as a test split every other image that has a label."""
+    training = np.array([split in (None, "train") for split in data.splits])
+    labels = np.array(data.labels, object)
+    if not training.any():
+        raise HybridsError(f"{data.title} has no train split, only {some(set(data.splits))}.")
+    present = natural_order(filter(None, labels[training]))
+    good = present if len(present) == 1 else [name for name in present if name.casefold() in GOOD_NAMES]
+    if present and len(good) != 1:
+        raise HybridsError(
+            f"{data.title} has the classes {some(present)}; name the one to learn from good, or give its images alone."
+        )
+    learnt = training & (labels == good[0]) if present else training
+    if unlabelled := int((training & ~learnt & ~labels.astype(bool)).sum()):
+        warnings.warn(f"Left out {unlabelled} image(s) without a label.", stacklevel=2)
+    rows = {"train": np.flatnonzero(learnt), "test": np.flatnonzero(~learnt & labels.astype(bool))}
+    faults = natural_order(labels[rows["test"]])
+    name = good[0] if present else next((name for name in faults if name.casefold() in GOOD_NAMES), GOOD_NAMES[0])
+    labels[learnt] = name
+    classes = (name, *(fault for fault in faults if fault != name))
+    return Splits(
+        replace(data, labels=labels.tolist()), classes, {key: own for key, own in rows.items() if len(own)}, ()
+    )
+
+
 def _in_order(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: rows[name] for name in ("train", "val", "test", *rows) if name in rows}
 
 
-def hold_out(splits: Splits, seed: int, val: bool = True, test: bool = False) -> Splits:
-    """Adds the splits that are asked for, as far as the images allow. Data without any gets a test split as well."""
+def hold_out(splits: Splits, seed: int, wanted: Sequence[str]) -> Splits:
+    """Adds those of "test" and "val" that are wanted and lacking, as far as the images allow."""
     rows, made = dict(splits.rows), []
-    wanted = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
+    size = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
     # Test first, so that it is the same with and without validation: fit may start from probe's result.
-    for name, needed in (("test", test or "val" not in rows), ("val", val)):
-        if needed and name not in rows and len(drawn := draw(splits.data, rows["train"], wanted, seed)):
+    for name in ("test", "val"):
+        if name in wanted and name not in rows and len(drawn := draw(splits.data, rows["train"], size, seed)):
             rows["train"], rows[name] = np.setdiff1d(rows["train"], drawn), drawn
             made.append(name)
     return replace(splits, rows=_in_order(rows), made=tuple(made))
+
+
+def for_epochs(splits: Splits) -> tuple[str, ...]:
+    """Training in epochs chooses on a validation split. If that has to be made, so is a test split."""
+    return () if "val" in splits.rows else ("val", "test")
+
+
+def spare_test(splits: Splits, max_labels: int | None) -> tuple[str, ...]:
+    """A head learns from every label that it may, so a test split is made only of those beyond `max_labels`."""
+    spare = max_labels and max_labels <= (1 - HELD_OUT_SHARE) * len(splits.rows["train"])
+    return ("test",) if spare else ()
 
 
 def sample(data: Dataset, rows: np.ndarray, most: int, seed: int, fewest: int = 1) -> np.ndarray:
@@ -151,20 +214,32 @@ def limit_labels(splits: Splits, max_labels: int | None, seed: int) -> Splits:
     return replace(splits, rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], max_labels, seed)})
 
 
-def make_splits(
-    data: Dataset, seed: int, max_labels: int | None = None, need_val: bool = True, need_test: bool = False
-) -> Splits:
-    """The data's splits and those that are needed, or an error if these cannot be made."""
-    splits = hold_out(given_splits(data), seed, need_val, need_test)
-    if (need_val and "val" not in splits.rows) or (need_test and "test" not in splits.rows):
+def within_reach(splits: Splits, max_labels: int | None, seed: int) -> Splits:
+    """Without the training images that neither `max_labels` nor a split that is made could use."""
+    most = max_labels and max(2 * max_labels, MOST_DRAWN_FROM)
+    return (
+        replace(splits, rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], most, seed)})
+        if most
+        else splits
+    )
+
+
+def make_splits(data: Dataset, seed: int, max_labels: int | None = None, need_test: bool = False) -> Splits:
+    """The data's splits with a validation split, and a test split if needed; or an error if these cannot be made."""
+    given = given_splits(data)
+    _report_shared_groups(data, given.rows)
+    splits = hold_out(given, seed, ("val", "test") if need_test else for_epochs(given))
+    if "val" not in splits.rows or (need_test and "test" not in splits.rows):
         raise HybridsError(f"{data.title} has too few images or groups to hold any out; add some, or a val split.")
     return limit_labels(splits, max_labels, seed)
 
 
-def make_folds(targets: Sequence[int] | np.ndarray, groups: np.ndarray, most: int, seed: int) -> np.ndarray:
+def make_folds(
+    targets: Sequence[int] | np.ndarray, groups: np.ndarray, most: int, seed: int, every_image: bool = False
+) -> np.ndarray:
     """The fold, from 0, in which each image is held out for cross-validation; whole groups stay together.
 
-    Images that are all there is of a class get -1: every fold learns from them, and none scores them.
+    Unless `every_image`, those that are all there is of a class get -1: every fold learns them, and none scores them.
     """
     targets, groups = np.asarray(targets), np.unique(groups, return_inverse=True)[1]
     group_of, class_of = np.unique(np.stack([groups, targets]), axis=1)
@@ -173,6 +248,8 @@ def make_folds(targets: Sequence[int] | np.ndarray, groups: np.ndarray, most: in
     rarest = np.full(groups.max() + 1, len(spread))
     np.minimum.at(rarest, group_of, spread.argsort(kind="stable").argsort()[class_of])
     order = np.lexsort((np.random.RandomState(seed).permutation(len(rarest)), rarest))
+    if every_image:
+        return (order.argsort() % most)[groups]
     folds = order.argsort() % min(most, spread.max())
     cells = np.unique(np.stack([class_of, folds[group_of]]), axis=1)
     folds[group_of[np.bincount(cells[0])[class_of] == 1]] = -1

@@ -13,8 +13,8 @@ from ..data.pixels import factors
 from ..data.preprocess import batch_size, decode, normalize, stream
 from ..data.reader import as_dataset
 from ..inference.labels import true_outputs
+from ..inference.learnt import seen_in_training
 from ..inference.run import relative_error, sample_images
-from ..inference.shift.statistics import LEARNT, image_hashes
 from ..output.progress import progress
 from .backend import Outputs, Runtime
 from .resize import pixel_dtype
@@ -80,7 +80,7 @@ class Verifier:
         with progress("Comparing", len(rows)) as advance:
             for pixels in stream(data, rows, self.contract.preprocessing):
                 own = rows[start : (start := start + len(pixels))]
-                learnt = torch.isin(image_hashes(pixels), self.reference.get(LEARNT, torch.zeros(0, dtype=torch.int64)))
+                learnt = torch.from_numpy(seen_in_training(self.reference, pixels, data, own))
                 parts.append((self.expected(pixels)[0].argmax(1), self._actual(pixels, data, own)[0].argmax(1), learnt))
                 advance(len(pixels))
         before, after, learnt = (column.numpy() for column in _joined(parts))

@@ -10,15 +10,15 @@ from torch import nn
 
 from ..contracts import Contract, Preprocessing
 from ..errors import HybridsError, option, quiet_loading, some
-from ..inference.process import seeded
 from ..inference.run import require_input
 from ..models.folding import is_fused
+from ..models.seeding import seeded
 from .resolve import config_of, contract, is_ours, open_model, require_weights, timm_name
 
 
-def _whole_images(own: Preprocessing, background: str) -> Preprocessing:
+def _whole_images(own: Preprocessing) -> Preprocessing:
     """A model's own normalisation, on whole images: padded, never cropped."""
-    return replace(own, crop_pct=1.0, crop_mode="border", background=background, assumed=False)
+    return replace(own, crop_pct=1.0, crop_mode="border", assumed=False)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ModelChoice:
     args: Mapping[str, Any] = field(default_factory=dict)
     channels: int | None = None
     size: tuple[int, int] | None = None
-    background: str = "white"
+    background: str | None = None
 
     def __post_init__(self) -> None:
         if own := {"num_classes", "in_chans", "img_size", "pretrained"} & set(self.args):
@@ -45,7 +45,7 @@ class ModelChoice:
         return contract(self.name).status != "untrained" if self.pretrained is None else self.pretrained
 
     def preprocessing(self) -> Preprocessing:
-        return _whole_images(contract(self.name).preprocessing.for_input(self.channels, self.size), self.background)
+        return _whole_images(contract(self.name).preprocessing.for_input(self.channels, self.size))
 
     def constructor_args(self) -> dict[str, Any]:
         cfg, _ = config_of(timm_name(self.name))
@@ -81,10 +81,9 @@ class LiveModel:
 
     model: Any
     size: tuple[int, int] | None = None
-    background: str = "white"
 
     def preprocessing(self) -> Preprocessing:
-        return _whole_images(contract(self.model).preprocessing.for_input(size=self.size), self.background)
+        return _whole_images(contract(self.model).preprocessing.for_input(size=self.size))
 
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
         if is_fused(self.model) or not hasattr(self.model, "reset_classifier"):

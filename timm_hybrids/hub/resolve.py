@@ -12,9 +12,9 @@ from torch import nn
 from .. import _timm
 from ..contracts import PHOTOS, Contract, Preprocessing, derive
 from ..errors import HybridsError, suggest
-from ..inference.process import seeded
 from ..models import ARCHITECTURES
 from ..models.builder import load_weights
+from ..models.seeding import seeded
 from ..weights.checkpoint import read_checkpoint
 from ..weights.configs import contract_from_cfg
 from ..weights.fetch import hub_file, hub_reason, local_folder
@@ -34,7 +34,7 @@ _DINOV2 = {f"hf-hub:facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for si
 
 
 def is_ours(architecture: str) -> bool:
-    return architecture in (*ARCHITECTURES, "grey_adapter")
+    return architecture in (*ARCHITECTURES, "grey_adapter", "branched_classifier", "patch_detector")
 
 
 def timm_name(spec: Spec) -> str:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from ..errors import HybridsError
+from ..models.macs import macs_of
 from ..output.plots import figure
 from .run import evaluating, require_input
 
@@ -38,17 +38,9 @@ class Sheet(TypedDict):
     values_per_patch: NotRequired[int]
 
 
-def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    return sdpa_flop_count(query, key, value)
-
-
 def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
-    """Multiply-adds in convolutions, linear layers and attention products."""
-    # torch's counter has no rule for the CPU's fused attention.
-    rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
-    with evaluating(model) as ready, FlopCounterMode(display=False, custom_mapping=rules) as counter:
-        ready(next(model.parameters()).new_zeros(1, *input_size))
-    return counter.get_total_flops() // 2
+    with evaluating(model) as ready:
+        return macs_of(lambda: ready(next(model.parameters()).new_zeros(1, *input_size)))
 
 
 class _AttentionShapes(TorchFunctionMode):

@@ -29,6 +29,6 @@ def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
 def embeddings(model: Any, images: Tensor, preprocessing: Preprocessing, taps: Sequence[Tap] = ()) -> Tensor:
     """The embedding, as float32 on the CPU, of bytes or of floats in 0..1."""
     like = next(model.parameters())
-    with evaluating(model):
+    with evaluating(model) as model:
         batches = (normalize(batch, preprocessing).to(like) for batch in images.split(batch_size(images.shape[1:])))
         return torch.cat([forward_embedding(model, batch, taps).float().cpu() for batch in batches])

@@ -8,6 +8,7 @@ import numpy as np
 from ..data.dataset import Dataset, natural_order, nfc
 from ..errors import ON_COMMAND_LINE, some
 from ..weights.registry import imagenet_labels
+from .learnt import SEEN, scored_apart
 from .scores import Scores, cautions, score
 
 
@@ -46,11 +47,11 @@ def score_splits(
     predicted: np.ndarray,
     classes: Sequence[str],
     outputs: dict[str, int],
-    copies: np.ndarray | None,
+    seen: np.ndarray,
 ) -> dict[str, Scores]:
     """Scores the labelled rows, with a warning for each reason to doubt a score.
 
-    `outputs` comes from `true_outputs`, and `copies` marks the rows that the model learnt from.
+    `outputs` comes from `true_outputs`, and `seen` marks the rows that the model learnt from, which are scored apart.
     """
     strays = [label for label, index in outputs.items() if index < 0]
     numbers = outputs | {label: len(classes) + offset for offset, label in enumerate(strays)}
@@ -58,19 +59,17 @@ def score_splits(
     by_split: dict[str, list[int]] = {}
     for position, row in enumerate(rows):
         if data.labels[row] is not None:
-            by_split.setdefault(data.splits[row] or unsplit, []).append(position)
+            split = data.splits[row] or unsplit
+            by_split.setdefault(scored_apart(split) if seen[position] else split, []).append(position)
     scores = {}
     for split, positions in by_split.items():
         targets = [numbers[str(data.labels[row])] for row in rows[positions]]
         groups = [data.groups[row] for row in rows[positions]] if data.groups else None
         scores[split] = score(targets, predicted[positions], [*classes, *strays], groups)
-        which = "scored" if split == unsplit else split
-        messages = cautions(scores[split], which)
-        if copies is not None and (count := copies[positions].sum()):
-            messages.append(
-                f"At least {count} of the {len(positions)} {which} images are copies of training images, so their "
-                "scores flatter the model; score it on images that it has not learnt from."
-            )
+        if split.endswith(SEEN):
+            messages = [f"{len(positions)} images are copies of training images or share their group: see {split!r}."]
+        else:
+            messages = cautions(scores[split], "scored" if split == unsplit else split)
         for message in messages:
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
     return scores

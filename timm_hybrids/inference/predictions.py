@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .detections import Detection
 from .scores import Scores
 
 _COLUMN = {"json": False}  # The JSON has these row by row.
@@ -35,7 +36,7 @@ class Prediction:
     Args:
         image: Its path, or its place in the array.
         label: The likeliest class.
-        probability: The model's probability for that class.
+        probability: The model's probability for that class; None for a detector.
         true_label: The data's label.
         unfamiliar: Whether the image is unlike the training data.
         novelty: How unlike, to rank by.
@@ -50,7 +51,7 @@ class Prediction:
 
     image: str
     label: str
-    probability: float
+    probability: float | None
     true_label: str | None
     unfamiliar: bool | None
     novelty: float | None
@@ -62,20 +63,24 @@ class Predictions:
     """The predictions for N images and K classes, as columns and as rows.
 
     Args:
-        labels: The likeliest class of each image: text or integers, as `fit` was given them.
-        probabilities: N×K, in the order of `classes`.
+        labels: The likeliest class of each image: text or integers, as `fit` was given them. A detector gives the name
+            of its good class, or "fault".
+        probabilities: N×K, in the order of `classes`; a detector has no columns.
         classes: The model's classes, of the type of `labels`; the outputs' numbers if it has no class names.
         names: Each image's path, or its place in the array.
         unfamiliar: For each image, whether it is unlike the training data; None without a reference that can tell.
         novelty: How unlike, to rank by; None as `unfamiliar` is.
         predictions: The same as a row for each image.
-        accuracy: On all labelled images; None if there are none.
+        accuracy: On the labelled images, without those seen in training unless all are; None if there are none.
         accuracy_by_split: For each split that the data names.
         shifted: `check`'s verdict on the whole batch.
-        scores: For each split, or under "all" where the data has none.
+        scores: For each split, or under "all" where the data has none. Copies of training images, and images of
+            their groups, are scored apart under a name that ends in "seen in training".
         false_alarm_rate: The rate that holds for `unfamiliar`: the one asked for, unless the reference is too small.
         skipped: The names of the damaged images that were left out.
         note: How many are unfamiliar and how many are expected by chance, or why they cannot be judged.
+        detection: A detector's scores on the labelled images; otherwise None.
+        maps: With `maps=True`, the novelty at each pixel: N×H×W, or an array of arrays if the images differ in size.
 
     Example:
         >>> import torch
@@ -97,6 +102,8 @@ class Predictions:
     false_alarm_rate: float | None
     skipped: list[str]
     note: str
+    detection: Detection | None = None
+    maps: np.ndarray | None = field(default=None, metadata=_COLUMN)
 
     def __repr__(self) -> str:
         parts = [f"{len(self.names)} images", f"{len(self.classes)} classes"]

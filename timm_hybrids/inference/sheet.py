@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from pathlib import PurePath
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure, FigureBase
 from torch import Tensor
 
@@ -16,8 +18,10 @@ def short_name(name: str) -> str:
     return name if len(name) <= _WIDTH else "…" + name[1 - _WIDTH :]
 
 
-def draw_images(canvas: FigureBase, images: Tensor, captions: Sequence[str], title: str) -> None:
-    """Draws N×C×H×W bytes in rows. Captions are plain text, whatever they hold."""
+def draw_images(
+    canvas: FigureBase, images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()
+) -> None:
+    """Draws decoded images in rows, under any maps of `heat` in 0..1. Captions are plain text, whatever they hold."""
     panels = canvas.subplots(math.ceil(len(images) / COLUMNS), COLUMNS, squeeze=False).ravel()
     for axes in panels[len(images) :]:
         axes.set_axis_off()
@@ -26,10 +30,14 @@ def draw_images(canvas: FigureBase, images: Tensor, captions: Sequence[str], tit
         lines = ("".join(sign if sign.isprintable() else "?" for sign in line) for line in caption.split("\n"))
         axes.set_xlabel("\n".join(lines), fontsize=7, parse_math=False)
         axes.set(xticks=[], yticks=[])
+    for axes, values in zip(panels, heat, strict=False):
+        colours = colormaps["autumn"](values)
+        colours[..., 3] = 0.7 * np.sqrt(values)
+        axes.imshow(colours, extent=axes.images[0].get_extent(), interpolation="bilinear")
     canvas.suptitle(title)
 
 
-def image_sheet(images: Tensor, captions: Sequence[str], title: str) -> Figure:
+def image_sheet(images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()) -> Figure:
     canvas = Figure(figsize=(1.5 * COLUMNS, 0.4 + 2 * math.ceil(len(images) / COLUMNS)), layout="constrained")
-    draw_images(canvas, images, captions, title)
+    draw_images(canvas, images, captions, title, heat)
     return canvas

@@ -17,9 +17,8 @@ from ..weights.registry import GREY_24
 from .builder import Loadable, build, make_cfgs
 from .folding import fold_cnn, mark_fused
 from .guard import InputGuard
-from .pooling import average_to, tap_features
+from .pooling import Pool, pool_features, tap_features
 
-Pool = int | str
 RAW_GREY_24 = replace(GREY_24, mean=(0.0,), std=(1.0,))
 
 
@@ -27,12 +26,13 @@ def has_tokens(backbone: nn.Module) -> bool:
     return hasattr(backbone, "num_prefix_tokens")
 
 
-def pool_features(grid: Tensor, prefix: Tensor | None, pool: Pool) -> Tensor:
-    if isinstance(pool, int):
-        return average_to(grid, pool).flatten(1)
-    if prefix is None:
-        raise HybridsError("pool='token' needs a backbone with a class token; give a grid size such as 3.")
-    return prefix[:, 0]
+def set_size(backbone: Any, size: tuple[int, ...]) -> None:
+    """Makes a backbone take images of this size."""
+    live = timm.models.get_model_input_config(backbone)
+    if live["fixed_input_size"] and tuple(live["input_size"][1:]) != size:
+        if not hasattr(backbone, "set_input_size"):
+            raise HybridsError(f"This backbone takes one size only; pass size={live['input_size'][1]}.")
+        backbone.set_input_size(img_size=size)
 
 
 class Trunk(nn.Module):
@@ -85,7 +85,7 @@ class Trunk(nn.Module):
 
 
 class Adapter(Loadable):
-    """A backbone for grey images in 0..1, under a linear head. `adapt`, `probe` and `fit` build it.
+    """A backbone for grey images in 0..1, under a linear head. `adapt` builds it.
 
     Args:
         backbone: An architecture's name, or a model that the adapter may cut.
@@ -130,11 +130,7 @@ class Adapter(Loadable):
         if isinstance(backbone, str):
             backbone = timm.create_model(backbone, **(backbone_args or {}))
         self.in_chans, self.size, self.invert, self.frozen = 1, tuple(to_2tuple(size)), invert, frozen
-        live = timm.models.get_model_input_config(backbone)
-        if live["fixed_input_size"] and tuple(live["input_size"][1:]) != self.size:
-            if not hasattr(backbone, "set_input_size"):
-                raise HybridsError(f"This backbone takes one size only; pass size={live['input_size'][1]}.")
-            backbone.set_input_size(img_size=self.size)
+        set_size(backbone, self.size)
         self.guard = InputGuard(1, 4)
         self.trunk = Trunk(backbone, depth, pool, [Tap(*tap) for tap in taps]).requires_grad_(not frozen)
         like = next(self.trunk.parameters())
@@ -183,5 +179,5 @@ default_cfgs = make_cfgs({"grey_adapter": RAW_GREY_24.to_cfg()}, num_classes=0, 
 
 @register_model
 def grey_adapter(pretrained: bool = False, **kwargs: Any) -> Adapter:
-    """The architecture of the folders that `probe` and `fit` write; see `Adapter` for its arguments."""
+    """The architecture of what `adapt` returns; see `Adapter` for its arguments."""
     return build(Adapter, "grey_adapter", pretrained, **kwargs)

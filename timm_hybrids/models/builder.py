@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import _timm
 from ..contracts import Contract, Preprocessing, cfg_fields, derive, untagged, with_preprocessing
-from ..errors import DomainShiftWarning
+from ..errors import QUIET_LOADING, DomainShiftWarning
 from ..weights.checkpoint import sha256
 from ..weights.configs import sync_cfg
 from ..weights.fetch import CacheDir
@@ -62,7 +62,7 @@ def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     """The weights' contract, with the classes and channels that the tensors really have."""
     contract, head, first = weights.contract, head_weight(weights.tensors, cfg), input_weight(weights.tensors, cfg)
     classes = 0 if head is None else len(head)
-    if classes != contract.num_classes:
+    if classes != contract.num_classes and not contract.detector:
         contract = replace(contract, num_classes=classes, labels=None)
     if first is not None and first.ndim == 4:
         contract = replace(contract, preprocessing=contract.preprocessing.for_input(first.shape[1]))
@@ -81,7 +81,7 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     has_head = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
     wanted = stored.preprocessing.for_input(model.in_chans, size)
     contract = stored if wanted == stored.preprocessing else with_preprocessing(stored, wanted)
-    if not has_head and (model.num_classes or stored.num_classes):
+    if not has_head and not stored.detector and (model.num_classes or stored.num_classes):
         status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
         made = derive if model.num_classes else untagged
         contract = made(contract, status=status, num_classes=model.num_classes, labels=None)
@@ -90,9 +90,9 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
         warnings.warn("The meta device holds no values, so the pretrained weights were not loaded.", stacklevel=6)
         contract = derive(contract, labels=None)
     stamp(model, contract, weights.reference if contract is stored else None)
-    if stored.status == "untrained":
+    if stored.status == "untrained" and not QUIET_LOADING.get():
         warnings.warn(f"These {stored.architecture} weights were saved untrained: they are random.", stacklevel=6)
-    elif not stored.preprocessing.assumed:
+    elif stored.status != "untrained" and not stored.preprocessing.assumed and not QUIET_LOADING.get():
         for message in contract_mismatches(stored, wanted.input_size):
             warnings.warn(f"{message} Fine-tune it, or use timm_hybrids.adapt.", DomainShiftWarning, stacklevel=6)
     if guard := _outer_guard(model):

@@ -4,6 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..contracts import Tap
+from ..errors import HybridsError
+
+# The side of a grid, or "max", "rows", "columns", "token" or "model".
+Pool = int | str
 
 
 def average_to(grid: Tensor, side: int) -> Tensor:
@@ -11,6 +15,19 @@ def average_to(grid: Tensor, side: int) -> Tensor:
     if grid.is_mps and (grid.shape[2] % side or grid.shape[3] % side):  # MPS pools only to a size that divides.
         return F.adaptive_avg_pool2d(grid.cpu(), side).to(grid.device)
     return F.adaptive_avg_pool2d(grid, side)
+
+
+def pool_features(grid: Tensor, prefix: Tensor | None, pool: Pool) -> Tensor:
+    """N×D, from a map and any class token."""
+    if isinstance(pool, int):
+        return average_to(grid, pool).flatten(1)
+    if pool == "max":
+        return F.max_pool2d(grid, (grid.shape[2], grid.shape[3])).flatten(1)
+    if pool in ("rows", "columns"):
+        return F.avg_pool2d(grid, (1, grid.shape[3]) if pool == "rows" else (grid.shape[2], 1)).flatten(1)
+    if prefix is None:
+        raise HybridsError("pool='token' needs a backbone with a class token; give a grid size such as 3.")
+    return prefix[:, 0]
 
 
 def tap_features(grid: Tensor, tap: Tap) -> Tensor:

@@ -19,8 +19,10 @@ from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
+from ..data.spec import measure_spec
 from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
+from ..features.copies import with_copies_grouped
 from ..hub.choice import ModelChoice
 from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
@@ -125,11 +127,12 @@ def compare(
         raise HybridsError("compare needs two or more --models, and --seeds that differ.")
     device = pick_device(device)
     with claim(out, force, inputs):
-        splits = make_splits(data, split_seed, max_labels, need_test=True)
+        splits = make_splits(with_copies_grouped(data), split_seed, max_labels, need_test=True)
         sizes = {choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()}
         if len(sizes) > 1:
             raise HybridsError(f"The models take different inputs, {list(sizes)}; give --img-size and --in-chans.")
-        (known,) = sizes.values()
+        background = next(iter(choices.values())).background
+        known = measure_spec(data, splits.rows["train"], background).onto(*sizes.values())
         models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
         if budget := _budget_warning(models):
             warnings.warn(budget, stacklevel=2)

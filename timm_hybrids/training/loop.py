@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..contracts import Preprocessing
 from ..errors import HybridsError, option
-from ..inference.process import seeded, written_out_attention
 from ..inference.run import Device, pick_device
+from ..models.seeding import seeded, written_out_attention
 from ..output.progress import progress
 from .batches import Batches, Labelled
 from .interrupts import finishing

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,6 +44,9 @@ class Outputs:
         parts = list(parts)
         return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
+    def part(self, chosen: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
+
     def accuracy(self, balanced: bool) -> float:
         right = self.predicted == self.targets
         if not balanced:
@@ -50,11 +54,16 @@ class Outputs:
         counts = self.targets.bincount()
         return float((self.targets.bincount(right.double()) / counts)[counts > 0].mean())
 
+    def standard_error(self, balanced: bool) -> float:
+        """That of the accuracy."""
+        deviations = (self.predicted == self.targets).float() - self.accuracy(balanced)
+        return float((image_weights(self.targets, balanced) * deviations).norm())
+
     def loss(self, balanced: bool) -> float:
         return float(image_weights(self.targets, balanced) @ self.losses)
 
-    def calibrate(self, balanced: bool) -> tuple[float, float]:
-        """The temperature that fits best, and the Brier score under it.
+    def temperature(self, balanced: bool) -> float:
+        """The temperature that fits best.
 
         The Brier score leads, since a few wrong labels cannot sway it; alone it would put up with false certainty, so
         some cross-entropy is added. As in Platt (1999), n images never prove more than (n + 1) / (n + 2), and the
@@ -63,18 +72,18 @@ class Outputs:
         weights, margins = image_weights(self.targets, balanced), F.pad(self.margins, (1, 0))
         doubt = 1 / (1 / weights.square().sum() + 2)
 
-        def losses(temperature: Tensor) -> Tensor:
+        def loss(temperature: Tensor) -> float:
             logs = (margins / temperature).log_softmax(1)
             chances = logs.exp()
             brier = 1 + chances.square().sum(1) - 2 * chances[:, 0].lerp(chances[:, 1], doubt)
-            return torch.stack([brier - logs[:, 0].lerp(logs[:, 1], doubt) / 4, brier]) @ weights
+            return float((brier - logs[:, 0].lerp(logs[:, 1], doubt) / 4) @ weights)
 
         # The loss may have flat stretches, so a grid is safer than descent: a wide one, then two finer ones.
         best = torch.tensor(float(self.margins.abs().mean()) or 1.0)
         for reach in (4, 0.6, 0.08):
             grid = best * torch.linspace(-reach, reach, 9).exp()
-            best = min(grid, key=lambda temperature: float(losses(temperature)[0]))
-        return float(best), float(losses(best)[1])
+            best = min(grid, key=loss)
+        return float(best)
 
 
 def run_model(model: nn.Module, images: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Outputs:

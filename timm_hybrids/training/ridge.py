@@ -1,52 +1,100 @@
-"""Ridge regression on one-hot labels: a linear head in closed form, with cross-validation almost for free."""
+"""Ridge regression on one-hot labels: a linear head in closed form."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .outputs import image_weights
-
-# Penalties are relative to the features' total variance. The scale turns scores near 0..1 into fair logits.
-USUAL_PENALTY, USUAL_SCALE = 0.15, 8.0
-
-
-def _row_weights(targets: Tensor, balanced: bool, views: int) -> Tensor:
-    """They add up to the number of images, however many views each has."""
-    return image_weights(targets, balanced).double() * len(targets) / views
+# The penalty is relative to the features' total variance. The scale turns scores near 0..1 into fair logits.
+USUAL_PENALTY, USUAL_SCALE = 0.1, 8.0
+# Even with equal weight, a class with fewer images scores lower on new ones. This, by their logarithm, makes up for it.
+TILT = 0.07
 
 
-def solve(features: Tensor, targets: Tensor, penalty: float, balanced: bool, views: int = 1) -> tuple[Tensor, Tensor]:
-    """A linear layer's weight and bias. Each image has `views` rows of features; classes are numbered without gaps."""
-    weights, classes = _row_weights(targets, balanced, views).float(), int(targets.max()) + 1
-    mean, shares = weights @ features / weights.sum(), targets.bincount(weights).float() / weights.sum()
-    rows = (features - mean) * weights.sqrt()[:, None]
-    penalty *= float(rows.square().sum() / weights.sum()) or 1.0
-    # Whichever is smaller, the rows' Gram matrix or the columns'.
-    wide = len(rows) < rows.shape[1]
-    gram = (rows @ rows.T if wide else rows.T @ rows).double()
-    gram.diagonal().add_(penalty)
-    if wide:
-        wanted = (F.one_hot(targets, classes) - shares) * weights.sqrt()[:, None]
-        weight = torch.linalg.solve(gram, wanted.double()).float().T @ rows
-    else:
-        sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, targets, rows * weights.sqrt()[:, None])
-        weight = torch.linalg.solve(gram, sums.T.double()).float().T
-    return weight, shares - weight @ mean
+@dataclass(frozen=True)
+class Labels:
+    """For each image: its class, its independent unit, and the weight that the user gave it."""
+
+    targets: Tensor
+    units: np.ndarray
+    emphasis: Tensor
+    classes: int
+    balanced: bool
+
+    def part(self, rows: np.ndarray) -> Self:
+        return type(self)(self.targets[rows], self.units[rows], self.emphasis[rows], self.classes, self.balanced)
+
+    def _totals(self) -> Tensor:
+        return self.targets.bincount(self.emphasis, self.classes).float()
+
+    def weights(self) -> Tensor:
+        """Their mean is 1."""
+        weights = self.emphasis / self._totals()[self.targets] if self.balanced else self.emphasis
+        return weights / weights.mean()
+
+    def shares(self) -> Tensor:
+        return self.targets.bincount(self.weights(), self.classes).float() / len(self.targets)
+
+    def wanted(self) -> Tensor:
+        """One-hot rows less their mean."""
+        return F.one_hot(self.targets, self.classes) - self.shares()
+
+    def tilt(self) -> Tensor:
+        logs = self.targets.bincount(minlength=self.classes).clamp(min=1).log()
+        return TILT * (logs.mean() - logs) if self.balanced else torch.zeros(self.classes)
+
+    def units_in_class(self) -> np.ndarray:
+        return np.bincount(np.unique(np.stack([self.targets.numpy(), self.units]), axis=1)[0], minlength=self.classes)
 
 
-class LeftOut:
-    """The scores that `solve` would give rows if it had not learnt from them, from one matrix inverse.
+def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
+    """A mean and a scale for each column, after which the total variance is 1. Quiet columns are raised a little."""
+    spread = features.std(0, correction=0)
+    if spread.max() < 1e-5:  # Rounding must not be raised to a signal.
+        return features.mean(0), torch.zeros_like(spread)
+    scale = 1 / (spread + spread.mean())
+    return features.mean(0), scale / (spread * scale).norm()
 
-    `kernel` is the Gram matrix of the centred features. The rows' weights stay those of the whole set.
-    """
 
-    def __init__(self, kernel: Tensor, targets: Tensor, penalty: float, balanced: bool, views: int = 1) -> None:
-        system = kernel.double() / (float(kernel.diagonal().mean()) or 1.0) + 1  # The constant stands for the bias.
-        system.diagonal().add_(penalty / _row_weights(targets, balanced, views))
-        self.inverse, self.wanted = torch.linalg.inv(system), F.one_hot(targets).double()
-        self.coefficients = self.inverse @ self.wanted
+class Ridge:
+    """Heads on all of some standardised rows, or on all but a few, from one Gram matrix. `features` is overwritten."""
 
-    def scores(self, rows: np.ndarray) -> Tensor:
-        errors = torch.linalg.solve(self.inverse[rows][:, rows], self.coefficients[rows])
-        return (self.wanted[rows] - errors).float()
+    def __init__(self, features: Tensor, labels: Labels, penalty: float) -> None:
+        self.roots, self.labels, self.penalty = labels.weights().sqrt()[:, None], labels, penalty
+        self.rows, self.wanted = features.mul_(self.roots), labels.wanted() * self.roots
+        # Whichever is smaller, the rows' or the columns'. A column of ones stands for the bias.
+        self.wide = len(features) <= features.shape[1]
+        self.gram = self.rows @ self.rows.T + self.roots * self.roots.T if self.wide else self._products(slice(None))
+
+    def _products(self, part: slice | np.ndarray) -> Tensor:
+        rows, roots = self.rows[part], self.roots[part]
+        edge = rows.T @ roots
+        return torch.cat([torch.cat([rows.T @ rows, edge], 1), torch.cat([edge.T, roots.T @ roots], 1)])
+
+    def solve(self, left_out: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """A linear layer's weight and bias. `left_out` marks the rows that it must not learn from."""
+        left_out = np.zeros(len(self.rows), bool) if left_out is None else left_out
+        kept, wanted = np.flatnonzero(~left_out), self.wanted * torch.from_numpy(~left_out)[:, None]
+        system = (self.gram[kept][:, kept] if self.wide else self.gram - self._products(left_out)).double()
+        system.diagonal().add_(self.penalty)
+        if self.wide:
+            wanted[kept] = torch.linalg.solve(system, wanted[kept].double()).float()
+        solution = torch.cat([self.rows.T @ wanted, self.roots.T @ wanted])
+        if not self.wide:
+            solution = torch.linalg.solve(system, solution.double()).float()
+        return solution[:-1].T, solution[-1] + self.labels.shares() + self.labels.tilt()
+
+    def scores(self, head: tuple[Tensor, Tensor], part: np.ndarray) -> Tensor:
+        return F.linear(self.rows[part] / self.roots[part], *head)
+
+
+def left_out_errors(kernel: Tensor, labels: Labels, penalty: float | Tensor) -> Tensor:
+    """What each row's scores would lack, had the head learnt from no row of its unit. It can be differentiated."""
+    inverse = torch.linalg.inv(kernel + 1 + torch.diag(penalty / labels.weights()))
+    coefficients, together = inverse @ labels.wanted(), labels.units[:, None] == labels.units
+    if together.sum() == len(together):
+        return coefficients / inverse.diagonal()[:, None]
+    return torch.linalg.solve(inverse * torch.from_numpy(together), coefficients)

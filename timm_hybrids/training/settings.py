@@ -9,10 +9,10 @@ from PIL import ImageColor
 
 from ..errors import HybridsError, option
 
-_LOWEST = {"seed": 0, "max_labels": 1, "epochs": 1, "batch_size": 2, "shift": 0}
+_LOWEST = {"seed": 0, "max_labels": 1, "max_parameters": 1, "count": 0, "epochs": 1, "batch_size": 2, "shift": 0}
 _CHOICES = {
     "in_chans": (1, 3),
-    "method": ("auto", "head", "fine-tune"),
+    "method": ("auto", "head", "fine-tune", "one-class"),
     "optimizer": ("adamw", "muon"),
     "precision": ("fp32", "bf16"),
 }

@@ -10,8 +10,8 @@ from ...data.dataset import Dataset
 from ...data.reader import as_dataset
 from ...errors import HybridsError, option
 from ...inference.run import Device, on_device, pick_device
-from ...inference.shift.novelty import Detector
 from ...inference.shift.statistics import FEWEST_IMAGES
+from ...inference.shift.threshold import Threshold
 from ...models.first_use import check_first_use
 from ...output.files import Inputs, check_output
 from ...weights.fetch import store
@@ -59,7 +59,7 @@ def as_published(opened: Opened) -> Contract:
 
 def flags_images(reference: Tensors | None) -> bool:
     """Whether `predict` can tell unfamiliar images with this reference. Some serve only the test of a whole batch."""
-    return Detector.stored_in(reference) is not None
+    return Threshold.stored_in(reference or {}) is not None
 
 
 def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:

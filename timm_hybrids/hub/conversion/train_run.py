@@ -127,7 +127,9 @@ class Run:
         # train.py validates on a centre crop. A run that never crops had whole images, as `prepare` pads them.
         whole = resolved.crop_pct == 1 and list(self.args.get("scale") or ()) == [1, 1]
         crop_mode = "border" if whole else "center"
-        return replace(resolved.for_input(model.in_chans), crop_mode=crop_mode, background=self._facts["background"])
+        facts, known = self._facts, replace(resolved.for_input(model.in_chans), crop_mode=crop_mode)
+        levels = facts.get("levels") and tuple(facts["levels"])
+        return replace(known, background=facts["background"], levels=levels, pixel_type=facts.get("pixel_type"))
 
     def _metrics(self, averaged: bool) -> tuple[Metric, ...]:
         """The checkpoint's score, if it is one of these weights: with EMA, train.py keeps the average's alone."""

@@ -31,14 +31,15 @@ class Density:
     def distance(self, features: Tensor) -> Tensor:
         """The logarithm of the squared distance to the nearest class."""
         along, beside = _split((features - self.mean) / self.scale, self.directions.float())
-        nearest = torch.cdist(along / self.spread, self.centres / self.spread).amin(1)
-        return (nearest.square() + beside / self.rest).log1p()
+        along, centres = along / self.spread, self.centres / self.spread
+        nearest = ((centres * centres).sum(1) - 2 * along @ centres.T).amin(1) + (along * along).sum(1)
+        return (1 + nearest.clamp(min=0) + beside / self.rest).log()
 
 
 def _split(standard: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Coordinates along the directions, and the squared length of what is left."""
     along = standard @ directions
-    return along, (standard.square().sum(1) - along.square().sum(1)).clamp(min=0)
+    return along, ((standard * standard).sum(1) - (along * along).sum(1)).clamp(min=0)
 
 
 def _principal(features: Tensor, floor: float | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -49,9 +50,13 @@ def _principal(features: Tensor, floor: float | None) -> tuple[Tensor, Tensor, T
     # Of a wide level, half stays outside: its faintest directions hold little but rounding.
     rank = min(MOST_DIRECTIONS, MOST_VALUES // width, count // IMAGES_A_DIRECTION, max(width // 2, min(width - 1, 8)))
     rank = max(rank, 1)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        shares, _, directions = torch.svd_lowrank((features - mean) / scale, min(rank + 8, count, width), niter=1)
+    standard = (features - mean) / scale
+    # A randomised SVD, as in `torch.svd_lowrank`, which would draw from the caller's generator.
+    basis = torch.randn(width, min(rank + 8, count, width), generator=torch.Generator().manual_seed(0))
+    for matrix in (standard, standard.T, standard):
+        basis = torch.linalg.qr(matrix @ basis).Q
+    turn, _, rows = torch.linalg.svd(basis.T @ standard, full_matrices=False)
+    shares, directions = basis @ turn, rows.T
     return mean, scale, directions[:, :rank], shares[:, :rank].square() > 0.5
 
 

@@ -4,17 +4,17 @@ A level is the output of a whole stage or block, or the classifier's input. Fold
 """
 
 import math
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...contracts import Preprocessing
+from ...data.preprocess import normalize
 from ...models.pooling import average_to
-from ..run import logits, sample_images
+from ..run import eval_view, sample_images
 
 HEAD = "head input"
 MOST_MAPS, WIDEST_GRID = 4, 1024
@@ -29,7 +29,7 @@ def _pool(output: Tensor) -> Tensor:
         output = output.movedim(3, 1)
     if output.ndim == 4:
         output = average_to(output, min(2 if 4 * output.shape[1] <= WIDEST_GRID else 1, *output.shape[2:]))
-    return output.flatten(1).to("cpu", torch.float32, copy=True)  # A later layer may work in place.
+    return output.flatten(1).to(torch.float32, copy=True)  # A later layer may work in place.
 
 
 def _candidates(model: nn.Module) -> Iterator[str]:
@@ -47,35 +47,42 @@ def _candidates(model: nn.Module) -> Iterator[str]:
                 yield path
 
 
-def forward_levels(
-    model: Any, images: Tensor, preprocessing: Preprocessing, names: Iterable[str]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The logits, and those of the named levels that the model computes once an image, in the order of computing."""
-    taken: dict[str, list[Tensor]] = {}
-    thread, modules = threading.get_ident(), dict(model.named_modules())
+@contextmanager
+def taking_levels(model: Any, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    """Yields a dict that the next forward pass fills with the named levels, pooled, in the order of computing.
+
+    Of a module that runs several times, the first output is taken. No other thread may use the model meanwhile.
+    """
+    taken: dict[str, Tensor] = {}
 
     def take(name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and threading.get_ident() == thread:  # Other threads may share the model.
-            taken.setdefault(name, []).append(_pool(value))
+        if isinstance(value, Tensor) and name not in taken:
+            taken[name] = _pool(value)
 
-    head = model.get_classifier() if hasattr(model, "get_classifier") else None
+    modules, head = dict(model.named_modules()), model.get_classifier() if hasattr(model, "get_classifier") else None
     with ExitStack() as stack:
         for name in names:
             if name in modules:
                 stack.enter_context(modules[name].register_forward_hook(lambda _, __, y, name=name: take(name, y)))
             elif name == HEAD and isinstance(head, nn.Module):
                 stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: take(HEAD, inputs[0])))
-        if getattr(model, "_compiled_call_impl", None):  # A compiled graph ignores hooks that came after it.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        outputs = logits(model, images, preprocessing)
-    once = [name for name, parts in taken.items() if sum(map(len, parts)) == len(images)]
-    return outputs, {name: torch.cat(taken[name]) for name in once}
+        yield taken
+
+
+def forward_levels(
+    model: nn.Module, images: Tensor, preprocessing: Preprocessing, names: Iterable[str]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits of one batch, and those of the named levels that have a row for each image. Pass an `eval_view`."""
+    with torch.no_grad(), taking_levels(model, names) as taken:
+        outputs = model(normalize(images, preprocessing).to(next(model.parameters())))
+    return outputs.float().cpu(), {name: level.cpu() for name, level in taken.items() if len(level) == len(images)}
 
 
 def choose_levels(model: nn.Module, preprocessing: Preprocessing) -> list[str]:
     """A few maps at even steps from the first to the last, and the classifier's input."""
     names = dict.fromkeys([*_candidates(model), HEAD])
-    found = forward_levels(model, sample_images(preprocessing), preprocessing, names)[1]
+    found = forward_levels(eval_view(model), sample_images(preprocessing), preprocessing, names)[1]
     maps = [name for name in found if name != HEAD]
+    wide = HEAD in found and found[HEAD].shape[1] > 4 * WIDEST_GRID  # Then it is only those maps joined.
     steps = torch.linspace(0, len(maps) - 1, min(len(maps), MOST_MAPS)).round().long()
-    return [maps[step] for step in steps] + [name for name in found if name == HEAD]
+    return [maps[step] for step in steps] + [name for name in found if name == HEAD and not (maps and wide)]

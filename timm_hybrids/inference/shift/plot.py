@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
 from ...data.dataset import Dataset
-from ...data.preprocess import decode
+from ...data.preprocess import decode, unit
 from ...output.plots import figure
 from ..sheet import COLUMNS, draw_images, short_name
 from .batch import tested_rows
@@ -17,7 +17,7 @@ from .watch import Watch
 def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Figure:
     """The images' pixel statistics, over those of the reference where there is one, and the oddest images."""
     images = decode(data, tested_rows(data, rows), watch.preprocessing, warn=False)
-    canvas, panels = figure(3 if watch.detector else 2, 4, size=(2.8, 2.5))
+    canvas, panels = figure(3 if watch.threshold else 2, 4, size=(2.8, 2.5))
     for axes, (name, values) in zip(panels[1:8], pixel_statistics(images).items(), strict=True):
         samples = {**({"reference": watch.reference[name]} if watch.reference else {}), "these images": values}
         edges = np.histogram_bin_edges(torch.cat(list(samples.values())).double().numpy(), 25).tolist()
@@ -26,14 +26,14 @@ def shift_plot(data: Dataset, rows: np.ndarray, watch: Watch, rate: float) -> Fi
         axes.set(title=name, yticks=[])
     panels[1].legend(fontsize=8)
     spread = images[np.random.RandomState(0).permutation(len(images))[:12]]
-    panels[0].imshow(make_grid(spread, nrow=4, pad_value=128).permute(1, 2, 0).numpy())
+    panels[0].imshow(make_grid(unit(spread), nrow=4, pad_value=0.5).permute(1, 2, 0).numpy())
     panels[0].set(title="as the model gets them", xticks=[], yticks=[])
-    if watch.detector:
+    if watch.threshold:
         strip = canvas.add_subfigure(panels[0].get_gridspec()[2, :])
         for axes in panels[8:]:
             axes.remove()
         novelty, positions = watch.novelty().topk(min(COLUMNS, len(rows)))
-        oddest, flags = rows[positions.numpy()], watch.detector.unfamiliar(novelty, rate)
+        oddest, flags = rows[positions.numpy()], novelty > watch.threshold.at(rate)
         captions = [
             f"{short_name(data.names[row])}\n{'unfamiliar' if flagged else 'familiar'}, novelty {value:.1f}"
             for row, value, flagged in zip(oddest, novelty, flags, strict=True)

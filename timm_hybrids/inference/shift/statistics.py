@@ -1,7 +1,6 @@
 """The few numbers of an image that the test of a batch compares. No image can be rebuilt from them."""
 
 from functools import cache
-from hashlib import blake2b
 
 import numpy as np
 import torch
@@ -10,42 +9,55 @@ from torch import Tensor
 from ...data.preprocess import unit
 
 FEWEST_IMAGES, MOST_IMAGES, MOST_OUTPUTS = 16, 1000, 32
-LEARNT = "learnt hashes"
 
 
-def _mean_product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.einsum("nij,nij->n", first, second) / first[0].size
+def _mean_product(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).flatten(1).mean(1)
 
 
-def _pixel_statistics(images: Tensor) -> dict[str, np.ndarray]:
-    # In NumPy, whose sort and small sums are several times quicker: this runs beside every prediction.
-    grey = (unit(images[:, 0]) if images.shape[1] == 1 else unit(images).mean(1)).double().numpy()
-    margin, brightness = max(1, min(grey.shape[1:]) // 8), grey.mean((1, 2))
+def _down(grey: Tensor) -> Tensor:
+    return grey[:, 1:] - grey[:, :-1]
+
+
+def _across(grey: Tensor) -> Tensor:
+    return grey[:, :, 1:] - grey[:, :, :-1]
+
+
+def _lower_quartile(values: Tensor) -> Tensor:
+    place, fraction = divmod(values.shape[1] - 1, 4)
+    if torch.compiler.is_compiling():
+        ordered = -(-values).topk(min(place + 2, values.shape[1])).values
+    else:  # NumPy sorts several times sooner, and this runs beside every prediction.
+        ordered = torch.from_numpy(np.sort(values.numpy())[:, : place + 2])
+    return ordered[:, place] + (ordered[:, -1] - ordered[:, place]) * (fraction / 4)
+
+
+def grey_statistics(grey: Tensor) -> dict[str, Tensor]:
+    """Of N×H×W in 0..1, in operators that can be exported."""
+    margin, pixels = max(1, min(grey.shape[1:]) // 8), grey.shape[1] * grey.shape[2]
+    brightness = grey.flatten(1).mean(1)
     centred = grey - brightness[:, None, None]
-    variance = _mean_product(centred, centred) * grey[0].size / (grey[0].size - 1)
-    right, below = np.diff(grey, axis=2), np.diff(grey, axis=1)
+    variance = _mean_product(centred, centred) * (pixels / (pixels - 1))
+    right, below = _across(grey), _down(grey)
     across, down = right[:, 1:] + right[:, :-1], below[:, :, 1:] + below[:, :, :-1]
     horizontal, vertical = _mean_product(across, across) / 4, _mean_product(down, down) / 4
     energy = horizontal + vertical + 1e-9
-    # Second differences in both directions cancel edges and shading, and leave the noise.
-    residue = np.sort(np.abs(np.diff(np.diff(below, axis=1), n=2, axis=2)).reshape(len(grey), -1))
-    quartile, fraction = divmod(residue.shape[1] - 1, 4)
     return {
         "brightness": brightness,
-        "contrast": np.sqrt(variance),
-        "centre": centred[:, margin:-margin, margin:-margin].mean((1, 2)),
+        "contrast": variance.sqrt(),
+        "centre": centred[:, margin:-margin, margin:-margin].flatten(1).mean(1),
         "detail": energy / (variance + 1e-6),
-        "noise": residue[:, quartile] + np.ptp(residue[:, quartile : quartile + 2], axis=1) * fraction / 4,
+        # Second differences in both directions cancel edges and shading, and leave the noise.
+        "noise": _lower_quartile(_across(_across(_down(below))).abs().flatten(1)),
         "upright": (horizontal - vertical) / energy,
-        "slant": np.abs(_mean_product(across, down)) / 2 / energy,
+        "slant": _mean_product(across, down).abs() / 2 / energy,
     }
 
 
 def pixel_statistics(images: Tensor) -> dict[str, Tensor]:
-    batches = [_pixel_statistics(batch) for batch in images.split(64)]
-    joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    batches = [grey_statistics(unit(batch).mean(1).double()) for batch in images.split(128)]
     # Rounded, so that equal values tie on every machine.
-    return {name: torch.from_numpy(values.round(6)).float() for name, values in joined.items()}
+    return {name: torch.cat([batch[name] for batch in batches]).round(decimals=6).float() for name in batches[0]}
 
 
 @cache
@@ -62,7 +74,13 @@ def output_statistics(logits: Tensor) -> dict[str, Tensor]:
     return {f"output {index}": column for index, column in enumerate(scores.T)}
 
 
-def image_hashes(images: Tensor) -> Tensor:
-    """Eight bytes an image, by which an exact copy is known again."""
-    digests = b"".join(blake2b(image, digest_size=8).digest() for image in images.contiguous().numpy())
-    return torch.from_numpy(np.frombuffer(digests, "<i8").astype(np.int64))
+def blurred(values: Tensor) -> Tensor:
+    """Sorted, and each moved part of the way to a neighbour, so that no stored number can confirm an image."""
+    ordered = values.sort().values
+    if len(ordered) < 2:
+        return ordered
+    # Seeded by the values themselves, which a reader of the file does not have.
+    steps = np.random.default_rng(ordered.numpy().view(np.uint32)).uniform(0.1, 0.5, len(ordered))
+    rank = torch.arange(len(ordered))
+    neighbours = ordered[torch.where(2 * rank < len(rank), rank + 1, rank - 1)]
+    return ordered.lerp(neighbours, torch.from_numpy(steps).float()).sort().values

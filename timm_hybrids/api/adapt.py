@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +12,14 @@ from torch import nn
 from .. import _timm
 from ..contracts import PHOTOS, Contract, derive
 from ..errors import DomainShiftWarning, HybridsError
+from ..features.blocks import Pretrained
+from ..features.candidates import SMALL
 from ..hub.resolve import ModelLike, as_model
 from ..models.adapter import RAW_GREY_24, Adapter, Pool, grey_adapter, has_tokens
-from ..models.guard import InputGuard, contract_mismatches
+from ..models.guard import contract_mismatches
+from ..models.seeding import seeded
 from ..weights.configs import sync_cfg
 from ..weights.provenance import origin_of, stamp
-
-# Up to this side, a backbone was made for small images and is used at its own size.
-SMALL = 64
 
 
 def levels(backbone: Any) -> list[dict[str, Any]]:
@@ -45,13 +44,12 @@ def usual_cut(backbone: Any, side: int) -> tuple[tuple[int, int], int]:
 
 def make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **args: Any) -> Any:
     """An `Adapter` in eval mode around a copy of the backbone, with its contract. `args` are the `Adapter`'s."""
-    parent, backbone = origin_of(backbone).contract, deepcopy(backbone)
-    for module in backbone.modules():
-        if isinstance(module, InputGuard):
-            module.watch(None)
+    parent, like = origin_of(backbone).contract, next(backbone.parameters())
+    backbone = Pretrained(backbone, parent).copy().to(like.device, like.dtype)
     backbone_args = timm.models.get_model_args(backbone)
     args = {"backbone_mean": parent.preprocessing.mean, "backbone_std": parent.preprocessing.std, **args}
-    adapter = grey_adapter(backbone=backbone, num_classes=num_classes, img_size=img_size, **args)
+    with seeded():
+        adapter = grey_adapter(backbone=backbone, num_classes=num_classes, img_size=img_size, **args)
     _timm.note_model_args(adapter, backbone=parent.architecture, backbone_args=backbone_args, **args)
 
     preprocessing = RAW_GREY_24.for_input(size=img_size)

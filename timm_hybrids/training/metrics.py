@@ -14,8 +14,8 @@ def metric_of(scores: Scores, data: str) -> Metric:
         if own.recall is not None and own.recall < 1
     ]
     details = (
-        Metric(BALANCED, scores.balanced_accuracy, data, "measured", scores.interval),
+        Metric(BALANCED, scores.balanced_accuracy, data, "measured", scores.interval, images=scores.images),
         Metric("accuracy of always guessing the commonest class", scores.majority_accuracy, data, "measured"),
         *sorted(missed, key=lambda metric: metric.value)[:WORST_CLASSES],
     )
-    return Metric("accuracy", scores.accuracy, data, "measured", details=details)
+    return Metric("accuracy", scores.accuracy, data, "measured", details=details, images=scores.images)

@@ -1,0 +1,1 @@
+"""What few-label learning stands on: branches, their features, and groups of copies."""

@@ -1,0 +1,20 @@
+"""Counting multiply-accumulates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+
+def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return sdpa_flop_count(query, key, value)
+
+
+def macs_of(work: Callable[[], object]) -> int:
+    """Those in convolutions, linear layers and attention products."""
+    # torch's counter has no rule for the CPU's fused attention.
+    rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
+        work()
+    return counter.get_total_flops() // 2
