@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from timm_hybrids import HybridsError, contract
 from timm_hybrids.hub.choice import LiveModel, ModelChoice
 from timm_hybrids.hub.resolve import open_model
-from timm_hybrids.inference.process import as_found
+from timm_hybrids.inference.process import torch_defaults
 from timm_hybrids.inference.run import eval_view, logits, pick_device, sample_images
 from timm_hybrids.models.seeding import seeded, written_out_attention
 from timm_hybrids.training.loop import Recipe, train
@@ -44,7 +44,7 @@ def test_the_callers_modes_stop_at_the_door_and_hold_afterwards():
         return product.device.type, product.is_inference(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
-        with as_found():
+        with torch_defaults():
             assert modes() == ("cpu", False, True, False)
         assert modes() == ("meta", True, False, True)
 

@@ -12,7 +12,7 @@ from ..data.reader import as_dataset
 from ..errors import HybridsError
 from ..hub.resolve import ModelLike, as_model
 from ..inference.feed import batches
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
 from ..inference.shift.batch import ShiftReport, judge, require_rate, tested_rows
 from ..inference.shift.watch import Watch
@@ -73,7 +73,7 @@ def check(
         (True, 32)
     """
     require_rate(false_alarm_rate)
-    with as_found(progress):
+    with torch_defaults(progress):
         net = as_model(model)
         if origin_of(net).contract.preprocessing.levels is None and (floats := _floats(images)) is not None:
             if problem := range_problem(float(floats.min()), float(floats.max())):

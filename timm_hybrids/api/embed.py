@@ -9,7 +9,7 @@ from ..errors import HybridsError
 from ..hub.resolve import ModelLike, as_model, require_weights
 from ..inference.features import embeddings
 from ..inference.feed import batches
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
 from .running import fast_for, with_background
 
@@ -38,7 +38,7 @@ def embed(
         >>> embed("ceit_nano_24", torch.rand(5, 24, 24)).shape
         (5, 64)
     """
-    with as_found(progress):
+    with torch_defaults(progress):
         data = as_dataset(images)
         rows, net = select_rows(data, split), as_model(model)
         contract = require_weights(net)

@@ -12,7 +12,7 @@ from ..deploy.export import ExportResult, Plan, Precision, warn_of_costs, write_
 from ..deploy.served import BuiltIn
 from ..errors import HybridsError, option
 from ..hub.resolve import ModelLike, as_model, model_sources, open_model
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, pick_device
 from ..models.folding import is_fused
 from ..output.files import check_file, staged_file
@@ -66,7 +66,7 @@ def export(
         raise HybridsError(f"int8 is calibrated on images like those that the model will see; give {option('data')}.")
     if data is None and (labels is not None or label_column is not None):
         raise HybridsError(f"Labels need their images; give {option('data')}.")
-    with as_found(progress):
+    with torch_defaults(progress):
         pick_device(device)
         images = None if data is None else as_dataset(data, labels, label_column=label_column)
         inputs = (*model_sources(model), *(images.sources if images else ()))

@@ -12,7 +12,7 @@ from ..data.spec import measure_spec
 from ..data.splits import given_splits, good_splits, has_one_class, weighed, within_reach
 from ..hub.backbones import listed
 from ..hub.resolve import ModelLike
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, pick_device
 from ..training.assess import Assessment, assess
 from ..training.job import Conditions, Job, make_job, silent
@@ -131,7 +131,7 @@ def fit(
     recipe = {name: value for name, value in recipe.items() if value is not None} | {"flip": bool(flip)}
     named, size, seed = listed(backbones), image_size(img_size), int(seed)
     request = Request(model, pretrained, model_args or {}, method, named, max_parameters, size, in_chans, recipe)
-    with as_found(progress):
+    with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         inputs = checked_inputs(data, [model, *(named or ())], max_labels, out, force)
         data, weights = weighed(data, sample_weight)

@@ -24,7 +24,7 @@ from ..inference.feed import without_damaged
 from ..inference.labels import score_splits, true_names, true_outputs
 from ..inference.learnt import SEEN
 from ..inference.predictions import Guess, Prediction, Predictions
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
 from ..inference.shift.batch import UNSURE, ShiftReport, judge, require_rate
 from ..inference.shift.statistics import FEWEST_IMAGES
@@ -173,7 +173,7 @@ def predict(
     require_rate(false_alarm_rate)
     if not isinstance(top_k, Integral) or top_k < 1:
         raise HybridsError(f"{option('top_k', top_k)} must be a whole number of at least 1.")
-    with as_found(progress):
+    with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         rows, net = select_rows(data, split), as_model(model)
         inputs, folder = inputs_of(model, data), None if maps is None or isinstance(maps, bool) else Path(maps)

@@ -14,7 +14,7 @@ from ..features.candidates import input_size
 from ..hub.backbones import open_backbone
 from ..hub.folder import write_json
 from ..hub.resolve import ModelLike
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import Device, pick_device
 from ..training.assess import assess
 from ..training.job import Conditions, make_job, silent
@@ -107,7 +107,7 @@ def probe(
         ['cross-validation', 'test']
     """
     require_valid(background=background, max_labels=max_labels, seed=seed)
-    with as_found(progress):
+    with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         inputs, seed = checked_inputs(data, [model], max_labels, out, force), int(seed)
         splits, backbone = within_reach(given_splits(data), max_labels, seed), open_backbone(model)

@@ -14,7 +14,7 @@ from ..hub.folder import write_folder
 from ..hub.push import upload
 from ..hub.statements import described
 from ..inference.detections import Detection
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.scores import Scores, headline
 from ..training.assess import main_split
 from ..training.loop import Epoch
@@ -96,7 +96,7 @@ class TrainingResult:
             push: A Hub repository to upload the folder to.
             private: Whether that repository is private.
         """
-        with as_found():
+        with torch_defaults():
             origin = origin_of(self.model)
             # The plots, like the scores, hold only while the model is the one that was trained.
             extras = self._extras() if origin.contract.metrics else {}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import HybridsError
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..weights.provenance import origin_of, stamp
 from .fuse import fused_copy
 from .packed import pack
@@ -36,7 +36,7 @@ def optimize(model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", c
     if precision not in ("fp32", "bf16"):
         raise HybridsError(f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use export.")
     origin = origin_of(model)
-    with as_found():
+    with torch_defaults():
         fast: Any = fused_copy(model)
         fast.to(memory_format=torch.channels_last)
         if precision == "bf16":

@@ -20,7 +20,7 @@ from ..contracts import CFG_FIELDS, Contract
 from ..data.memory import Images
 from ..data.reader import as_dataset
 from ..errors import HybridsError, quiet_loading
-from ..inference.process import as_found
+from ..inference.process import torch_defaults
 from ..inference.run import logits, relative_error, sample_images
 from ..models.builder import TAKES_RGB
 from ..models.folding import is_fused
@@ -153,7 +153,7 @@ def write_folder(
 def to_bytes(model: nn.Module) -> bytes:
     """The model's Hub folder as a zip, with what can confirm its training images. It holds no dates."""
     content = io.BytesIO()
-    with as_found(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with torch_defaults(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         live, folder = as_model(model), Path(scratch, "model")
         origin = origin_of(live)
         write_folder(live, folder, origin.contract, origin.reference)
@@ -165,7 +165,7 @@ def to_bytes(model: nn.Module) -> bytes:
 
 def from_bytes(content: bytes) -> nn.Module:
     """The model that `to_bytes` packed, in eval mode."""
-    with as_found(), quiet_loading(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with torch_defaults(), quiet_loading(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 # Only our own names, and nothing compressed, which could fill the disk.
@@ -221,7 +221,7 @@ def save(
         'a'
     """
     out = Path(folder)
-    with as_found(progress):
+    with torch_defaults(progress):
         live = as_model(model)
         _require_savable(live)
         origin = origin_of(live)

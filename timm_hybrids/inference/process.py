@@ -9,7 +9,7 @@ from ..output.progress import showing_progress
 
 
 @contextmanager
-def as_found(progress: bool = True) -> Iterator[None]:
+def torch_defaults(progress: bool = True) -> Iterator[None]:
     """Torch as it is by default, whatever the caller's autocast, inference mode, no_grad and default device.
 
     `progress=False` hides the bars.

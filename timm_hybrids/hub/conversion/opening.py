@@ -12,7 +12,7 @@ from torch import nn
 
 from ...contracts import Contract, Preprocessing, with_labels, with_preprocessing
 from ...errors import HybridsError, option
-from ...inference.process import as_found
+from ...inference.process import torch_defaults
 from ...models.builder import load_weights
 from ...weights.alterations import replaced_head
 from ...weights.checkpoint import load_file, parts_of
@@ -131,5 +131,5 @@ def load_checkpoint(
         >>> load_checkpoint("mine.pth").num_classes
         10
     """
-    with as_found():
+    with torch_defaults():
         return open_checkpoint(Path(file), Choices(model, ema, prefix, model_args)).model
