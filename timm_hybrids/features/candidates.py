@@ -104,7 +104,7 @@ def candidates(backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: b
 
 
 def patch_blocks(backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: bool = True) -> list[Block]:
-    """What a detector compares: the middle levels, whose cells see a part of the image, averaged over 3×3 cells."""
+    """What a detector compares: one middle level, whose cells see a part of the image, averaged over 3×3 cells."""
     (channels, *size), blocks = shape, []
     largest = LARGEST_INPUT if enlarge else max(SMALLEST_INPUT, *size)
     for backbone in backbones:
@@ -113,13 +113,10 @@ def patch_blocks(backbones: Sequence[Pretrained], shape: Sequence[int], enlarge:
         own, strides = backbone.contract.preprocessing, [level["reduction"] for level in backbone.levels]
         if is_for_small_images(backbone):
             factor = 2 if takes_any_size(backbone) and 2 * max(own.size) <= largest else 1
-            source, wanted = Source(backbone, (factor * own.size[0], factor * own.size[1])), (2, 4)
+            source, wanted = Source(backbone, (factor * own.size[0], factor * own.size[1])), 2
         else:
-            source, wanted = Source(backbone, photo_size(backbone, max(size), largest)), (8, 16)
-        levels = {min(range(len(strides)), key=lambda level: abs(strides[level] - stride)) for stride in wanted}
-        if len(set(strides)) == 1:  # A ViT.
-            levels = {len(strides) // 2}
-        blocks += [
-            Block(source, BRIGHTNESS if channels > own.channels else IMAGE, level, 3) for level in sorted(levels)
-        ]
+            source, wanted = Source(backbone, photo_size(backbone, max(size), largest)), 8
+        level = min(range(len(strides)), key=lambda level: abs(strides[level] - wanted))
+        level = len(strides) // 2 if len(set(strides)) == 1 else level  # A ViT's are all alike.
+        blocks.append(Block(source, BRIGHTNESS if channels > own.channels else IMAGE, level, 3))
     return blocks

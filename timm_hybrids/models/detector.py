@@ -1,7 +1,6 @@
 """What `fit` returns for good images alone: each patch is scored by its distance to the nearest good patch."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from .adapter import RAW_GREY_24
 from .branched import BRIGHTNESS, Branched
 from .builder import build, make_cfgs
-from .pooling import Pool
 
 ODDEST_SHARE = 0.01
 
@@ -53,14 +51,14 @@ class PatchDetector(Branched):
     def __init__(
         self,
         backbones: Sequence[Mapping[str, Any]] = (),
-        blocks: Sequence[tuple[int, str, int, Pool]] = (),
+        blocks: Sequence[tuple[int, str, int, int]] = (),
         bank_sizes: Sequence[int] = (),
         img_size: int | Sequence[int] = 24,
         in_chans: int = 1,
         num_classes: int = 1,
     ) -> None:
         super().__init__(backbones, img_size, in_chans)
-        self.reads, self.num_classes = [tuple(block) for block in blocks], 1
+        self.reads, self.num_classes = list(blocks), 1
         with torch.no_grad():
             widths = [grid.shape[1] for grid in self.eval().forward_features(torch.zeros(1, in_chans, *self.img_size))]
         self.banks = nn.ModuleList(Bank(size, width) for size, width in zip(bank_sizes, widths, strict=False))
@@ -68,17 +66,14 @@ class PatchDetector(Branched):
         self.train()
 
     def forward_features(self, x: Tensor) -> list[Tensor]:
-        """For each branch, its levels' patches on the grid of the first."""
+        """Each branch's patches, as N×D×H×W."""
         x, grids = self.checked(x), []
-        for (backbone, view), own in groupby(self.reads, lambda block: block[:2]):
-            levels, sides = zip(*(block[2:] for block in own), strict=True)
-            parts: list[Tensor] = []
-            for (grid, _), side in zip(self.maps(x, backbone, view, list(levels)), sides, strict=True):
-                grid = F.normalize(F.avg_pool2d(grid, side, 1, side // 2), dim=1, eps=1e-6)
-                parts.append(F.interpolate(grid, parts[0].shape[2:], mode="bilinear") if parts else grid)
+        for backbone, view, level, side in self.reads:
+            grid = self.maps(x, backbone, view, [level])[0][0]
+            grid = F.normalize(F.avg_pool2d(grid, side, 1, side // 2), dim=1, eps=1e-6)
             if view == BRIGHTNESS:  # The backbone sees no colour, so each cell's own goes beside its features.
-                parts.append(F.interpolate(self.channels(x, 1, 3), parts[0].shape[2:], mode="bilinear"))
-            grids.append(torch.cat(parts, 1))
+                grid = torch.cat([grid, F.interpolate(self.channels(x, 1, 3), grid.shape[2:], mode="bilinear")], 1)
+            grids.append(grid)
         return grids
 
     def join(self, maps: Sequence[Tensor]) -> Tensor:

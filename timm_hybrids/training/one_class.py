@@ -27,7 +27,9 @@ from .trained import Trained
 
 FEWEST_IMAGES, MOST_IMAGES, REPORTED_RATE = 8, 500, 0.01
 # Patches in each branch's bank. With MOST_VALUES in all banks together, they take at most 10 MB.
-MOST_PATCHES, MOST_VALUES = 4000, 2_500_000
+MOST_PATCHES, MOST_VALUES = 8000, 2_500_000
+# The bank is chosen from so many times its size, in so many rounds.
+CANDIDATES, ROUNDS = 5, 100
 
 
 def _patches(model: Any, images: Tensor, device: torch.device) -> list[Tensor]:
@@ -41,14 +43,30 @@ def _patches(model: Any, images: Tensor, device: torch.device) -> list[Tensor]:
     return [torch.cat(grids) for grids in zip(*parts, strict=True)]
 
 
+def _spread_out(patches: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """The positions of a sample that favours patches far from those already in it, so that rare good ones are kept."""
+    if len(patches) <= size:
+        return torch.arange(len(patches))
+    points = patches @ torch.linalg.qr(torch.randn(patches.shape[1], 32, generator=generator)).Q
+    lengths, taken = points.square().sum(1), torch.zeros(len(points), dtype=torch.bool)
+    gaps = torch.full_like(lengths, 4.0)
+    for part in torch.arange(size).tensor_split(min(size, ROUNDS)):
+        new = torch.multinomial((gaps.clamp(min=1e-6) ** 3).masked_fill(taken, 0), len(part), generator=generator)
+        gaps = gaps.minimum(torch.addmm(lengths[new], points, points[new].T, alpha=-2).amin(1) + lengths)
+        taken[new] = True
+    return taken.nonzero()[:, 0]
+
+
 def _bank(grids: Tensor, units: Tensor, size: int, seed: int) -> tuple[Bank, Tensor]:
-    """A random sample of the patches, and each image's map when its own unit's patches are barred."""
-    count, width, height, across = grids.shape
-    chosen = torch.randperm(count * height * across, generator=torch.Generator().manual_seed(seed))[:size]
+    """A sample of the patches, and each image's map when its own unit's patches are barred."""
+    (count, width, height, across), generator = grids.shape, torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(count * height * across, generator=generator)[: CANDIDATES * size]
     owners, cells = chosen // (height * across), chosen % (height * across)
-    bank = Bank(len(chosen), width)
-    bank.patches.copy_(grids[owners, :, cells // across, cells % across])
-    batches = zip(grids.split(4), units.split(4), strict=True)
+    patches = grids[owners, :, cells // across, cells % across].float()
+    kept = _spread_out(patches, size, generator)
+    bank, owners = Bank(len(kept), width), owners[kept]
+    bank.patches.copy_(patches[kept])
+    batches = zip(grids.split(1), units.split(1), strict=True)
     return bank, torch.cat([bank(part.float(), own[:, None] == units[owners]) for part, own in batches])
 
 
