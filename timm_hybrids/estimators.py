@@ -82,33 +82,31 @@ class _ImageEstimator(BaseEstimator):
         pixels = pixels.astype(np.float32) if self._floats else pixels
         return self._unflatten(pixels) if pixels.ndim == 2 else as_dataset(pixels)
 
-    def _find_white(self, data: Dataset) -> Dataset:
-        """Sets `white_`, and returns the data with its levels stated."""
+    def _find_white(self, data: Dataset) -> None:
         self.white_, self._black = self.white, 0.0
         if self.white is not None and not self.white > 0:
             raise HybridsError(f"white={self.white} must be above 0.")
-        if not isinstance(data.image, ArrayImages):  # Pictures state their own range.
-            return data
-        if self.white is None:
+        if self.white is None and isinstance(data.image, ArrayImages):  # Pictures state their own range.
             brightest = max(float(array.max()) for array in data.image.arrays)
             self.white_ = next((usual for usual in _USUAL_WHITES if brightest <= usual), brightest)
             if (levels := measure_spec(data, np.arange(len(data))).levels) and levels[0] > 0:
                 self._black, self.white_ = levels
-        return replace(data, levels=(self._black, self.white_ or 1.0))
+
+    def _leveled(self, data: Dataset, raw: bool) -> Dataset:
+        """Scaled to 0..1; or if `raw`, for a model that stores its levels, as they are with their levels stated."""
+        if not isinstance(data.image, ArrayImages) or not self.white_:
+            return data
+        black, white, arrays = self._black, self.white_, data.image.arrays
+        if raw or ((black, white) == (0, 255) and all(array.dtype == np.uint8 for array in arrays)):
+            return replace(data, levels=(black, white))
+        if (brightest := max(float(array.max()) for array in arrays)) > white + (white - black) / 4:
+            message = f"range: pixel values reach {brightest:g}, but white is {white:g}, so they are clipped."
+            warnings.warn(f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=4)
+        scaled = [((array.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1) for array in arrays]
+        return replace(data, image=replace(data.image, arrays=scaled), levels=(0, 1))
 
     def _for(self, model: nn.Module, X: Any) -> Dataset:
-        """The images for a model. One that stores no levels of its own gets them scaled to 0..1."""
-        data = self._data(X, fitting=False)
-        if contract(model).preprocessing.pixel_type or not isinstance(data.image, ArrayImages) or not self.white_:
-            return data
-        black, white = self._black, self.white_
-        if (brightest := max(float(array.max()) for array in data.image.arrays)) > white + (white - black) / 4:
-            message = f"range: pixel values reach {brightest:g}, but white is {white:g}, so they are clipped."
-            warnings.warn(f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=3)
-        scaled = [
-            ((array.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1) for array in data.image.arrays
-        ]
-        return replace(data, image=replace(data.image, arrays=scaled))
+        return self._leveled(self._data(X, fitting=False), raw=bool(contract(model).preprocessing.levels))
 
 
 class ImageClassifier(ClassifierMixin, _ImageEstimator):
@@ -175,7 +173,9 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns the labels `y`. Images of one of the `groups` stay together in `fit`'s own validation."""
-        images = self._find_white(self._data(X, fitting=True))
+        self._find_white(images := self._data(X, fitting=True))
+        # Scaled images are decoded to bytes, which would not hold more bits or a narrow band.
+        images = self._leveled(images, raw=self._black > 0 or (self.white_ or 0) > 255)
         y = column_or_1d(validate_data(self, y=y, reset=False), warn=True)
         check_consistent_length(images.labels, y)
         check_classification_targets(y)

@@ -19,7 +19,7 @@ from timm_hybrids.cli.output import to_document
 from timm_hybrids.data.dataset import Dataset
 from timm_hybrids.data.splits import make_folds, sample
 from timm_hybrids.output import plots
-from timm_hybrids.training.loop import Recipe, contiguous_norms, train_batches
+from timm_hybrids.training.loop import Recipe, contiguous_norms, train
 from timm_hybrids.training.outputs import MOST_RIVALS, Outputs, fold_temperature
 from timm_hybrids.weights.registry import GREY_24
 
@@ -86,13 +86,13 @@ def test_bfloat16_and_muon_learn(keywords, digits):
     assert {parameter.dtype for parameter in result.model.parameters()} == {torch.float32}
 
 
-def test_the_loop_takes_any_batches_and_balances_them():
-    inputs, targets = torch.ones(100, 1), (torch.arange(100) < 5).long()
-    for prior, rare in [(None, 0.05), (torch.tensor([0.95, 0.05]), 0.5)]:
-        model = torch.nn.Linear(1, 2)
-        recipe = Recipe(150, lr=0.1, weight_decay=0, label_smoothing=0 if prior is None else 0.1)
-        train_batches(model, [(inputs, targets)], recipe, prior=prior, device="cpu")
-        assert model(inputs[:1]).softmax(1)[0, 1].item() == pytest.approx(rare, abs=0.01)
+@pytest.mark.parametrize(("balanced", "rare"), [(False, 0.05), (True, 0.5)])
+def test_the_loop_balances_classes(balanced, rare):
+    images, targets = torch.ones(100, 1, 1, 1), (torch.arange(100) < 5).long()
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 2))
+    recipe = Recipe(150, 100, lr=0.1, weight_decay=0, label_smoothing=0.1 * balanced)
+    train(model, (images, targets), None, GREY_24, recipe, 0, balanced=balanced, device="cpu")
+    assert model(images[:1]).softmax(1)[0, 1].item() == pytest.approx(rare, abs=0.01)
 
 
 def test_batch_norm_gets_contiguous_input_as_mps_needs():
@@ -109,15 +109,15 @@ def test_batch_norm_gets_contiguous_input_as_mps_needs():
 def test_the_temperature_is_found_and_stays_sane():
     scores = 2 * torch.randn(4000, 5)
     targets = torch.multinomial(scores.softmax(1), 1)[:, 0]
-    assert Outputs.of(3 * scores, targets).calibrate(False)[0] == pytest.approx(3, rel=0.05)
+    assert Outputs.of(3 * scores, targets).temperature(False) == pytest.approx(3, rel=0.05)
     for count in (2, 20, 2000):
         right = torch.eye(2).repeat(count // 2, 1)
-        temperature, _ = Outputs.of(right, right.argmax(1)).calibrate(False)
+        temperature = Outputs.of(right, right.argmax(1)).temperature(False)
         assert (right / temperature).softmax(1).min().item() == pytest.approx(1 / (count + 2), rel=0.2)
     # One hopeless image among right ones, of which some are close, must not make the model certain.
     margins = torch.tensor([-3.0] + [0.3] * 3 + [3.0] * 15)
-    assert Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).calibrate(False)[0] > 0.3
-    assert 0 < Outputs.of(scores, scores.argmin(1)).calibrate(True)[0] < 1e3
+    assert Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).temperature(False) > 0.3
+    assert 0 < Outputs.of(scores, scores.argmin(1)).temperature(True) < 1e3
 
 
 @pytest.mark.parametrize("name", ["ceit_nano_24", "test_convnext", "levit_128s"])
@@ -173,10 +173,15 @@ def test_a_test_split_without_the_rare_class_has_no_headline(digits):
     assert "no balanced accuracy" in repr(result) and result.scores["test"].interval[0] < 0.5
 
 
-def test_copies_of_training_images_are_named(digits):
+def test_copies_stay_in_one_split_or_are_scored_apart(digits, tmp_path):
     images, labels = some_digits(digits, 10, 10)
-    with pytest.warns(UserWarning, match="test images are copies of training images"):
-        fit(images.repeat(4, 0), labels.repeat(4), **QUICK)
+    result = fit(images.repeat(4, 0), labels.repeat(4), **QUICK)
+    assert list(result.scores) == ["val", "test"] and all(size % 4 == 0 for size in result.images_by_split.values())
+    splits = {"train": slice(2, 18), "val": [1, 18], "test": [0, 19, 5, 6, 15]}
+    for name, rows in splits.items():
+        write_folders(tmp_path / name, images[rows], labels[rows])
+    scores = fit(tmp_path, **QUICK).scores
+    assert {name: own.images for name, own in scores.items()} == {"val": 2, "test": 2, "test, seen in training": 3}
 
 
 def test_probe_keeps_a_rare_class_and_saves_its_report(digits, tmp_path):

@@ -93,7 +93,7 @@ def fit(
         groups: One for each image; the images of a group stay in one split and one fold.
         group: The column of a table that holds the groups.
         label_column: The column of a table that holds the labels.
-        sample_weight: One for each image: how much it counts for a head. 0 leaves it out.
+        sample_weight: One for each image: how much it counts in training. 0 leaves it out.
         balance: Give uneven classes equal weight, and choose by balanced accuracy.
         max_labels: Learn from at most this many images.
         img_size: The model's input: a side, or a height and a width. By default the images' own, or `model`'s.

@@ -112,12 +112,7 @@ def _on_branches(request: Request, splits: Splits, spec: ImageSpec, conditions: 
 
 def choose_plan(request: Request, splits: Splits, spec: ImageSpec, conditions: Conditions) -> Plan:
     spec = replace(spec, channels=request.channels or spec.channels)
-    weighted = conditions.emphasis is not None
-    if weighted and (request.model is not None or request.method == "fine-tune"):
-        raise HybridsError(
-            "Only a head takes a weight for each image; leave out sample_weight, or the model and method."
-        )
-    plain = request.backbones is None and not request.max_parameters and not weighted and is_tiny_grey(spec)
+    plain = request.backbones is None and not request.max_parameters and is_tiny_grey(spec)
     if request.model is not None:
         choice, train, wanted = _named(request, request.model, spec), train_named, for_epochs(splits)
     elif plain and request.method in ("auto", "fine-tune") and _has_many_labels(splits, conditions.max_labels):

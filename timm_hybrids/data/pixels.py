@@ -114,11 +114,11 @@ def _to_model_units(block: Block, pixel_type: PixelType | None, black: float, wh
     return np.where(fractions, 65535 if (black, white) == (0, 65535) else np.nan, same)
 
 
-def factors(block: Block, preprocessing: Preprocessing) -> np.ndarray:
+def factors(block: Block, preprocessing: Preprocessing, stated: bool = False) -> np.ndarray:
     """What each image's values are multiplied by, to count as the model's levels do, or else from 0 to 255.
 
-    NaN marks an image that could be read in more than one way.
+    NaN marks an image that could be read in more than one way, unless the caller has `stated` the same levels.
     """
     if preprocessing.levels:
-        return _to_model_units(block, preprocessing.pixel_type, *preprocessing.levels)
+        return _to_model_units(block, None if stated else preprocessing.pixel_type, *preprocessing.levels)
     return 255 / _usual_white(block, typed=preprocessing.pixel_type is not None)

@@ -95,7 +95,7 @@ class _Decoder:
     def _values(self, block: Block, rows: np.ndarray) -> np.ndarray:
         """N×H×W×C on the background: floats in 0..1 if the model has levels, else bytes."""
         how = self.preprocessing
-        factor = factors(block, how).reshape(-1, 1, 1, 1)
+        factor = factors(block, how, stated=self.data.levels == how.levels).reshape(-1, 1, 1, 1)
         for index in np.flatnonzero(np.isnan(factor)).tolist():
             raise _ambiguous(block, index, self.data.names[rows[index]], how)
         if not how.levels:

@@ -1,4 +1,4 @@
-"""Counting multiply-accumulates."""
+"""Counting multiply-accumulates and parameters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,3 +18,7 @@ def macs_of(work: Callable[[], object]) -> int:
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
         work()
     return counter.get_total_flops() // 2
+
+
+def count_parameters(model: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())

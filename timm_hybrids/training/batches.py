@@ -24,7 +24,10 @@ def warp(images: Tensor, strength: float, generator: torch.Generator) -> Tensor:
 
 @dataclass
 class Batches:
-    """Each pass is one epoch in a new order. Whole batches only: a last batch of one would break BatchNorm."""
+    """Each pass is one epoch in a new order. Whole batches only: a last batch of one would break BatchNorm.
+
+    With `weights`, images are drawn as often as those say.
+    """
 
     images: Tensor
     targets: Tensor
@@ -34,13 +37,17 @@ class Batches:
     shift: int = 0
     flip: bool = False
     warp: float = 0.0
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return max(1, len(self.images) // self.size)
 
     def __iter__(self) -> Iterator[Labelled]:
-        order = torch.randperm(len(self.images), generator=self.generator)[: len(self) * self.size]
-        for rows in order.view(len(self), -1):
+        if self.weights is None:
+            order = torch.randperm(len(self.images), generator=self.generator)
+        else:
+            order = self.weights.multinomial(len(self.images), replacement=True, generator=self.generator)
+        for rows in order[: len(self) * self.size].view(len(self), -1):
             images = jitter(self.images[rows], self.shift, self.flip, self.generator)
             if self.warp:
                 images = warp(images, self.warp, self.generator)

@@ -1,12 +1,11 @@
-"""The one training loop. It takes batches, and never sees a test image."""
+"""The one training loop. It never sees a test image."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Protocol, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -18,22 +17,15 @@ from torch.overrides import TorchFunctionMode
 from ..contracts import Preprocessing
 from ..errors import HybridsError, option
 from ..inference.run import Device, pick_device
+from ..models.macs import count_parameters
 from ..models.seeding import seeded, written_out_attention
 from ..output.progress import progress
 from .batches import Batches, Labelled
 from .interrupts import finishing
 from .muon import Muon
-from .outputs import Outputs, run_model
+from .outputs import run_model
 
 Log = Callable[[str], object]
-
-
-class BatchSource(Protocol):
-    """One epoch of model inputs and class numbers for each pass, as a DataLoader gives them."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Labelled]: ...
 
 
 @dataclass(frozen=True)
@@ -51,12 +43,11 @@ class Recipe:
     label_smoothing: float = 0.1
 
     def for_job(self, images: int, side: int, model: nn.Module) -> Self:
-        parameters = sum(parameter.numel() for parameter in model.parameters())
         return replace(
             self,
             epochs=self.epochs or max(5, min(30, 300_000 // images)),
             batch_size=min(images, self.batch_size or (32 if side > 64 or images < 500 else 64)),
-            lr=self.lr or (3e-3 if parameters < 1_000_000 else 3e-4),
+            lr=self.lr or (3e-3 if count_parameters(model) < 1_000_000 else 3e-4),
             shift=side // 12 if self.shift is None else self.shift,
         )
 
@@ -138,35 +129,32 @@ def _describe(epoch: Epoch, count: int) -> str:
     return f"{line}, validation accuracy {epoch['val_accuracy']:.2%}, balanced {epoch['val_balanced_accuracy']:.2%}"
 
 
-def train_batches(
+def train(
     model: nn.Module,
-    batches: BatchSource,
+    training: Labelled,
+    validation: Labelled | None,
+    preprocessing: Preprocessing,
     recipe: Recipe,
+    seed: int,
     *,
-    seed: int = 0,
-    validate: Callable[[], Outputs] | None = None,
-    prior: Tensor | None = None,
+    balanced: bool = False,
+    weights: Tensor | None = None,
+    warp: float = 0.0,
     fixed_statistics: bool = False,
     device: Device = "auto",
     log: Log | None = None,
 ) -> History:
     """Trains in place, and leaves the model on the CPU in eval mode. After one epoch, Ctrl-C ends it early.
 
-    Args:
-        model: A classifier.
-        batches: What it learns from.
-        recipe: With its epochs and learning rate settled.
-        seed: For dropout and drop path.
-        validate: Runs the model on held-out images. The best epoch's weights are kept, or without it the last's.
-        prior: Each class's share of the images. It balances the loss and the choice of the epoch.
-        fixed_statistics: Keep BatchNorm's running statistics, which a few images would only spoil.
-        device: Where to train.
-        log: Called with a line for each epoch.
+    The epoch that is best on `validation` is kept, or without it the last. Every class needs training images.
+    `fixed_statistics` keeps BatchNorm's running statistics, which a few images would only spoil.
     """
-    place, low_precision, balanced = pick_device(device), recipe.precision == "bf16", prior is not None
+    order, totals = torch.Generator().manual_seed(int(seed)), training[1].bincount(weights).float()
+    batches = Batches(*training, preprocessing, recipe.batch_size, order, recipe.shift or 0, recipe.flip, warp, weights)
+    place, low_precision = pick_device(device), recipe.precision == "bf16"
     layout = torch.contiguous_format if place.type == "mps" else torch.channels_last
     model.to(place, memory_format=layout)  # type: ignore[call-overload]
-    prior = None if prior is None else prior.to(place)
+    prior = (totals / totals.sum()).to(place) if balanced else None
     optimizers, total = _optimizers(model, recipe), len(batches) * recipe.epochs
     warmup: dict[str, Any] = {"warmup_t": math.ceil(total / 20), "warmup_lr_init": recipe.lr / 100}
     # timm logs a warning about a schedule of one step.
@@ -210,8 +198,8 @@ def train_batches(
                     seconds=0.0,
                 )
                 history.epochs.append(row)
-                if validate:
-                    outputs = validate()
+                if validation:
+                    outputs = run_model(model, *validation, preprocessing)
                     row["val_loss"], row["val_accuracy"] = outputs.loss(False), outputs.accuracy(False)
                     row["val_balanced_accuracy"] = outputs.accuracy(True)
                     if (score := (outputs.accuracy(balanced), -outputs.loss(balanced))) > best_score:
@@ -233,32 +221,3 @@ def train_batches(
         model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     history.interrupted |= pressed.is_set()
     return history
-
-
-def train(
-    model: nn.Module,
-    training: Labelled,
-    validation: Labelled | None,
-    preprocessing: Preprocessing,
-    recipe: Recipe,
-    seed: int,
-    *,
-    balanced: bool = False,
-    warp: float = 0.0,
-    fixed_statistics: bool = False,
-    device: Device = "auto",
-    log: Log | None = None,
-) -> History:
-    """`train_batches` on decoded images, of which every class has some."""
-    generator = torch.Generator().manual_seed(int(seed))
-    return train_batches(
-        model,
-        Batches(*training, preprocessing, recipe.batch_size, generator, recipe.shift or 0, recipe.flip, warp),
-        recipe,
-        seed=seed,
-        validate=partial(run_model, model, *validation, preprocessing) if validation else None,
-        prior=training[1].bincount() / len(training[1]) if balanced else None,
-        fixed_statistics=fixed_statistics,
-        device=device,
-        log=log,
-    )

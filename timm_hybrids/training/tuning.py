@@ -14,6 +14,7 @@ from ..contracts import Contract
 from ..features.branches import describe
 from ..inference.features import embeddings
 from ..inference.run import on_device
+from ..models.macs import count_parameters
 from .heads import Head
 from .job import Job
 from .loop import History, Recipe, train
@@ -35,6 +36,7 @@ def _train(
 ) -> History:
     own, validation = job.conditions, None if val is None else job.labelled(val)
     more = {"balanced": job.balanced, "device": own.device, "log": own.log if validation else None, **more}
+    more["weights"] = None if own.emphasis is None else job.labels(rows).emphasis
     return train(model, job.labelled(rows), validation, job.preprocessing, recipe, own.seed, **more)
 
 
@@ -117,7 +119,7 @@ def tune_on_many(job: Job, model: nn.Module, parent: Contract | None, stated: St
 def _recipe_from_a_head(images: int, model: nn.Module, stated: Stated) -> Recipe:
     batch_size = min(images, stated.get("batch_size", 32))
     epochs = max(8, math.ceil(80 / (images // batch_size)))
-    lr = 1e-3 if sum(weight.numel() for weight in model.parameters()) < 3_000_000 else 3e-4
+    lr = 1e-3 if count_parameters(model) < 3_000_000 else 3e-4
     return replace(Recipe(epochs, lr=lr, shift=0, weight_decay=0.01), **{**stated, "batch_size": batch_size})
 
 
