@@ -13,33 +13,25 @@ from .. import _timm
 from ..contracts import PHOTOS, Contract, derive
 from ..errors import DomainShiftWarning, HybridsError
 from ..features.blocks import Pretrained
-from ..features.candidates import SMALL
+from ..features.candidates import is_for_small_images
 from ..hub.resolve import ModelLike, as_model
-from ..models.adapter import RAW_GREY_24, Adapter, Pool, grey_adapter, has_tokens
+from ..models.adapter import RAW_GREY_24, Pool, grey_adapter, has_tokens
 from ..models.guard import contract_mismatches
 from ..models.seeding import seeded
 from ..weights.configs import sync_cfg
 from ..weights.provenance import origin_of, stamp
 
 
-def levels(backbone: Any) -> list[dict[str, Any]]:
-    if isinstance(backbone, Adapter) or not isinstance(getattr(backbone, "feature_info", None), list):
-        raise HybridsError(f"A {type(backbone).__name__} lists no feature levels to cut at; pass a whole timm model.")
-    return list(backbone.feature_info)
-
-
-def patch_stride(backbone: Any) -> int:
-    return int(levels(backbone)[-1]["reduction"])
-
-
 def usual_cut(backbone: Any, side: int) -> tuple[tuple[int, int], int]:
     """The size and depth that did well in linear probes: a small enlargement, and a level near the middle."""
-    count, native = len(levels(backbone)), origin_of(backbone).contract.preprocessing.size
-    if max(native) <= SMALL:
-        return native, count - 1
+    opened = Pretrained.of(backbone)
+    if not (strides := [level["reduction"] for level in opened.levels]):
+        raise HybridsError(f"A {type(backbone).__name__} lists no feature levels to cut at; pass a whole timm model.")
+    if is_for_small_images(opened):
+        return opened.contract.preprocessing.size, len(strides) - 1
     if has_tokens(backbone):
-        return to_2tuple(6 * patch_stride(backbone)), count // 2
-    return to_2tuple(2 * side), min(range(count), key=lambda depth: abs(levels(backbone)[depth]["reduction"] - 8))
+        return to_2tuple(6 * strides[-1]), len(strides) // 2
+    return to_2tuple(2 * side), min(range(len(strides)), key=lambda depth: abs(strides[depth] - 8))
 
 
 def make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **args: Any) -> Any:

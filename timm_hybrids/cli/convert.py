@@ -58,9 +58,10 @@ def _convert(args: Namespace) -> "list[Converted]":
     from ..hub.conversion.convert import convert
     from ..hub.conversion.install import holds_several, install_all
     from ..hub.conversion.opening import Choices
+    from ..training.settings import image_size
 
     model_args = options.keywords(args.model_kwargs)
-    if size := options.size(args.img_size):
+    if size := image_size(args.img_size):
         model_args["img_size"] = size
     stated = {name: getattr(args, name) for name in _PREPROCESSING if getattr(args, name)}
     choices = Choices(args.model, args.ema, args.prefix, model_args, stated)

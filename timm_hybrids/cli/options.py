@@ -6,7 +6,7 @@ import ast
 import re
 import shlex
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,18 +44,12 @@ def name_and_keywords(spec: str) -> tuple[str, dict[str, Any]]:
     return name, keywords(pairs)
 
 
-def size(sides: Sequence[int] | None) -> tuple[int, int] | None:
-    if sides and len(sides) > 2:
-        raise HybridsError("--img-size takes one side, or a height and a width.")
-    return (sides[0], sides[-1]) if sides else None
-
-
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
     from ..hub.choice import ModelChoice
-    from ..training.settings import require_valid
+    from ..training.settings import image_size, require_valid
 
     require_valid(background=args.background)
-    return ModelChoice(name, args.pretrained, model_args, args.in_chans, size(args.img_size), args.background)
+    return ModelChoice(name, args.pretrained, model_args, args.in_chans, image_size(args.img_size), args.background)
 
 
 def recipe(args: Namespace) -> Recipe:

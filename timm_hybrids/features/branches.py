@@ -7,7 +7,7 @@ import torch
 
 from ..contracts import Branch, Contract, derive
 from ..models.branched import COLOURS, IMAGE
-from ..models.macs import macs_of
+from ..models.macs import count_parameters, macs_of
 from .blocks import Block, Source, depths
 
 
@@ -20,7 +20,7 @@ def cost(source: Source, depth: int) -> tuple[int, int]:
     """The parameters, and the multiply-accumulates for one image."""
     cut = source.cut(depth)
     macs = macs_of(lambda: cut(torch.zeros(1, len(cut.mean), *source.size), [depth]))
-    return sum(weight.numel() for weight in cut.parameters()), macs
+    return count_parameters(cut), macs
 
 
 def describe(blocks: Sequence[Block], size: tuple[int, int]) -> tuple[Branch, ...]:

@@ -3,7 +3,7 @@
 An image's sketch is a random projection of its thumbnail, less brightness and contrast. Copies have close sketches.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from hashlib import blake2b

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import HybridsError
-from ..models.macs import macs_of
+from ..models.macs import count_parameters, macs_of
 from ..output.plots import figure
 from .run import evaluating, require_input
 
@@ -106,7 +106,7 @@ def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency:
         return {
             "model": name,
             "input": list(input_size),
-            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "parameters": count_parameters(model),
             "macs": count_macs(model, input_size),
             "tokens": max(0, queries - prefix),
             "attention_pairs": queries * keys,

@@ -84,7 +84,35 @@ class Trunk(nn.Module):
         return self
 
 
-class Adapter(Loadable):
+class UnderLinearHead(Loadable):
+    """timm's classifier interface, for a model whose `forward_features` gives a vector."""
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def add_head(self, image: Tensor, num_classes: int, drop_rate: float) -> None:
+        with torch.no_grad():
+            self.num_features = self.head_hidden_size = self.eval().forward_features(image).shape[1]
+        self.head_drop = nn.Dropout(drop_rate)
+        self.reset_classifier(num_classes)
+        self.train()
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        self.num_classes = num_classes
+        head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
+        self.head: nn.Module = head.to(next(self.buffers())).train(self.training)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return x if pre_logits else self.head(self.head_drop(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+class Adapter(UnderLinearHead):
     """A backbone for grey images in 0..1, under a linear head. `adapt` builds it.
 
     Args:
@@ -136,25 +164,12 @@ class Adapter(Loadable):
         like = next(self.trunk.parameters())
         self.register_buffer("mean", like.new_tensor(backbone_mean).view(-1, 1, 1))
         self.register_buffer("std", like.new_tensor(backbone_std).view(-1, 1, 1))
-        with torch.no_grad():
-            probe = self.eval().forward_features(like.new_zeros(1, 1, *to_2tuple(img_size)))
-        self.num_features = self.head_hidden_size = probe.shape[1]
-        self.head_drop = nn.Dropout(drop_rate)
-        self.reset_classifier(num_classes)
-        self.train()
+        self.add_head(like.new_zeros(1, 1, *to_2tuple(img_size)), num_classes, drop_rate)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.trunk.train(mode and not self.frozen)  # Frozen means BatchNorm statistics too.
         return self
-
-    def get_classifier(self) -> nn.Module:
-        return self.head
-
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        self.num_classes = num_classes
-        head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
-        self.head: nn.Module = head.to(self.mean).train(self.training)
 
     def backbone_input(self, x: Tensor) -> Tensor:
         x = self.guard(x)
@@ -166,12 +181,6 @@ class Adapter(Loadable):
 
     def forward_features(self, x: Tensor) -> Tensor:
         return self.trunk(self.backbone_input(x))
-
-    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        return x if pre_logits else self.head(self.head_drop(x))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.forward_head(self.forward_features(x))
 
 
 default_cfgs = make_cfgs({"grey_adapter": RAW_GREY_24.to_cfg()}, num_classes=0, classifier="head")

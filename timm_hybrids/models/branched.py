@@ -11,7 +11,7 @@ from timm.layers import to_2tuple
 from timm.models import register_model
 from torch import Tensor, nn
 
-from .adapter import RAW_GREY_24, Trunk, set_size
+from .adapter import RAW_GREY_24, Trunk, UnderLinearHead, set_size
 from .builder import Loadable, build, make_cfgs
 from .guard import InputGuard
 from .pooling import Pool, pool_features
@@ -118,7 +118,7 @@ class Branched(Loadable):
         return net(1 - x if view == INVERTED else x, levels)
 
 
-class BranchedClassifier(Branched):
+class BranchedClassifier(Branched, UnderLinearHead):
     """A linear head on blocks of features. `fit` and `probe` build it.
 
     Args:
@@ -151,25 +151,12 @@ class BranchedClassifier(Branched):
         self.register_buffer("steps", torch.arange(_STEPS) / _STEPS)
         sides = {pool for _, view, _, pool in blocks if view == PIXELS}
         self.thumbnails = nn.ModuleDict({str(side): Resize(self.img_size, to_2tuple(side)) for side in sides})
-        with torch.no_grad():
-            features = self.eval().forward_features(torch.zeros(1, in_chans, *self.img_size))
-        self.num_features = self.head_hidden_size = features.shape[1]
-        self.head_drop = nn.Dropout(drop_rate)
-        self.reset_classifier(num_classes)
-        self.train()
+        self.add_head(torch.zeros(1, in_chans, *self.img_size), num_classes, drop_rate)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbones.train(mode and not self.frozen)
         return self
-
-    def get_classifier(self) -> nn.Module:
-        return self.head
-
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        self.num_classes = num_classes
-        head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
-        self.head: nn.Module = head.to(self.gains).train(self.training)
 
     def _plain(self, x: Tensor, view: str, pool: Pool) -> Tensor:
         if view == PIXELS:
@@ -193,12 +180,6 @@ class BranchedClassifier(Branched):
 
     def forward_features(self, x: Tensor) -> Tensor:
         return torch.cat([part * self.gains[index] for index, part in enumerate(self.forward_blocks(x))], dim=1)
-
-    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        return x if pre_logits else self.head(self.head_drop(x))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.forward_head(self.forward_features(x))
 
 
 default_cfgs = make_cfgs({"branched_classifier": RAW_GREY_24.to_cfg()}, num_classes=0, classifier="head")

@@ -69,7 +69,7 @@ def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     return contract
 
 
-def _outer_guard(model: nn.Module) -> InputGuard | None:
+def outer_guard(model: nn.Module) -> InputGuard | None:
     """The guard that sees the caller's input. That of an adapter's backbone sees it normalised once more."""
     return next((module for module in model.modules() if isinstance(module, InputGuard)), None)
 
@@ -95,7 +95,7 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     elif stored.status != "untrained" and not stored.preprocessing.assumed and not QUIET_LOADING.get():
         for message in contract_mismatches(stored, wanted.input_size):
             warnings.warn(f"{message} Fine-tune it, or use timm_hybrids.adapt.", DomainShiftWarning, stacklevel=6)
-    if guard := _outer_guard(model):
+    if guard := outer_guard(model):
         guard.watch(wanted)
     sync_cfg(model.pretrained_cfg, contract)
 
@@ -160,7 +160,7 @@ def build(
         if live_cfg["first_conv"]:  # Another backbone or stem moves it.
             live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
         model.pretrained_cfg = live_cfg
-        if takes_rgb and (guard := _outer_guard(model)):
+        if takes_rgb and (guard := outer_guard(model)):
             guard.takes_rgb = True
         if found is None:
             preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)

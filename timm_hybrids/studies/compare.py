@@ -26,6 +26,7 @@ from ..features.copies import with_copies_grouped
 from ..hub.choice import ModelChoice
 from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
+from ..models.macs import count_parameters
 from ..output.files import Inputs, staged_folder
 from ..training.loop import Log, Recipe, train
 from ..weights.provenance import fingerprint
@@ -85,12 +86,8 @@ def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
     }
 
 
-def _parameters(model: nn.Module) -> int:
-    return sum(part.numel() for part in model.parameters())
-
-
 def _budget_warning(models: Mapping[str, nn.Module]) -> str | None:
-    parameters = {name: _parameters(model) for name, model in models.items()}
+    parameters = {name: count_parameters(model) for name, model in models.items()}
     small, large = min(parameters, key=parameters.__getitem__), max(parameters, key=parameters.__getitem__)
     if parameters[large] <= 1.1 * parameters[small]:
         return None
@@ -138,7 +135,7 @@ def compare(
             warnings.warn(budget, stacklevel=2)
         log(splits.describe())
         parts = _decode(splits, known, split_seed)
-        recipe = recipe.for_job(len(parts["train"][0]), min(known.size), max(models.values(), key=_parameters))
+        recipe = recipe.for_job(len(parts["train"][0]), min(known.size), max(models.values(), key=count_parameters))
         protocol = Protocol(
             data=data.title,
             data_terms=data.terms,
@@ -192,7 +189,7 @@ def _report(
     def candidate(name: str) -> Candidate:
         return Candidate(
             model=name,
-            parameters=_parameters(models[name]),
+            parameters=count_parameters(models[name]),
             macs=count_macs(models[name], protocol["input"]),
             accuracy=scores[name],
             runs=[

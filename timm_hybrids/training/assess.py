@@ -12,7 +12,7 @@ from ..inference.learnt import learnt_record, scored_apart
 from ..inference.run import on_device
 from ..inference.scores import Scores, cautions, for_all_classes, score
 from ..inference.shift.reference import SIZE, make_reference
-from ..models.guard import InputGuard
+from ..models.builder import outer_guard
 from ..weights.configs import sync_cfg
 from ..weights.provenance import stamp
 from .job import Job
@@ -106,7 +106,7 @@ def declare(job: Job, trained: Trained, contract: Contract, reference: dict[str,
     reference = reference | {SIZE: torch.tensor(sizes).median(0).values}
     sync_cfg(model.pretrained_cfg, contract)
     stamp(model, contract, reference | learnt_record(job.splits.data, rows, job.sketches(rows), job.copy_radius))
-    if guard := next((module for module in model.modules() if isinstance(module, InputGuard)), None):
+    if guard := outer_guard(model):
         guard.watch(job.preprocessing)
 
 
@@ -134,6 +134,8 @@ def assess(job: Job, trained: Trained, license: str | None, command: str | None)
     validation = parts.get(trained.held_out.name) if trained.held_out else None
     notes = [_calibrate(job, trained.model, (validation.expected or validation.outputs) if validation else None)]
     notes += [BALANCED] if job.balanced else []
+    if trained.history.interrupted and trained.history.epochs:
+        notes.append(f"Training was interrupted after {len(trained.history.epochs)} epoch(s).")
     scores = {name: _score(job, own) for name, own in parts.items()}
     if split := main_split(scores):
         doubts = cautions(scores[split], split)

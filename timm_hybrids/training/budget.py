@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..errors import HybridsError, option
 from ..features.blocks import Block, Source, depths
+from ..models.macs import count_parameters
 from .mixing import Mix
 
 # The solver's matrix has the smaller of the images and the features on a side.
@@ -27,7 +28,7 @@ class Budget:
     def parameters(self, blocks: Collection[Block]) -> int:
         cuts = depths(blocks).items()
         for source, depth in cuts - self._backbones.keys():
-            self._backbones[source, depth] = sum(weight.numel() for weight in source.cut(depth).parameters())
+            self._backbones[source, depth] = count_parameters(source.cut(depth))
         return sum(self._backbones[cut] for cut in cuts) + (self._width(blocks) + 1) * self.classes
 
     def _excess(self, blocks: Collection[Block]) -> int:

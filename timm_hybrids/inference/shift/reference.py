@@ -135,7 +135,9 @@ def make_reference(
         reference = batch_reference(statistics, units, counted)
     if len(learnt):
         sketches = sketch(images[np.flatnonzero(~is_new)])
-        reference |= learnt_record(data, learnt, sketches, copy_radius(sketches))
+        reference |= learnt_record(
+            data, learnt, sketches, copy_radius(sketches, np.array([str(data.labels[row]) for row in learnt]))
+        )
     by_folds = frozen or not len(learnt)
     fitted = counted if by_folds else counted & ~is_new
     scored = counted if by_folds else counted & np.isin(rows, np.concatenate([held_out, *(own for _, own in folds)]))
