@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +13,14 @@ NANOS = ["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
 
 def python(code, *options, **kwargs):
     return subprocess.run([sys.executable, *options, "-c", code], capture_output=True, text=True, **kwargs)
+
+
+def python_with_own_hub(code, folder, **variables):
+    """With an empty cache, for code that starts a stand-in: huggingface_hub reads its address on import."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
+    env |= {"HF_HOME": str(folder / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [env.get("PYTHONPATH")])])
+    return python(code, cwd=folder, env=env)
 
 
 def scrambled(model):

@@ -26,7 +26,8 @@ def file_server(folder):
 def hub_server(repos, faults=None):
     """`repos` maps a name to {"private": bool, "files": {name: bytes}}, and receives the uploads.
 
-    `faults` maps the last part of a URL to a status, to "cut" for half the body, or to "drop" for no answer.
+    `faults` maps the last part of a URL to a status, to "cut" for half the body, to "drop" for no answer, or to
+    "stall" for none while the client waits.
     """
     faults = {} if faults is None else faults
 
@@ -36,7 +37,9 @@ def hub_server(repos, faults=None):
 
         def reply(self, content, status=200, headers=()):
             fault = faults.get(self.path.partition("?")[0].rpartition("/")[2])
-            if fault == "drop":
+            if fault == "stall":
+                self.rfile.read()
+            if fault in ("drop", "stall"):
                 return
             if isinstance(fault, int):
                 content, status, headers = {"error": "Out of quota"}, fault, {"X-Error-Message": "Out of quota"}

@@ -44,7 +44,7 @@ def model(digits):
         net.head.fc.bias.copy_(solution[-1])
     known = replace(contract(net), status="trained", labels=tuple("0123456789"), label_type="integer")
     rows = np.arange(200)
-    stamp(net, known, make_reference(net, as_dataset(digits[0]), GREY_24, learnt=rows[:150], held_out=rows[150:]))
+    stamp(net, known, make_reference(net, as_dataset(*digits), GREY_24, learnt=rows[:150], held_out=rows[150:]))
     return net
 
 
@@ -160,8 +160,9 @@ def test_scores_labels_and_their_type(model, digits, tmp_path):
 
 def test_scores_that_flatter_are_warned_of(model, digits):
     images, labels = digits
-    with pytest.warns(UserWarning, match="At least 50 of the 200 scored images are copies"):
-        predict(model, images[100:300], labels[100:300])
+    with pytest.warns(UserWarning, match="50 images are copies of training images"):
+        scores = predict(model, images[100:300], labels[100:300]).scores
+    assert (scores["all"].images, scores["seen in training"].images) == (150, 50)
     with pytest.warns(UserWarning, match="not clearly better"):
         predict(model, images[200:], np.random.RandomState(0).permutation(labels[200:]))
     with pytest.warns(UserWarning, match="no class 11"):

@@ -41,7 +41,7 @@ def line(digits_npz, tmp_path):
         data = digits_npz
         if name == "convert":
             torch.save(timm.create_model("edgevit_nano_24").state_dict(), data := tmp_path / "weights.pth")
-        values = {"data": data, "model": "edgevit_nano_24", "out": tmp_path / "place/out"} | changes
+        values = {"data": data, "model": "edgevit_nano_24", "out": tmp_path / "place/out.onnx"} | changes
         return [word.format(**values) for word in COMMANDS[name].split()]
 
     return fill
@@ -76,7 +76,7 @@ def test_read_only_existing_and_full_outputs(name, line, cli, tmp_path, monkeypa
 
         return raise_it
 
-    command, out = line(name), tmp_path / "place/out"
+    command, out = line(name), tmp_path / "place/out.onnx"
     with monkeypatch.context() as patch:  # Permission bits do not bind root, which CI may be.
         patch.setattr(os, "mkdir", fail(errno.EROFS))
         assert "Read-only" in cli.refuses(*command)

@@ -19,7 +19,7 @@ from timm_hybrids.data.corruptions import jitter
 from timm_hybrids.data.dataset import Dataset, folder_name, label_name, natural_order
 from timm_hybrids.data.preprocess import decode, normalize
 from timm_hybrids.data.reader import read_data
-from timm_hybrids.data.splits import make_splits
+from timm_hybrids.data.splits import given_splits, hold_out, make_splits
 from timm_hybrids.weights.registry import GREY_24
 
 GREY = np.random.RandomState(0).randint(0, 256, (24, 24), np.uint8)
@@ -241,7 +241,7 @@ def test_made_splits_are_seeded_stratified_and_keep_groups_whole(seed):
     )
     data = Dataset("scenes", labels, None, labels, [None] * len(labels), groups)
     rows = make_splits(data, seed).rows
-    assert rows["test"].tolist() == make_splits(data, seed, need_val=False).rows["test"].tolist()
+    assert rows["test"].tolist() == hold_out(given_splits(data), seed, ["test"]).rows["test"].tolist()
     assert sorted(np.concatenate(list(rows.values()))) == list(range(len(labels)))
     assert sum(len({groups[row] for row in part}) for part in rows.values()) == 300
     for name in ("val", "test"):

@@ -1,9 +1,6 @@
-"""A failing Hub never changes what is loaded. huggingface_hub reads its address on import, hence the subprocess."""
+"""A failing Hub never changes what is loaded."""
 
-import os
-from pathlib import Path
-
-from helpers import python
+from helpers import python_with_own_hub
 
 SCRIPT = """
 import os, pathlib, shutil, time
@@ -50,8 +47,5 @@ with hub_server(repos, faults) as address:
 
 
 def test_failures_of_the_hub(tmp_path):
-    own = {"HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
-    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [env.get("PYTHONPATH")])])
-    done = python(SCRIPT, cwd=tmp_path, env=env)
+    done = python_with_own_hub(SCRIPT, tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -18,7 +18,7 @@ from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.inference.shift.density import fit_density
 from timm_hybrids.inference.shift.levels import HEAD, choose_levels, forward_levels
-from timm_hybrids.inference.shift.novelty import Detector
+from timm_hybrids.inference.shift.novelty import Novelty
 from timm_hybrids.inference.shift.reference import make_reference
 from timm_hybrids.weights.provenance import origin_of, stamp
 from timm_hybrids.weights.registry import GREY_24
@@ -59,7 +59,8 @@ def test_check_finds_and_names_a_few_odd_images(clothes):
     assert report.shifted and [line.partition(":")[0] for line in report.findings] == ["unfamiliar"]
     assert set(report.unfamiliar[:3]) == {"5", "20", "41"} and len(repr(report)) < 120
     one = check("edgevit_nano_24", batch[5:6])
-    assert one.shifted is None and one.unfamiliar == ("0",)
+    assert one.shifted is True and one.unfamiliar == ("0",)
+    assert check("edgevit_nano_24", batch[:1]).shifted is None
 
 
 @pytest.mark.parametrize("name", [*NANOS, "adapter", "test_efficientnet", "test_vit"])
@@ -110,7 +111,7 @@ def test_few_images_or_groups_say_which_rate_holds(clothes):
 def test_a_handful_of_images_leaves_no_features(rows, clothes):
     with pytest.warns(UserWarning, match="needs 16 independent images"):
         model = referenced(clothes[rows], held_out=np.arange(len(rows)))
-    assert all(tensor.shape == (len(rows),) for tensor in origin_of(model).reference.values())
+    assert all(tensor.shape == (len(set(rows)),) for tensor in origin_of(model).reference.values())
     with warnings.catch_warnings(action="ignore"):
         assert predict(model, clothes[:3]).unfamiliar is None
 
@@ -131,8 +132,8 @@ def test_a_class_of_few_images_has_no_centre(clothes):
     model = timm.create_model("edgevit_nano_24", pretrained=True)
     labels = predict(model, clothes[:300]).labels
     rows = np.concatenate([np.flatnonzero(labels == "Trouser")[:20], np.flatnonzero(labels == "Sneaker")[:4]])
-    detector = Detector.stored_in(make_reference(model, as_dataset(clothes), GREY_24, held_out=rows))
-    assert all(density.centres.any(1).sum() == 1 for density in detector.densities.values())
+    novelty = Novelty.stored_in(make_reference(model, as_dataset(clothes), GREY_24, held_out=rows))
+    assert all(density.centres.any(1).sum() == 1 for density in novelty.densities.values())
 
 
 def test_format_1_keeps_its_batch_test_and_gets_a_hint(digits):

@@ -7,7 +7,7 @@ import safetensors.torch
 import timm
 import torch
 from helpers import NANOS
-from measure_shift import SHIFTS
+from shift import SHIFTS
 from sklearn.datasets import load_sample_images
 
 from timm_hybrids import HybridsError, check

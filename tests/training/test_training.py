@@ -60,11 +60,12 @@ def test_the_same_seed_gives_the_same_weights(digits, tmp_path, cli):
     assert checksum("a", 1) == checksum("b", 1) != checksum("c", 2)
 
 
-def test_fine_tuning_gets_new_labels_and_keeps_the_licence(digits_npz, tmp_path, cli):
+def test_fine_tuning_gets_new_labels_and_names_the_parents_licence(digits_npz, tmp_path, cli):
     out = tmp_path / "out"
     report = cli.json("fit", digits_npz, "--model", "edgevit_nano_24", "--epochs", 5, "--out", out)
     known = contract(out)
-    assert (known.parent, known.license, known.labels[0]) == ("edgevit_nano_24.fashion_mnist", "apache-2.0", "0")
+    assert (known.parent, known.labels[0]) == ("edgevit_nano_24.fashion_mnist", "0")
+    assert (known.license, known.parent_license) == ("unknown", "apache-2.0")
     assert report["test_accuracy"] > 0.8
 
 
@@ -88,12 +89,13 @@ def test_ctrl_c_keeps_the_best_so_far_and_replaces_nothing(digits_npz, tmp_path,
     def interrupt(epoch, count):
         if epoch["epoch"] == 2:
             raise KeyboardInterrupt
+        return "an epoch"
 
     monkeypatch.setattr(loop, "_describe", interrupt)
     command = ["fit", digits_npz, *QUICK, "--out", tmp_path / "out"]
     assert cli(*command).status == 130
     first = contract(tmp_path / "out")
-    assert "interrupted after 2" in first.notes[0]
+    assert "interrupted after 2" in " ".join(first.notes)
     assert "--force" in cli.refuses(*command)
     assert cli(*command, "--force", "--seed", 5).status == 130
     assert contract(tmp_path / "out") == first != contract(tmp_path / "out-interrupted-1")
@@ -128,7 +130,8 @@ def test_prepare_train_convert_predict_agree_with_validate(digits, tmp_path, cli
     known = cli.json("convert", best, "--out", tmp_path / "model")["contract"]
     assert known["labels"] == ["1", "2", "10", "11", "A", "a", "a/b", "x9", "x10", "é"]
     assert (known["preprocessing"]["crop_mode"], known["preprocessing"]["assumed"]) == ("border", False)
-    ours = cli.json("predict", tmp_path / "model", tmp_path / "job/images", "--split", "test")["accuracy"]
+    rows = cli.json("predict", tmp_path / "model", tmp_path / "job/images", "--split", "test")["predictions"]
+    ours = np.mean([row["label"] == row["true_label"] for row in rows])
     flags = "--data-dir job/images --split test --class-map job/class_map.txt --device cpu -j 1 --results-format json"
     model = [
         "--model",
