@@ -5,9 +5,7 @@ Most of a run goes into writing the files, so keep them with --cache.
 """
 
 import argparse
-import io
 import platform
-from contextlib import redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,13 +17,16 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from timm_hybrids import optimize
-from timm_hybrids.deploy import pte_file, tflite_file
+from timm_hybrids.deploy import tflite_file
 from timm_hybrids.deploy.backend import Job
+from timm_hybrids.deploy.child import Child
 from timm_hybrids.deploy.export import BACKENDS
 from timm_hybrids.deploy.fuse import fused_copy
+from timm_hybrids.deploy.graph import serialized
 from timm_hybrids.output.markup import table
 
 BIRDER, EDGEVIT, STACK = "birder", "edgevit_xs", "stack"
+IMAGE = torch.randn(1, 3, 224, 224)
 # Each mode's title, and the ending of the file that it runs.
 MODES = {
     "eager": ("PyTorch, eager", ""),
@@ -73,8 +74,7 @@ def write_stock(model: nn.Module, example: Tensor, path: Path) -> None:
     elif path.suffix == ".tflite":
         tflite_file.convert(model, Job(model, example), path)
     else:
-        with pte_file.contained():
-            pte_file.lower(torch.export.export(model, (example[:1],)), path, {})
+        path.write_bytes(Child("pte_converter.py")("lower", serialized(model, example), {})[0])
 
 
 def write(name: str, path: Path) -> None:
@@ -99,11 +99,19 @@ def runner(name: str, mode: str, cache: Path):
     if not (path := cache / f"{name}{ending}").exists():
         write(name, draft := cache / f"draft{ending}")
         draft.rename(path)
+    # `export` runs these two in another process, and the way there would be timed too.
     if path.suffix == ".pte":
-        with pte_file.contained(), redirect_stderr(io.StringIO()):
-            from executorch.extension.pybindings import portable_lib
+        from executorch.extension.pybindings import portable_lib
 
-            portable_lib._unsafe_reset_threadpool(torch.get_num_threads())  # It would take every core.
+        from timm_hybrids.deploy import pte_converter
+
+        portable_lib._unsafe_reset_threadpool(torch.get_num_threads())  # It would take every core.
+        return lambda x: pte_converter.run(path, x.numpy())
+    if path.suffix == ".tflite":
+        from timm_hybrids.deploy import tflite_runner
+
+        images = tflite_file.Runtime(path).to_input(IMAGE)
+        return lambda _: tflite_runner.run(path, torch.get_num_threads(), images)
     return BACKENDS[path.suffix].Runtime(path)
 
 
@@ -127,10 +135,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         (cache := args.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
         keys = [(name, mode) for name in args.models for mode in args.modes if mode in SPECIAL.get(name, USUAL)]
-        runners = {key: runner(*key, cache) for key in keys}
-    times = {
-        key: quartiles[1] for key, quartiles in interleave(runners, torch.randn(1, 3, 224, 224), args.rounds).items()
-    }
+        quartiles = interleave({key: runner(*key, cache) for key in keys}, IMAGE, args.rounds)
+    times = {key: median for key, (_, median, _) in quartiles.items()}
     packages = {"eager": "torch", "onnx": "onnxruntime", "litert": "ai-edge-litert", "executorch": "executorch"}
     used = [f"{name} {version(name)}" for mode, name in packages.items() if any(mode in one for one in args.modes)]
     print(f"{platform.machine()}, {torch.get_num_threads()} threads; {', '.join(used)}\n\n{report(times, args.models)}")

@@ -18,6 +18,7 @@ from timm_hybrids.cli.main import main
 from timm_hybrids.deploy import export as exporting
 from timm_hybrids.deploy import onnx_file
 from timm_hybrids.deploy.backend import Job
+from timm_hybrids.deploy.child import Child
 from timm_hybrids.deploy.equalize import equalize
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
@@ -57,7 +58,8 @@ def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
 def test_optimize_is_exact_and_leaves_the_model_alone(name):
     size = {} if "net" in name else {"img_size": (37, 45)}
     model, x = scrambled(timm.create_model(name, in_chans=1, **size)), torch.randn(3, 1, 37, 45)
-    before, fast = copy.deepcopy(model), optimize(model.train())
+    before, state, fast = copy.deepcopy(model), torch.get_rng_state(), optimize(model.train())
+    assert torch.equal(torch.get_rng_state(), state)
     assert same_weights(model, before) and model.training and batch_norms(fast) < batch_norms(model)
     for candidate in (fast, copy.deepcopy(fast), optimize(fast)):
         for batch in (x, x[:1], x.clone().requires_grad_()):
@@ -110,6 +112,14 @@ def test_older_runtimes_open_the_file(shipped_file):
     net = cv2.dnn.readNetFromONNX(str(path))
     net.setInput(X[:1].numpy())
     assert_close(torch.tensor(net.forward("output")), model(2 * X[:1] - 1), atol=1e-4, rtol=0)
+
+
+def test_a_child_that_fails_gives_its_last_line_and_is_not_left_running():
+    child = Child("child.py")
+    with pytest.raises(RuntimeError, match="KeyError: 'absent'"):
+        child("absent")
+    process = Child("child.py").process
+    assert process.poll() is not None
 
 
 def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):

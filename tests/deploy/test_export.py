@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import same_weights, scrambled
+from helpers import python, same_weights, scrambled
 from PIL import Image
 from torch.testing import assert_close
 
@@ -27,10 +27,16 @@ from timm_hybrids.deploy.resize import Resize, pixel_dtype
 from timm_hybrids.deploy.served import Served, left_to_the_caller
 from timm_hybrids.deploy.xnnpack import delegable
 from timm_hybrids.inference.features import forward_embedding
-from timm_hybrids.inference.shift.statistics import LEARNT, image_hashes
+from timm_hybrids.inference.learnt import HASHES, image_hashes
 from timm_hybrids.weights.provenance import stamp
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
+READ_PTE = """
+from executorch.runtime import Runtime
+program = Runtime.get().load_program("a.pte")
+for name in ("labels", "input"):
+    print(*program.load_method(name).execute([]))
+"""
 
 
 def small(**changes):
@@ -109,7 +115,7 @@ def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(
     model, images = small(), digits[0][:30]
     hashes = image_hashes(torch.tensor(images[:20, None]))
     private = {"training_data": "/home/someone/secret/parts", "command": "timm-hybrids fit ../secret/parts"}
-    stamp(model, replace(contract(model), labels=("0", "1", "2"), **private), {LEARNT: hashes})
+    stamp(model, replace(contract(model), labels=("0", "1", "2"), **private), {HASHES: hashes})
     labels = model(torch.tensor(images[:, None]) / 127.5 - 1).argmax(1).numpy()
     labels[25:] = (labels[25:] + 1) % 3
     done = export(model, tmp_path / "a.onnx", data=images, labels=labels)
@@ -207,8 +213,8 @@ def test_a_pte_file_is_delegated_whole_and_carries_its_labels(tmp_path, capfd):
     assert capfd.readouterr() == ("", "") and process_state() == before
     runtime = pte_file.Runtime(tmp_path / "a.pte")
     assert_close(runtime(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
-    assert json.loads(runtime.program.load_method("labels").execute([])[0]) == ["é", "no"]
-    assert json.loads(runtime.program.load_method("input").execute([])[0])["std"] == [1]
+    held = python(READ_PTE, cwd=tmp_path).stdout.splitlines()
+    assert json.loads(held[0]) == ["é", "no"] and json.loads(held[1])["std"] == [1]
 
 
 @pytest.mark.converters

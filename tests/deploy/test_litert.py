@@ -49,7 +49,8 @@ def test_a_float_file_is_exact_and_carries_its_contract(flatbuffers, tmp_path):
     done, x = export(model, tmp_path / "a.tflite", normalize=True), torch.rand(2, 3, 21, 26)
     runtime = tflite_file.Runtime(done.out)
     assert (done.runtime, done.arena_bytes, runtime.input["shape"].tolist()) == ("LiteRT", None, [1, 21, 26, 3])
-    assert runtime.interpreter.get_signature_list()["serving_default"] == {"inputs": ["images"], "outputs": ["output"]}
+    interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(done.out))
+    assert interpreter.get_signature_list()["serving_default"] == {"inputs": ["images"], "outputs": ["output"]}
     assert_close(runtime(x)[0], model(2 * x - 1), atol=1e-4, rtol=0)
     held = metadata(flatbuffers.read_model(done.out))
     assert json.loads(held["labels"]) == ["é", "no"] and json.loads(held["input"])["std"] == [1, 1, 1]

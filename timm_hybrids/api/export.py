@@ -1,6 +1,7 @@
 """`export`: a model as a verified file for another runtime."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from ..errors import HybridsError, option
 from ..hub.resolve import ModelLike, as_model, model_sources, open_model
 from ..inference.process import torch_defaults
 from ..inference.run import Device, pick_device
+from ..inference.shift.batch import require_rate
 from ..models.folding import is_fused
 from ..output.files import check_file, staged_file
 from ..weights.provenance import origin_of
@@ -29,6 +31,8 @@ def export(
     label_column: str | None = None,
     normalize: bool = False,
     preprocess: bool = False,
+    novelty: bool = False,
+    false_alarm_rate: float = 0.01,
     max_disagreement: float | None = None,
     untrained: bool = False,
     device: Device = None,
@@ -48,6 +52,8 @@ def export(
         label_column: The column of a table that holds the labels.
         normalize: Build normalisation in, so that the file takes 0..1.
         preprocess: Build resizing in as well, so that the file takes N×H×W×C bytes of any size. ONNX only.
+        novelty: Add the outputs `novelty` and `unfamiliar`. A detector's file always has them, and `map`.
+        false_alarm_rate: The share of images like the training data that the file may call unfamiliar.
         max_disagreement: The share of predictions that int8 may be expected to change; layers stay in float to meet it.
             By default 0.015, or 0.025 for a model with over 100 classes. Not for LiteRT, where every layer is int8.
         untrained: Export random weights or a random head, for timing.
@@ -62,6 +68,7 @@ def export(
     built_in: BuiltIn = "everything" if preprocess else "normalization" if normalize else "nothing"
     plan = Plan(Path(out), precision, built_in, max_disagreement)
     plan.require_possible()
+    require_rate(false_alarm_rate)
     if data is None and precision == "int8":
         raise HybridsError(f"int8 is calibrated on images like those that the model will see; give {option('data')}.")
     if data is None and (labels is not None or label_column is not None):
@@ -82,6 +89,8 @@ def export(
             )
         if is_fused(live) and next(live.parameters()).dtype == torch.bfloat16:
             raise HybridsError("This copy was rounded to bfloat16; export the model that it was made from.")
+        if novelty or contract.detector:
+            plan = replace(plan, false_alarm_rate=false_alarm_rate)
         with staged_file(plan.out, force, inputs=inputs) as draft:
             result = write_verified(live, plan, images, draft, device)
     warn_of_costs(result)

@@ -25,6 +25,8 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--preprocess", action="store_true", help="build resizing in too: the input is N×H×W×C bytes (ONNX only)"
     )
+    parser.add_argument("--novelty", action="store_true", help="add the outputs novelty and unfamiliar, as in predict")
+    flags.false_alarm_rate(parser, "the share of usual images that the file may call unfamiliar")
     parser.add_argument("--untrained", action="store_true", help="export random weights, for timing")
     flags.device(parser)
 
@@ -32,8 +34,10 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..api.export import export
 
-    names = ("precision", "data", "normalize", "preprocess", "max_disagreement", "untrained", "device", "force")
-    done = export(args.model, args.out, label_column=args.label, **{name: getattr(args, name) for name in names})
+    names = "precision data normalize preprocess novelty false_alarm_rate max_disagreement untrained device force"
+    done = export(
+        args.model, args.out, label_column=args.label, **{name: getattr(args, name) for name in names.split()}
+    )
     lines = [
         f"wrote {done.out}, {done.bytes / 1000:,.0f} kB; {done.runtime} differs from PyTorch by {done.max_error:.2g}"
     ]
@@ -48,6 +52,12 @@ def run(args: Namespace) -> Result:
         lines.append(f"accuracy {done.accuracy:.2%} on {done.accuracy_images} images, {change}")
     elif done.accuracy_change is not None:
         lines.append("no accuracy, since these are all training images")
+    if done.flag_agreement is None:
+        lines.append("the file will answer for any image, even noise; --novelty adds a flag for unfamiliar ones")
+    else:
+        lines.append(
+            f"outputs: {', '.join(done.outputs)}; the flag is predict's on {done.flag_agreement:.1%} of images"
+        )
     if done.arena_bytes:
         agreement = "" if done.micro_agreement is None else f", with {done.micro_agreement:.1%} agreement"
         lines.append(f"TensorFlow Lite Micro ran it in an arena of {done.arena_bytes:,} bytes{agreement}")

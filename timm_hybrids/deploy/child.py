@@ -1,19 +1,54 @@
-"""Running a script of this folder in a process of its own.
+"""A file of this folder in a process of its own.
 
-LiteRT's converter rearranges logging and JAX's settings, and Micro aborts on what it cannot run. Both write to stderr.
+The converters rearrange logging and warning filters, Micro aborts on what it cannot run, and all write to stderr.
 """
 
+import gc
 import os
+import pickle
 import subprocess
 import sys
+import weakref
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from runpy import run_path
+from tempfile import TemporaryFile
+from typing import Any
 
 
-def run_script(name: str, folder: Path) -> str | None:
-    """Run it on the files in `folder`. If it fails, returns the last line that it wrote."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name(name)), str(folder)]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if not done.returncode:
-        return None
-    return (done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+class Child:
+    """Calls the file's functions by name. The process ends when this object goes."""
+
+    def __init__(self, name: str) -> None:
+        command = [sys.executable, "-P", __file__, str(Path(__file__).with_name(name))]
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+        with ExitStack() as stack:
+            self.log, pipe = stack.enter_context(TemporaryFile()), subprocess.PIPE
+            process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=self.log)
+            stack.enter_context(suppress(OSError))  # From closing the pipe to a process that died.
+            self.process: Any = stack.enter_context(process)
+            stack.callback(process.kill)
+            weakref.finalize(self, stack.pop_all().close)
+
+    def __call__(self, function: str, *arguments: Any) -> Any:
+        """Raises RuntimeError with the last line that the process wrote, if it fails."""
+        with suppress(EOFError, OSError):
+            pickle.dump((function, arguments), self.process.stdin)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        status = self.process.wait()
+        self.log.seek(0)
+        raise RuntimeError(
+            [f"exit status {status}", *self.log.read().decode(errors="replace").strip().splitlines()][-1]
+        )
+
+
+if __name__ == "__main__":
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What the libraries print must not get among the replies.
+    gc.set_threshold(200_000)  # The collector would take much of a converter's time.
+    functions = run_path(sys.argv[1])
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        function, arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(functions[function](*arguments), replies)
+        replies.flush()

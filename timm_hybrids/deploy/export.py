@@ -19,19 +19,20 @@ from ..data.preprocess import decode, normalize
 from ..errors import HybridsError, first_line, option, some
 from ..hub.paths import without_paths
 from ..inference.run import Device, on_device, sample_images
+from ..inference.shift.flagged import Flagged
 from ..output.progress import progress
-from ..weights.provenance import origin_of
+from ..weights.provenance import Origin, origin_of
 from ..weights.state_dicts import require_finite
 from . import header, micro, onnx_file, pte_file, tflite_file
 from .backend import Job
 from .fuse import frozen_copy, fused_copy
 from .resize import Resize, pixel_dtype
 from .served import BuiltIn, Served, input_of, left_to_the_caller
-from .verify import Agreement, Verifier, largest_error, same_class
+from .verify import Verifier, largest_error, share_equal
 
 Precision = Literal["fp32", "int8"]
 BACKENDS = {".onnx": onnx_file, ".pte": pte_file, ".tflite": tflite_file, ".h": tflite_file}
-MOST_COMPARED, MOST_IN_MICRO = 10_000, 500
+MOST_COMPARED = 10_000
 TOLERANCE = {"fp32": 1e-3, "int8": 0.5}
 
 
@@ -52,10 +53,11 @@ class ExportResult:
         accuracy: The file's accuracy on those that are not known as training images, if all have the model's classes.
         accuracy_change: The file's accuracy minus PyTorch's.
         accuracy_images: How many images `accuracy` was measured on.
+        flag_agreement: How often `unfamiliar` is as in `predict`: on the images, or on noise and blank frames if lower.
         outputs: The names of the file's outputs, in order.
         bytes: The model's size, and so the flash that it takes.
         arena_bytes: The RAM in which TensorFlow Lite Micro ran it. None if it did not.
-        micro_agreement: The agreement in Micro, on up to 500 of the images.
+        micro_agreement: The agreement in Micro, on up to 500 of the images, or 50 for a file of over 1 MB.
         operators: In an int8 file for Micro, the operators to register.
         missing_operators: Those of them that Micro lacks.
 
@@ -76,6 +78,7 @@ class ExportResult:
     accuracy: float | None = None
     accuracy_change: float | None = None
     accuracy_images: int | None = None
+    flag_agreement: float | None = None
     outputs: tuple[str, ...] = ("output",)
     bytes: int = 0
     arena_bytes: int | None = None
@@ -96,6 +99,7 @@ class Plan:
     precision: Precision = "fp32"
     built_in: BuiltIn = "nothing"
     max_disagreement: float | None = None
+    false_alarm_rate: float | None = None  # With one, the file has flags.
 
     @property
     def backend(self) -> ModuleType:
@@ -171,18 +175,22 @@ def _naming_failures(backend: ModuleType) -> Iterator[None]:
         raise HybridsError(f"This model cannot be exported for {backend.NAME}: {first_line(cause)}") from error
 
 
-def _job(exact: nn.Module, contract: Contract, plan: Plan, calibration: Tensor | None) -> Job:
-    how = contract.preprocessing
+def _job(exact: nn.Module, origin: Origin, plan: Plan, calibration: Tensor | None) -> Job:
+    contract, how, model = origin.contract, origin.contract.preprocessing, fused_copy(exact)
     takes, example = input_of(how, plan.built_in), sample_images(how)
     example[0, :, 0, 0], example[1, :, 0, 0] = 0, 1
-    described = {
+    described: dict[str, object] = {
         "contract": without_paths(contract).to_dict(),
         "labels": contract.labels,
         "input": left_to_the_caller(how, plan.built_in),
     }
+    if plan.false_alarm_rate is not None:
+        model = Flagged(model, how, origin.reference, plan.false_alarm_rate)
+        described["novelty"] = {"threshold": model.limit, "false_alarm_rate": model.false_alarm_rate}
     return Job(
-        Served(fused_copy(exact), contract, plan.built_in),
+        served := Served(model, contract, plan.built_in),
         normalize(example, takes),
+        served.outputs,
         metadata={key: json.dumps(value) for key, value in described.items()} | {"precision": plan.precision},
         calibration=None if calibration is None else normalize(calibration, takes),
         budget=plan.budget(contract),
@@ -199,10 +207,12 @@ def _run_in_micro(result: ExportResult, verifier: Verifier, pixels: Tensor, draf
     if not micro.installed():
         return result
     (actual, arena), expected = micro.run(draft, normalize(pixels, verifier.takes)), verifier.expected(pixels)
-    error = largest_error(*(tuple(one[:4] for one in outputs) for outputs in (actual, expected)))
+    error = largest_error(tuple(one[:4] for one in actual), tuple(one[:4] for one in expected), int8=True)
     if error > TOLERANCE["int8"]:
         raise HybridsError(f"The outputs of {micro.NAME} are off by {error:.2g}.")
-    agreement = same_class(actual, expected) if verifier.contract.num_classes else None
+    if result.flag_agreement is not None:
+        result = replace(result, flag_agreement=min(result.flag_agreement, share_equal(actual[2], expected[2])))
+    agreement = share_equal(actual[0].argmax(1), expected[0].argmax(1)) if verifier.contract.num_classes > 1 else None
     return replace(result, arena_bytes=arena, micro_agreement=agreement)
 
 
@@ -238,25 +248,28 @@ def write_verified(
     calibrating = (1024 if max(how.size) <= 64 else 128) if int8 else 0
     calibration, measured = _choose_rows(data, calibrating) if data else (np.arange(0),) * 2
     exact = frozen_copy(model).cpu().float()
-    job = _job(exact, contract, plan, decode(data, calibration, how) if data and int8 else None)
+    job = _job(exact, origin, plan, decode(data, calibration, how) if data and int8 else None)
     layers = max(0, sum(isinstance(part, nn.Linear | nn.Conv2d) for part in job.model.modules()) - 2)
     with progress("Exporting", 2) as advance, _naming_failures(backend):
         written = backend.write(job, draft)
         advance(1)
         takes = None if job.resize else input_of(how, plan.built_in)
-        verifier = Verifier(Served(exact, contract), backend.Runtime(draft), contract, takes, origin.reference or {})
-        error = verifier.max_error(data, measured)
+        verifier = Verifier(
+            exact, backend.Runtime(draft), contract, takes, origin.reference or {}, plan.false_alarm_rate
+        )
+        error = verifier.max_error(data, measured, int8)
     if error > TOLERANCE[plan.precision]:
         raise HybridsError(
             f"Nothing was written: in {plan.precision}, {backend.NAME}'s outputs are off by {error:.2g}."
         )
     verifier = replace(verifier, model=on_device(verifier.model, device))
-    found = verifier.agreement(data, measured) if data and contract.num_classes else Agreement()
+    found = verifier.agreement(data, measured)
     counts = written.int8_layers, layers if written.layers is None else written.layers, written.undelegated
     result = ExportResult(plan.out, backend.NAME, plan.precision, error, *counts, **asdict(found))
     result = replace(result, outputs=job.outputs, bytes=draft.stat().st_size)
     if data and job.for_micro:
-        return _for_micro(result, plan, verifier, decode(data, measured[:MOST_IN_MICRO], how, warn=False), draft)
+        rows = measured[: 500 if result.bytes < 1e6 else 50]  # Micro's kernels are slow on a PC.
+        return _for_micro(result, plan, verifier, decode(data, rows, how, warn=False), draft)
     return result
 
 
@@ -269,6 +282,8 @@ def warn_of_costs(result: ExportResult) -> None:
         messages.append(f"{result.precision} changes {1 - result.agreement:.1%} of the predictions.")
     if result.micro_agreement is not None and result.micro_agreement < 0.97:
         messages.append(f"In {micro.NAME}, {1 - result.micro_agreement:.1%} of the predictions change.")
+    if result.flag_agreement is not None and result.flag_agreement < 0.97:
+        messages.append(f"The file's flag differs from `predict`'s on {1 - result.flag_agreement:.1%} of images.")
     if result.precision == "int8" and result.int8_layers < result.layers / 2:
         messages.append(
             "Most layers stay in float, since the model's top classes lie close on these images; expect little "

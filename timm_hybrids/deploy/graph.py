@@ -3,6 +3,8 @@
 Hooks can watch those layers, and the graph tells who reads each one's output.
 """
 
+import io
+import sys
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -52,7 +54,7 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            root.register_buffer(node.name, constants[node].detach().contiguous())
+            root.register_buffer(node.name, constants[node].detach().clone(memory_format=torch.contiguous_format))
             copies[node] = graph.get_attr(node.name)
         return copies[node]
 
@@ -67,7 +69,9 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
         elif inputs and all(one in constants for one in inputs):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), constants.__getitem__)
             constants[node] = node.target(*args, **kwargs)
-        elif node.target in _NO_OPS:
+        elif node.target in _NO_OPS or (
+            node.target is aten.slice.Tensor and arguments(node)[2:] == [0, sys.maxsize, 1]
+        ):
             copies[node] = copies[inputs[0]]
         elif node.target in _LAYERS and all(one in constants for one in inputs[1:]):
             root.add_module(node.name, _layer(node.target, *fx.node.map_arg(arguments(node)[1:], constants.get)))
@@ -83,6 +87,13 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
     captured.delete_all_unused_submodules()
     captured.recompile()
     return captured.eval().requires_grad_(False)
+
+
+def serialized(model: nn.Module, example: Tensor) -> bytes:
+    """The model for one image, as `torch.export.load` reads it."""
+    image, file = example[:1].clone(memory_format=torch.contiguous_format), io.BytesIO()
+    torch.export.save(torch.export.export(model, (image,)), file)
+    return file.getvalue()
 
 
 def module_at(model: fx.GraphModule, node: fx.Node | None) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from .backend import Job, Written
 from .equalize import equalize
-from .graph import capture, module_at, nodes_of, only_reader
+from .graph import aten, capture, module_at, nodes_of, only_reader
 from .ranges import Grid, Ranges, watching_sums
 from .relayout import unfold_skips
 from .rounding import Inputs, round_weights
@@ -58,8 +58,17 @@ class Int8Layer(nn.Module):
 
 
 def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
-    """Every convolution and linear layer but the first and the last."""
-    return list(nodes_of(model, nn.Conv2d | nn.Linear))[1:-1]
+    """Every convolution and linear layer that lies between two others."""
+    layers = dict(nodes_of(model, nn.Conv2d | nn.Linear))
+    after: set[fx.Node] = set()
+    before: set[fx.Node] = set()
+    for node in model.graph.nodes:
+        if node.target is not aten.sym_size.int and (node in layers or node in after):
+            after.update(node.users)
+    for node in reversed(model.graph.nodes):
+        if node.target is not aten.sym_size.int and (node in layers or node in before):
+            before.update(node.all_input_nodes)
+    return [(node, layer) for node, layer in layers.items() if node in after and node in before]
 
 
 def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool) -> int:

@@ -2,15 +2,12 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import numpy as np
 from torch import Tensor
 
 from ..errors import HybridsError
 from . import tflite_file
 from .backend import Outputs
-from .child import run_script
 
 NAME = "TensorFlow Lite Micro"
 LARGEST_SIDE = 96
@@ -45,12 +42,8 @@ def installed() -> bool:
 def run(path: Path, batch: Tensor) -> tuple[Outputs, int]:
     """The file's outputs, and the size of the arena that gave them."""
     file = tflite_file.Runtime(path)
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "model.tflite").write_bytes(path.read_bytes())
-        np.save(folder / "inputs.npy", file.to_input(batch))
-        if failure := run_script("micro_runner.py", folder):
-            raise HybridsError(f"{NAME} does not run this model: {failure}")
-        with np.load(folder / "outputs.npz") as stored:
-            arrays = [stored[f"arr_{index}"] for index in range(len(file.outputs))]
-            return file.from_outputs(arrays), int(stored["arena"])
+    try:
+        arrays, arena = file.child("run_in_micro", path, len(file.outputs), file.to_input(batch))
+    except RuntimeError as error:
+        raise HybridsError(f"{NAME} does not run this model: {error}") from error
+    return file.from_outputs(arrays), arena

@@ -93,6 +93,11 @@ def _in_operators(layer: Int8Layer) -> nn.Module:
     return _OnTokens(_Int8Conv(layer)) if isinstance(layer.exact, nn.Linear) else _Int8Conv(layer)
 
 
+def _add_tiny(x: Tensor, eps: float) -> Tensor:
+    """The exporter's optimiser would take `eps` for zero and drop it, and a blank image would then give 0 / 0."""
+    return (x * 2**40 + eps * 2**40) * 2**-40
+
+
 def write(job: Job, path: Path) -> Written:
     """The file takes any batch size and, with `job.resize`, any height, width and number of channels."""
     import onnx
@@ -107,6 +112,8 @@ def write(job: Job, path: Path) -> Written:
     for call in graph.graph.nodes:
         if call.target is aten.scaled_dot_product_attention.default:
             call.target = plain_attention
+        elif call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
+            call.target = _add_tiny
     plain_operators(graph)
     model: nn.Module = graph.eval()
     example, axes = job.example, ["batch"]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..models.ceit import LeFF
 from ..models.folding import is_plain
+from ..models.seeding import seeded
 
 # A layer, what stands between it and its activation, and the activation.
 _CHAINS: dict[type, list[tuple[str, str | None, str]]] = {
@@ -85,8 +86,9 @@ def _works() -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return False
     like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
-    x = torch.ones(1, 2, 2, 2, **like)
-    for layer, plain in ((PackedLinear(2, 2, **like), F.linear), (PackedConv(2, 2, 1, **like), F.conv2d)):
+    with seeded():
+        x, layers = torch.ones(1, 2, 2, 2, **like), (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like))
+    for layer, plain in zip(layers, (F.linear, F.conv2d), strict=True):
         try:
             if not torch.allclose(layer.requires_grad_(False)(x), plain(x, layer.weight, layer.bias), atol=1e-5):
                 return False

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..contracts import Contract, Preprocessing
 from ..inference.features import forward_embedding
+from ..inference.shift.flagged import Flagged
 from .backend import Outputs
 
 BuiltIn = Literal["nothing", "normalization", "everything"]
@@ -59,6 +60,7 @@ class Served(nn.Module):
         super().__init__()
         self.model, self.built_in, self.how = model, built_in, contract.preprocessing
         self.taps = () if contract.num_classes else contract.embedding
+        self.outputs: tuple[str, ...] = model.output_names if isinstance(model, Flagged) else ("output",)
         self.eval()
 
     def _normalized(self, x: Tensor) -> Tensor:
@@ -72,5 +74,7 @@ class Served(nn.Module):
 
     def forward(self, images: Tensor) -> Outputs:
         x = self._normalized(images)
-        outputs = forward_embedding(self.model, x, self.taps) if self.taps else self.model(x)
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+        if not isinstance(self.model, Flagged):
+            return (forward_embedding(self.model, x, self.taps) if self.taps else self.model(x),)
+        output, *rest = self.model(x)
+        return forward_embedding(self.model.model, x, self.taps) if self.taps else output, *rest

@@ -1,8 +1,7 @@
-"""A script that makes model.tflite of a folder's program.pt2 and job.json, in int8 if it holds calibration.npy."""
+"""What LiteRT's converter and quantiser do, for a `Child`."""
 
-import json
-import sys
-from pathlib import Path
+import io
+from collections.abc import Sequence
 
 import flatbuffers
 import numpy as np
@@ -12,20 +11,24 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 # Below these, GELU and x·sigmoid(x) are within 0.003 of zero, so no levels are spent there.
 _FLOORS = {"GELU": -3.5, "LOGISTIC": -8.0}
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _MASKED = -1e30  # Max pooling pads with minus infinity.
 
 
-def convert(path: Path, outputs: list[str]) -> schema.ModelT:
+def _in_float(content: bytes, outputs: Sequence[str]) -> schema.ModelT:
     """The float model. Its tensors' names become numbers, since the converter's would be much of a small file."""
     import litert_torch
     import torch
 
-    program = torch.export.load(path)
+    program = torch.export.load(io.BytesIO(content))
     content = litert_torch.convert(program.module(), program.example_inputs[0]).model_content()
     model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     for index, tensor in enumerate(graph.tensors):
         tensor.name = b"%d" % index
+    for code in model.operatorCodes:
+        if code.builtinCode == schema.BuiltinOperator.SELECT:  # Micro has only the later form, which does as much.
+            code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.SELECT_V2
     signature.outputs.sort(key=lambda entry: entry.name)
     for entry, name in zip([*signature.inputs, *signature.outputs], ["images", *outputs], strict=True):
         entry.name = name.encode()
@@ -55,7 +58,8 @@ def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     )
     interpreter.allocate_tensors()
-    watched = [index for operator in graph.operators for index in operator.outputs]
+    made = [index for operator in graph.operators for index in operator.outputs]
+    watched = [index for index in made if graph.tensors[index].type == schema.TensorType.FLOAT32]
     ranges = {index: np.zeros(2, np.float32) for index in watched}
     for image in images:
         interpreter.set_tensor(graph.inputs[0], image[None])
@@ -74,8 +78,28 @@ def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
     return ranges
 
 
-def quantize(model: schema.ModelT, images: np.ndarray, input_range: list[float]) -> schema.ModelT:
-    from ai_edge_quantizer import quantizer, recipe
+def _in_int8(model: schema.ModelT) -> str:
+    """A pattern for the operators to quantise, by their outputs' names.
+
+    A novelty score is a small difference of large numbers, so where there is one, int8 ends before the last layer.
+    """
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    if len(signature.outputs) == 1:
+        return ".*"
+    stages = {signature.outputs[0].tensorIndex: 0}  # How many layers follow a tensor, on the way to `output`.
+    chosen = []
+    for operator in reversed(graph.operators):
+        if following := [stages[index] for index in operator.outputs if index in stages]:
+            is_layer = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) in _LAYERS
+            depth = max(following) + is_layer
+            stages |= {index: max(depth, stages.get(index, 0)) for index in operator.inputs}
+            chosen += operator.outputs if depth > 1 else []
+    return f"^({'|'.join(map(str, chosen))});"
+
+
+def _quantized(model: schema.ModelT, images: np.ndarray, input_range: list[float]) -> schema.ModelT:
+    from ai_edge_quantizer import quantizer
+    from ai_edge_quantizer.qtyping import TFLOperationName
 
     graph = model.subgraphs[0]
     ranges = _ranges(model, images) | {graph.inputs[0]: np.array(input_range, np.float32)}
@@ -83,15 +107,20 @@ def quantize(model: schema.ModelT, images: np.ndarray, input_range: list[float])
     for index, ends in ranges.items():
         low, high = ends.reshape(2, *[1] * len(graph.tensors[index].shape))
         calibration[graph.tensors[index].name.decode()] = {"min": low, "max": high}
-    done = quantizer.Quantizer(bytearray(_to_bytes(model)), recipe.static_wi8_ai8()).quantize(
-        calibration, enable_progress_report=False
-    )
+    converter = quantizer.Quantizer(bytearray(_to_bytes(model)))
+    for pattern, kind in ((_in_int8(model), TFLOperationName.ALL_SUPPORTED), (".*", TFLOperationName.INPUT)):
+        converter.add_static_config(pattern, kind, activation_num_bits=8, weight_num_bits=8)
+    done = converter.quantize(calibration, enable_progress_report=False)
     # Reading puts large weights back inside the flatbuffer. Micro would take any bytes for those outside it.
     return flatbuffer_utils.read_model_from_bytearray(bytearray(done.quantized_model))
 
 
-def finish(model: schema.ModelT, metadata: dict[str, str]) -> bytes:
-    """The file, with its input and outputs named and in order."""
+def convert(
+    program: bytes, outputs: Sequence[str], metadata: dict[str, str], images: np.ndarray | None, span: list[float]
+) -> bytes:
+    """The file, with its input and outputs named and in order. With `images` it is int8, its input over `span`."""
+    model = _in_float(program, outputs)
+    model = model if images is None else _quantized(model, images, span)
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     for tensor in graph.tensors:
         tensor.name = None
@@ -102,15 +131,3 @@ def finish(model: schema.ModelT, metadata: dict[str, str]) -> bytes:
         model.buffers.append(schema.BufferT(data=np.frombuffer(text.encode(), np.uint8)))
         model.metadata = [*(model.metadata or ()), schema.MetadataT(name.encode(), len(model.buffers) - 1)]
     return _to_bytes(model)
-
-
-def main(folder: Path) -> None:
-    job = json.loads((folder / "job.json").read_bytes())
-    model = convert(folder / "program.pt2", job["outputs"])
-    if (calibration := folder / "calibration.npy").exists():
-        model = quantize(model, np.load(calibration), job["input_range"])
-    (folder / "model.tflite").write_bytes(finish(model, job["metadata"]))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

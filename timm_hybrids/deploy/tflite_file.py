@@ -1,19 +1,18 @@
 """The LiteRT back end. A file takes one image at a time, as 1×H×W×C."""
 
-import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ..errors import HybridsError
 from .backend import Job, Outputs, Written
-from .child import run_script
+from .child import Child
 from .equalize import equalize
-from .graph import aten, capture, nodes_of
+from .graph import aten, capture, nodes_of, serialized
 from .int8 import GELU_SLOPE
+from .ranks import without_topk
 from .relayout import unfold_skips
 from .xnnpack import delegable
 
@@ -35,27 +34,22 @@ def _sigmoid_gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return x * x.sigmoid() * (1 / GELU_SLOPE)
 
 
-def _for_micro(graph: fx.GraphModule) -> None:
-    for node in graph.graph.nodes:
-        if node.target is aten.gelu.default:
-            node.target = _sigmoid_gelu
-    graph.recompile()
+def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Micro joins at most ten tensors at once."""
+    return torch.cat(parts, dim) if len(parts) <= 10 else _cat([torch.cat(parts[:10], dim), *parts[10:]], dim)
+
+
+_FOR_MICRO: dict[Any, Any] = {aten.gelu.default: _sigmoid_gelu, aten.cat.default: _cat}
 
 
 def convert(model: nn.Module, job: Job, path: Path) -> None:
     """Write a model as it is."""
-    example = job.example[:1].permute(0, 2, 3, 1).contiguous()
     span = [float(job.example.min()), float(job.example.max())]
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        torch.export.save(torch.export.export(_ChannelsLast(model), (example,)), folder / "program.pt2")
-        settings = {"outputs": job.outputs, "metadata": dict(job.metadata), "input_range": span}
-        (folder / "job.json").write_text(json.dumps(settings), encoding="utf-8")
-        if job.calibration is not None:
-            np.save(folder / "calibration.npy", job.calibration.permute(0, 2, 3, 1).contiguous().numpy())
-        if failure := run_script("tflite_converter.py", folder):
-            raise HybridsError(f"This model cannot be exported for {NAME}: {failure}")
-        path.write_bytes((folder / "model.tflite").read_bytes())
+    if span[0] < 0:  # Pixels would fall halfway between two bytes, and be rounded up or down at random.
+        span = [1.001 * end for end in span]
+    program = serialized(_ChannelsLast(model), job.example.permute(0, 2, 3, 1))
+    images = None if job.calibration is None else job.calibration.permute(0, 2, 3, 1).contiguous().numpy()
+    path.write_bytes(Child("tflite_converter.py")("convert", program, job.outputs, dict(job.metadata), images, span))
 
 
 def write(job: Job, path: Path) -> Written:
@@ -65,8 +59,9 @@ def write(job: Job, path: Path) -> Written:
     layers = len(list(nodes_of(graph, nn.Conv2d | nn.Linear)))
     if job.calibration is not None:
         equalize(graph, job.calibration)
-    if job.for_micro:
-        _for_micro(graph)
+    for node in graph.graph.nodes if job.for_micro else ():
+        node.target = _FOR_MICRO.get(node.target, node.target)
+    without_topk(graph)
     delegable(graph, own_layout=False)
     convert(graph, job, path)
     return Written(0 if job.calibration is None else layers, layers)
@@ -76,11 +71,8 @@ class Runtime:
     """Takes and gives floats, whatever the file does."""
 
     def __init__(self, path: Path) -> None:
-        from ai_edge_litert.interpreter import Interpreter
-
-        self.interpreter = Interpreter(model_content=path.read_bytes(), num_threads=torch.get_num_threads())
-        self.interpreter.allocate_tensors()
-        (self.input,), self.outputs = self.interpreter.get_input_details(), self.interpreter.get_output_details()
+        self.path, self.child = path, Child("tflite_runner.py")
+        self.input, self.outputs = self.child("ends", path, torch.get_num_threads())
 
     def to_input(self, batch: Tensor) -> np.ndarray:
         """N×C×H×W floats as the file takes them."""
@@ -95,9 +87,4 @@ class Runtime:
         )
 
     def __call__(self, batch: Tensor) -> Outputs:
-        rows = []
-        for image in self.to_input(batch):
-            self.interpreter.set_tensor(self.input["index"], image[None])
-            self.interpreter.invoke()
-            rows.append([self.interpreter.get_tensor(output["index"]) for output in self.outputs])
-        return self.from_outputs([np.concatenate(column) for column in zip(*rows, strict=True)])
+        return self.from_outputs(self.child("run", self.path, torch.get_num_threads(), self.to_input(batch)))

@@ -1,10 +1,11 @@
 """One verifier for every back end: the file, in its real runtime, against the PyTorch model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..contracts import Contract, Preprocessing
@@ -15,24 +16,27 @@ from ..data.reader import as_dataset
 from ..inference.labels import true_outputs
 from ..inference.learnt import seen_in_training
 from ..inference.run import relative_error, sample_images
+from ..inference.shift.watch import Watch
 from ..output.progress import progress
 from .backend import Outputs, Runtime
 from .resize import pixel_dtype
+from .served import Served
 
 
 def _joined(parts: Iterable[Outputs]) -> Outputs:
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
-def largest_error(actual: Outputs, expected: Outputs) -> float:
-    """Flags are left out, since one that is near its threshold may go either way."""
+def largest_error(actual: Outputs, expected: Outputs, int8: bool) -> float:
+    """A flag near its threshold may go either way. In int8 so may its score, which is judged by the flags instead."""
     if [one.shape for one in actual] != [one.shape for one in expected]:
         return torch.inf
-    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True) if pair[1].is_floating_point())
+    pairs = [pair for pair in zip(actual, expected, strict=True) if pair[1].is_floating_point()]
+    return max(relative_error(*pair) for pair in (pairs[:1] if int8 else pairs))
 
 
-def same_class(actual: Outputs, expected: Outputs) -> float:
-    return float((actual[0].argmax(1) == expected[0].argmax(1)).double().mean())
+def share_equal(first: Tensor, second: Tensor) -> float:
+    return float((first == second).double().mean())
 
 
 @dataclass(frozen=True)
@@ -42,23 +46,35 @@ class Agreement:
     accuracy: float | None = None
     accuracy_images: int | None = None
     accuracy_change: float | None = None
+    flag_agreement: float | None = None
 
 
 @dataclass(frozen=True)
 class Verifier:
-    """`model` takes normalised images. `takes` makes the file's input of decoded ones, unless the file resizes."""
+    """`takes` makes the file's input of decoded images, unless it resizes. With a `false_alarm_rate`, it has flags."""
 
     model: nn.Module
     runtime: Runtime
     contract: Contract
     takes: Preprocessing | None
     reference: Mapping[str, Tensor]
+    false_alarm_rate: float | None
+
+    def _expected(self, pixels: Tensor) -> Outputs:
+        how, device = self.contract.preprocessing, next(self.model.parameters()).device
+        output = Served(self.model, self.contract)(normalize(pixels, how).to(device))[0].cpu()
+        if self.false_alarm_rate is None:
+            return (output,)
+        watch = Watch(self.model, how, self.reference)  # What `predict` runs.
+        watch(pixels)
+        flags = output, watch.novelty(), watch.unfamiliar(self.false_alarm_rate)
+        if not watch.maps:
+            return flags
+        return *flags, F.interpolate(torch.stack(watch.maps)[:, None], how.size, mode="bilinear")[:, 0]
 
     @torch.no_grad()
     def expected(self, pixels: Tensor) -> Outputs:
-        how, device = self.contract.preprocessing, next(self.model.parameters()).device
-        batches = pixels.split(batch_size(how.input_size))
-        return _joined(tuple(one.cpu() for one in self.model(normalize(batch, how).to(device))) for batch in batches)
+        return _joined(map(self._expected, pixels.split(batch_size(pixels.shape[1:]))))
 
     def _actual(self, pixels: Tensor, data: Dataset | None, rows: np.ndarray) -> Outputs:
         if self.takes:
@@ -66,33 +82,53 @@ class Verifier:
         assert data is not None
         return _joined(self.runtime(image[None]) for image in _as_stored(data, rows, self.contract.preprocessing))
 
-    def max_error(self, data: Dataset | None, rows: np.ndarray) -> float:
+    def max_error(self, data: Dataset | None, rows: np.ndarray, int8: bool) -> float:
         """On a few images or on noise, at two batch sizes; where the file resizes, at several sizes."""
         how = self.contract.preprocessing
         if not data and not self.takes:
-            data, rows = _noise_of_several_sizes(how), np.arange(3)
+            data, rows = _odd_images(how), np.arange(3)
         pixels = decode(data, rows[:4], how, warn=False) if data else sample_images(how, 4)
         parts = [(pixels[:count], rows[:count]) for count in (1, 4)]
-        return max(largest_error(self._actual(part, data, own), self.expected(part)) for part, own in parts)
+        return max(largest_error(self._actual(part, data, own), self.expected(part), int8) for part, own in parts)
 
-    def agreement(self, data: Dataset, rows: np.ndarray) -> Agreement:
+    def _verdicts(self, pixels: Tensor, data: Dataset, rows: np.ndarray) -> Outputs:
+        """PyTorch's classes, the file's, which images were learnt, and which get the same flag."""
+        expected, actual = self.expected(pixels), self._actual(pixels, data, rows)
+        learnt = torch.from_numpy(seen_in_training(self.reference, pixels, data, rows))
+        same_flag = actual[2] == expected[2] if len(expected) > 1 else torch.ones_like(learnt)
+        return expected[0].argmax(1), actual[0].argmax(1), learnt, same_flag
+
+    def _flags_on_odd_images(self) -> float:
+        odd = _odd_images(self.contract.preprocessing)
+        rows = np.arange(len(odd))
+        pixels = decode(odd, rows, self.contract.preprocessing, warn=False)
+        return share_equal(self._actual(pixels, odd, rows)[2], self.expected(pixels)[2])
+
+    def agreement(self, data: Dataset | None, rows: np.ndarray) -> Agreement:
+        classifies = self.contract.num_classes and not self.contract.detector
+        flags = None if self.false_alarm_rate is None else self._flags_on_odd_images()
+        if not data or (flags is None and not classifies):
+            return Agreement(flag_agreement=flags)
         parts, start = [], 0
         with progress("Comparing", len(rows)) as advance:
             for pixels in stream(data, rows, self.contract.preprocessing):
-                own = rows[start : (start := start + len(pixels))]
-                learnt = torch.from_numpy(seen_in_training(self.reference, pixels, data, own))
-                parts.append((self.expected(pixels)[0].argmax(1), self._actual(pixels, data, own)[0].argmax(1), learnt))
+                parts.append(self._verdicts(pixels, data, rows[start : (start := start + len(pixels))]))
                 advance(len(pixels))
-        before, after, learnt = (column.numpy() for column in _joined(parts))
-        agreement, truth = float((before == after).mean()), true_outputs(self.contract.labels, data, rows) or {}
+        before, after, learnt, same_flag = (column.numpy() for column in _joined(parts))
+        found = Agreement(len(rows), flag_agreement=None if flags is None else min(flags, float(same_flag.mean())))
+        if not classifies:
+            return found
+        found = replace(found, agreement=float((before == after).mean()))
+        truth = true_outputs(self.contract.labels, data, rows) or {}
         wanted = np.array([truth.get(data.labels[row] or "", -1) for row in rows])
         if (wanted < 0).any():
-            return Agreement(len(rows), agreement)
+            return found
         unseen = ~learnt & np.array([data.splits[row] != "train" for row in rows])
         # Training images would flatter an accuracy. Where there are no others, they still show what int8 changes.
         scored = unseen if unseen.any() else ~unseen
-        right, was_right = (float((found == wanted)[scored].mean()) for found in (after, before))
-        return Agreement(len(rows), agreement, right if unseen.any() else None, int(unseen.sum()), right - was_right)
+        right, was_right = (float((classes == wanted)[scored].mean()) for classes in (after, before))
+        found = replace(found, accuracy_change=right - was_right)
+        return replace(found, accuracy=right, accuracy_images=int(unseen.sum())) if unseen.any() else found
 
 
 def _as_stored(data: Dataset, rows: np.ndarray, how: Preprocessing) -> Iterable[Tensor]:
@@ -105,8 +141,13 @@ def _as_stored(data: Dataset, rows: np.ndarray, how: Preprocessing) -> Iterable[
         yield from images.float() if pixel_dtype(how).is_floating_point else images.round().clamp(0, 255).byte()
 
 
-def _noise_of_several_sizes(how: Preprocessing) -> Dataset:
+def _odd_images(how: Preprocessing) -> Dataset:
+    """Noise at three sizes, and three blank frames."""
     draw, (height, width) = np.random.RandomState(0), how.size
     sizes = [(round(height * down), round(width * across)) for down, across in ((1, 1), (1.7, 1.3), (0.7, 0.9))]
-    kind = {"integer": np.int32, "float": np.float32}.get(how.pixel_type or "", np.uint8) if how.levels else np.uint8
-    return as_dataset([draw.uniform(*how.levels or (0, 256), (*size, how.channels)).astype(kind) for size in sizes])
+    shares = [draw.rand(*size, how.channels) for size in sizes]
+    shares += [np.full_like(shares[0], grey) for grey in (0, 0.4, 1)]
+    black, white = how.levels or (0, 255)
+    wide = np.int32 if how.pixel_type == "integer" else np.float32
+    kind = wide if pixel_dtype(how).is_floating_point else np.uint8
+    return as_dataset([(black + share * (white - black)).astype(kind) for share in shares])

@@ -93,11 +93,22 @@ def _mean(x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> T
     return x.mean((2, 3), keepdim=True).reshape(shape)
 
 
-def _length(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> Tensor:
-    if order != 2:
-        return torch.linalg.vector_norm(x, order, dims, keepdim)
-    squares = _mean(x * x, dims, keepdim, dtype)
-    return (squares * (x.numel() / squares.numel())).sqrt()
+def _normalized(x: Tensor, eps: float) -> Tensor:
+    if x.shape[:-1] == (1,):  # In int8, a product adds its squares up before it rounds them.
+        squares = torch.bmm(x.reshape(1, 1, -1), x.reshape(1, -1, 1)).reshape(1, 1)
+    else:
+        squares = _mean(x * x, [1], True, None) * x.shape[1]
+    return x * (squares + eps * eps).rsqrt()
+
+
+def _as_normalize(node: Any) -> tuple[Any, ...] | None:
+    """The arguments of `_normalized`, if this division is the end of an `F.normalize`."""
+    x, floor = node.args
+    if getattr(floor, "target", None) is not aten.clamp_min.default:
+        return None
+    length, eps = floor.args
+    whole = length.target is aten.linalg_vector_norm.default and arguments(length)[:4] == [x, 2, [1], True]
+    return (x, eps) if whole else None
 
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
@@ -108,8 +119,6 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten.unsqueeze.default: _unsqueeze,
     aten.expand.default: _expand,
     aten.mean.dim: _mean,
-    aten.linalg_vector_norm.default: _length,
-    aten.clamp_min.default: lambda x, least: x.clamp(min=float(least)),
     aten.rsub.Scalar: lambda x, number, alpha: x * -alpha + number,
 }
 
@@ -126,4 +135,7 @@ def delegable(model: fx.GraphModule, *, own_layout: bool = True) -> None:
     for node in list(model.graph.nodes):
         if node.target in spellings:
             node.args, node.kwargs, node.target = tuple(arguments(node)), {}, spellings[node.target]
+        elif node.target is aten.div.Tensor and (given := _as_normalize(node)):
+            node.args, node.target = given, _normalized
+    model.graph.eliminate_dead_code()
     model.recompile()
