@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .api.predict import predict
     from .api.probe import ProbeResult, probe
     from .api.results import FitResult, TrainingResult
+    from .api.suggest import Suggestions, suggest
     from .contracts import Branch, Contract, Metric, Preprocessing, Tap
     from .deploy.export import ExportResult
     from .deploy.optimize import optimize
@@ -48,6 +49,7 @@ _HOMES = {
     "ProbeResult": "api.probe",
     "Scores": "inference.scores",
     "ShiftReport": "inference.shift.batch",
+    "Suggestions": "api.suggest",
     "Tap": "contracts",
     "TrainingResult": "api.results",
     "Trial": "training.trials",
@@ -62,6 +64,7 @@ _HOMES = {
     "predict": "api.predict",
     "probe": "api.probe",
     "save": "hub.folder",
+    "suggest": "api.suggest",
 }
 __all__ = [
     "Branch",
@@ -82,6 +85,7 @@ __all__ = [
     "ProbeResult",
     "Scores",
     "ShiftReport",
+    "Suggestions",
     "Tap",
     "TrainingResult",
     "Trial",
@@ -96,6 +100,7 @@ __all__ = [
     "predict",
     "probe",
     "save",
+    "suggest",
 ]
 
 

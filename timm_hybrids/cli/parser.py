@@ -11,6 +11,7 @@ COMMANDS = (
     "list",
     "fit",
     "predict",
+    "suggest",
     "embed",
     "prepare",
     "convert",

@@ -109,9 +109,11 @@ def _read(source: str, columns: Columns) -> Dataset:
     return _read_folder(path, columns) if path.is_dir() else _read_file(path, columns)
 
 
-def read_data(source: str, group: str | None = None, label_column: str | None = None) -> Dataset:
+def read_data(
+    source: str, group: str | None = None, label_column: str | None = None, every_image: bool = False
+) -> Dataset:
     """The data at a path, or of a built-in name."""
-    data = _read(source, Columns(label_column, group))
+    data = _read(source, Columns(label_column, group, every_image=every_image))
     if group and data.groups is None:
         raise HybridsError(f"{source} has no column or array named {group}; leave out {option('group', group)}.")
     return with_settled_labels(data)
@@ -124,6 +126,7 @@ def as_dataset(
     groups: Values | None = None,
     group: str | None = None,
     label_column: str | None = None,
+    every_image: bool = False,
 ) -> Dataset:
     """Any form of images as a Dataset.
 
@@ -133,6 +136,7 @@ def as_dataset(
         groups: One for each image; images of one group stay in one split.
         group: The column or array of a file that holds the groups.
         label_column: The column or array of a file that holds the labels.
+        every_image: Also read the files of a folder that no table or class folder lists, as unlabelled.
     """
     for given, values, chosen, column in (
         ("labels", labels, "label_column", label_column),
@@ -145,7 +149,7 @@ def as_dataset(
         if column is not None and not isinstance(images, str | os.PathLike):
             raise HybridsError(f"{chosen}= names a column of a file; images in memory come with {given}=.")
     if isinstance(images, str | os.PathLike):
-        data = read_data(os.fspath(images), group, label_column)
+        data = read_data(os.fspath(images), group, label_column, every_image)
         if (labels is not None or groups is not None) and isinstance(data.image, ImageFiles) and Path(images).is_dir():
             raise HybridsError(
                 f"The files in {images} have no order that labels= or groups= could follow; pass a list of paths."

@@ -1,6 +1,6 @@
 """Running the backbones over images. Nothing else in few-label learning does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,33 +16,38 @@ from .blocks import Block, assemble, depths
 Features = dict[Block, Tensor]
 
 
-def feature_batches(blocks: Sequence[Block], images: Tensor, device: torch.device) -> Iterator[Features]:
-    model = assemble(blocks, images.shape[1:]).requires_grad_(False)
-    for module in list(model.modules()):
-        if isinstance(module, Trunk):
-            module.fuse()
-    model.to(device, memory_format=torch.channels_last)
-    # Small enough that the maps stay in the processor's cache.
-    step = max(8, min(batch_size((1, *source.size)) for source in depths(blocks)) // 2) if depths(blocks) else 128
-    with progress("extracting features", len(images)) as advance:
-        for batch in images.split(step):
-            with torch.no_grad():
-                parts = [part.cpu() for part in model.forward_blocks(unit(batch).to(device))]
-            if not all(part.sum().isfinite() for part in parts):
-                raise HybridsError("A backbone's features are not finite; its weights are damaged.")
-            yield dict(zip(blocks, parts, strict=True))
-            advance(len(batch))
+class Extractor:
+    """The features of decoded images of one C×H×W shape, on the CPU."""
+
+    def __init__(self, blocks: Sequence[Block], shape: Sequence[int], device: torch.device) -> None:
+        self.blocks, self.device, self.model = blocks, device, assemble(blocks, shape).requires_grad_(False)
+        for module in list(self.model.modules()):
+            if isinstance(module, Trunk):
+                module.fuse()
+        self.model.to(device, memory_format=torch.channels_last)
+        # Small enough that the maps stay in the processor's cache.
+        self.step = max(8, min((batch_size((1, *source.size)) for source in depths(blocks)), default=256) // 2)
+
+    def _batch(self, images: Tensor) -> list[Tensor]:
+        with torch.no_grad():
+            parts = [part.cpu() for part in self.model.forward_blocks(unit(images).to(self.device))]
+        if not all(part.sum().isfinite() for part in parts):
+            raise HybridsError("A backbone's features are not finite; its weights are damaged.")
+        return parts
+
+    def __call__(self, images: Tensor) -> Features:
+        tables: list[Tensor] = []
+        with progress("extracting features", len(images)) as advance:
+            for start in range(0, len(images), self.step):
+                parts = self._batch(images[start : start + self.step])
+                if not tables:
+                    require_memory(4 * len(images) * sum(part.shape[1] for part in parts), "The features")
+                    tables = [torch.empty(len(images), part.shape[1]) for part in parts]
+                for table, part in zip(tables, parts, strict=True):
+                    table[start : start + self.step] = part
+                advance(len(parts[0]))
+        return dict(zip(self.blocks, tables, strict=True))
 
 
 def extract(blocks: Sequence[Block], images: Tensor, device: torch.device) -> Features:
-    """The features of decoded images, on the CPU."""
-    features: Features = {}
-    start = 0
-    for batch in feature_batches(blocks, images, device):
-        if not features:
-            require_memory(4 * len(images) * sum(part.shape[1] for part in batch.values()), "The features")
-            features = {block: torch.empty(len(images), part.shape[1]) for block, part in batch.items()}
-        rows = slice(start, start := start + len(batch[blocks[0]]))
-        for block, part in batch.items():
-            features[block][rows] = part
-    return features
+    return Extractor(blocks, images.shape[1:], device)(images)

@@ -37,7 +37,21 @@ def draw_images(
     canvas.suptitle(title)
 
 
+def _height(images: Tensor) -> float:
+    return 0.4 + 2 * math.ceil(len(images) / COLUMNS)
+
+
 def image_sheet(images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()) -> Figure:
-    canvas = Figure(figsize=(1.5 * COLUMNS, 0.4 + 2 * math.ceil(len(images) / COLUMNS)), layout="constrained")
+    canvas = Figure(figsize=(1.5 * COLUMNS, _height(images)), layout="constrained")
     draw_images(canvas, images, captions, title, heat)
+    return canvas
+
+
+def stacked_sheets(parts: Sequence[tuple[Tensor, Sequence[str], str]]) -> Figure:
+    """Several sheets in one, each given by its images, captions and title."""
+    heights = [_height(images) for images, _, _ in parts]
+    canvas = Figure(figsize=(1.5 * COLUMNS, sum(heights) or 1), layout="constrained")
+    panels = canvas.subfigures(len(parts), squeeze=False, height_ratios=heights).ravel() if parts else ()
+    for panel, part in zip(panels, parts, strict=True):
+        draw_images(panel, *part)
     return canvas

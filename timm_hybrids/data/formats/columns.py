@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,11 +34,15 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns or arrays that the user named. A test set may lack them, and then they are not `required`."""
+    """The columns or arrays that the user named. A test set may lack them, and then they are not `required`.
+
+    With `every_image`, the files that no table or class folder lists are read too, as unlabelled.
+    """
 
     label: str | None = None
     group: str | None = None
     required: bool = True
+    every_image: bool = False
 
     def refuse_label(self, what: object) -> None:
         if self.label and self.required:
@@ -190,9 +194,20 @@ class Table:
         names = {value: standard_split(value) or value.lower() for value in set(values)}
         return [names[value] for value in values]
 
-    def groups(self, columns: Columns) -> list[str] | None:
+    def new_row(self, heading: str, name: str) -> list[tuple[str, str]]:
+        """The headings and cells of a row for a training image that has no label yet."""
+        cells = {heading: name, self._split_column(): "train"}
+        return [(self._as_written[own], cells.get(own, "")) for own in self.headings]
+
+    def groups(self, columns: Columns, labels: Sequence[object] | None = None) -> list[str] | None:
+        """Given `labels`, a row without one may lack its group too."""
         usual = next((name for name in GROUP_COLUMNS if name in self.headings), None)
         if usual == heading_key(columns.label or ""):
             usual = None
         name = self._chosen(columns.group, columns) if columns.group else usual
-        return self.column(name) if name else None
+        groups = self.column(name, gaps=labels is not None) if name else None
+        if groups and labels:
+            lacking = (not group and label is not None for group, label in zip(groups, labels, strict=True))
+            if where := self.where(lacking):
+                raise HybridsError(f"{self.path}: no {name} on {where}; fill it in.")
+        return groups

@@ -15,8 +15,9 @@ from ..images import has_image_suffix
 
 _SYSTEM = re.compile(
     r"__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|lost\+found|"
-    r"\._.*|\.(ipynb_checkpoints|git|hg|svn|dvc|cache|venv|thumbnails|trash.*|.*partial-.*)"
+    r"\._.*|\.(ipynb_checkpoints|git|hg|svn|dvc|cache|venv|thumbnails|trash.*|.*partial-.*)|.*\.sheet-\d+\.png"
 )
+_UNLABELLED = ("unlabelled", "unlabeled")
 
 Place = tuple[str, ...]
 
@@ -122,6 +123,10 @@ def _unwrapped(by_split: dict[str | None, dict[Path, Place]], notes: list[str]) 
             by_split[split] = {path: place[len(wrapper) :] for path, place in places.items()}
 
 
+def _named(folder: str | None) -> str | None:
+    return None if folder is None or folder.lower() in _UNLABELLED else folder
+
+
 def places_of(images: Iterable[Path], root: Path) -> Places:
     notes: list[str] = []
     places = {path: path.relative_to(root).parts[:-1] for path in images}
@@ -146,7 +151,7 @@ def places_of(images: Iterable[Path], root: Path) -> Places:
         ]
         for path, place in own.items():
             if place or not labels:
-                rows[path] = split, labels[place[0]] if place else None
+                rows[path] = _named(split), _named(labels[place[0]]) if place else None
             if len(place) > 1:
                 inside[split, place[0]].add(place)
     if merged := sorted("/".join(place) for own in inside.values() if len(own) > 1 for place in own):

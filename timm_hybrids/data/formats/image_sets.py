@@ -59,10 +59,13 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     finder = Finder(images, root)
     if not (heading := finder.file_column(table, columns)):
         raise unmatched(table, root)
-    listed = merged(entries_of(table, heading, finder, columns, needed=split_of(table, root) != "test"), [path])
+    listed = merged(entries_of(table, heading, finder, columns, needed=split_of(table.path, root) != "test"), [path])
     entries = _with_folder_splits(listed, places_of(images, root))
     folders = {image.parent for image in entries}
-    if unlisted := [image for image in images if image.parent in folders and image not in entries]:
+    unlisted = [image for image in images if image.parent in folders and image not in entries]
+    if columns.every_image:
+        entries |= dict.fromkeys(unlisted, Entry(None, None if table.splits() else split_of(table.path, root), None))
+    elif unlisted:
         warnings.warn(f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.", stacklevel=2)
     if len({entry.split for entry in entries.values()}) == 1 and not table.splits():  # test.csv alone is just data.
         entries = {image: replace(entry, split=None) for image, entry in entries.items()}
@@ -71,7 +74,7 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
 
 def _in_class_folders(table: Table, heading: str, finder: Finder, places: Places) -> bool:
     """Whether the table's images lie in class folders. Folders such as part1 and part2 cut across its labels."""
-    folder, split, name = finder.folder_of(table), split_of(table, finder.root), table.label_column(Columns())
+    folder, split, name = finder.folder_of(table), split_of(table.path, finder.root), table.label_column(Columns())
     pairs = {
         (own, label)
         for file, label in zip(table.cells(heading), table.cells(name) if name else repeat(""), strict=False)
@@ -109,11 +112,11 @@ def _label_tables(found: Listing, finder: Finder, places: Places, columns: Colum
             idle.append(table)
     if idle and not usable and (columns.label or not places.has_classes):
         raise unmatched(idle[0], finder.root)
-    return sorted(usable, key=lambda pair: split_of(pair[0], finder.root) not in ("train", None))
+    return sorted(usable, key=lambda pair: split_of(pair[0].path, finder.root) not in ("train", None))
 
 
 def _overlaid(
-    rows: dict[Path, Entry], listed: dict[Path, Entry], places: Places, tables: list[Path]
+    rows: dict[Path, Entry], listed: dict[Path, Entry], places: Places, tables: list[Path], columns: Columns
 ) -> dict[Path, Entry]:
     """The tables' entries over those that the folders give."""
     labelled = {path: str(entry.label) for path, entry in listed.items() if entry.label is not None}
@@ -123,7 +126,7 @@ def _overlaid(
         warnings.warn(message, stacklevel=3)
     if labelled and (in_classes or not places.has_classes):
         rows = {path: replace(entry, label=None) for path, entry in rows.items()}
-        if unlisted := [path for path in rows if path not in listed]:
+        if (unlisted := [path for path in rows if path not in listed]) and not columns.every_image:
             message = f"{len(unlisted)} image(s) have no row in {some(tables)}, so no label: {some(unlisted)}."
             warnings.warn(message, stacklevel=3)
     elif places.has_classes:
@@ -137,6 +140,8 @@ def _overlaid(
 def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Columns) -> Dataset:
     places = places_of(images, root)
     rows = {path: Entry(label, split, None) for path, (split, label) in places.rows.items()}
+    if columns.every_image:
+        rows = dict.fromkeys(images, Entry(None, None, None)) | rows
     entries: list[tuple[Path, Entry]] = []
     tables: list[Path] = []
     if any(path.suffix.lower() in TABLE_SUFFIXES for path in found.files):
@@ -146,7 +151,7 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
             entries += entries_of(table, heading, finder, replace(columns, required=not tables), needed)
             tables.append(table.path)
     if tables:
-        rows = _overlaid(rows, _with_folder_splits(merged(entries, tables), places), places, tables)
+        rows = _overlaid(rows, _with_folder_splits(merged(entries, tables), places), places, tables, columns)
     else:
         columns.refuse_label(root)
     if not any(entry.label is not None for _, entry in entries):

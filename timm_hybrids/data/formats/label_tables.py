@@ -98,7 +98,7 @@ class Finder:
 
         Bare numbers count only under a heading such as id, and not if another column names files: they then count rows.
         """
-        folder, split, ranked = self.folder_of(table), split_of(table, self.root), []
+        folder, split, ranked = self.folder_of(table), split_of(table.path, self.root), []
         numbered = set(file_like(table) or FILE_COLUMNS) & set(FILE_COLUMNS)
         for heading in dict.fromkeys(table.headings):
             if heading in (*LABEL_COLUMNS, heading_key(columns.label or "label")):
@@ -120,8 +120,8 @@ def unmatched(table: Table, root: Path) -> HybridsError:
     return HybridsError(f"{table.path} {problem}; give each image's path from that folder, or move the table.")
 
 
-def split_of(table: Table, root: Path) -> str | None:
-    return split_in(table.path.name) or split_in(table.path.relative_to(root).as_posix())
+def split_of(table: Path, root: Path) -> str | None:
+    return split_in(table.name) or split_in(table.relative_to(root).as_posix())
 
 
 def _refuse_links(images: Sequence[Path], table: Table, root: Path) -> None:
@@ -136,12 +136,12 @@ def _refuse_links(images: Sequence[Path], table: Table, root: Path) -> None:
 
 
 def entries_of(table: Table, heading: str, finder: Finder, columns: Columns, needed: bool) -> list[tuple[Path, Entry]]:
-    names, folder, own_split = table.column(heading), finder.folder_of(table), split_of(table, finder.root)
+    names, folder, own_split = table.column(heading), finder.folder_of(table), split_of(table.path, finder.root)
     if outside := [name for name in names if finder.inside(name, folder) is None]:
         raise HybridsError(f"{table.path} names {some(outside)}, outside {finder.root}; use paths inside that folder.")
     labels = table.labels(columns, [heading], needed)
     splits: Sequence[str | None] = table.splits() or [own_split] * len(table)
-    groups: Sequence[str | None] = table.groups(columns) or [None] * len(table)
+    groups: Sequence[str | None] = table.groups(columns, labels) or [None] * len(table)
     entries, missing = [], []
     for name, label, split, group in zip(names, labels, splits, groups, strict=True):
         # All rows may be in the table's own folder, whatever its column of splits says.

@@ -18,7 +18,8 @@ from .columns import FILE_COLUMNS, GROUP_COLUMNS, LABEL_COLUMNS, heading_key
 Row = tuple[int, list[str]]  # With its line number.
 Opened = tuple[list[str] | None, Iterator[Row]]  # The headings, or None if the first row is data, and the rows.
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+JSON_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 MAX_LINE = 2**22
 _GLANCE = 2000  # Enough cells to tell what a row is.
 FEWEST_PIXELS = 25
@@ -91,7 +92,7 @@ def _find_top(head: list[str], wanted: str | None) -> tuple[str, int]:
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (",", 0)
 
 
-def _csv(lines: Iterator[str], wanted: str | None, span: range | None) -> Opened:
+def _head(lines: Iterator[str]) -> list[str]:
     head: list[str] = []
     filled = size = 0
     for line in lines:
@@ -99,7 +100,16 @@ def _csv(lines: Iterator[str], wanted: str | None, span: range | None) -> Opened
         filled, size = filled + bool(line.strip(',;|" \t\r\n')), size + len(line)
         if filled == 21 or (filled > 4 and size > 2**18):
             break
-    delimiter, position = _find_top(head, wanted)
+    return head
+
+
+def delimiter_of(path: Path, wanted: str | None) -> str:
+    with path.open(encoding="utf-8-sig") as file:
+        return _find_top(_head(file), wanted and heading_key(wanted))[0]
+
+
+def _csv(lines: Iterator[str], wanted: str | None, span: range | None) -> Opened:
+    delimiter, position = _find_top(head := _head(lines), wanted)
     _, top = next(islice(_rows(head, delimiter), position, None), (0, []))
     headings = None if _is_data(top[:_GLANCE]) else top
     return headings, islice(_rows(chain(head, lines), delimiter, span), position + (headings is not None), None)
@@ -133,7 +143,7 @@ def open_rows(path: Path, wanted: str | None = None, span: range | None = None) 
             raise HybridsError(f"{path} is no regular file; save the table first.")
         _require_limits(path)
         with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() in (".jsonl", ".ndjson"):
+            if path.suffix.lower() in JSON_SUFFIXES:
                 yield _json_lines(_lines(file, path), path, span)
             else:
                 yield _csv(_lines(file, path), wanted and heading_key(wanted), span)
