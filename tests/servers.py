@@ -81,6 +81,9 @@ def hub_server(repos, faults=None):
 
         def do_GET(self):
             parts = self.path.partition("?")[0].split("/")
+            if parts[-1] == "whoami-v2":
+                role = "read" if self.headers["Authorization"].endswith("read") else "write"
+                return self.reply({"name": "lab", "auth": {"accessToken": {"role": role}}})
             if parts[1] == "api":
                 if (repo := repos.get(name := "/".join(parts[3:5]))) is None:
                     return self.reply({}, 404)

@@ -8,10 +8,10 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 import yaml
-from timm_hybrids.data.pre.models.seeding import normalize
 from torch import Tensor
 
 from timm_hybrids.contracts import Tap
+from timm_hybrids.data.preprocess import normalize
 from timm_hybrids.errors import HybridsError
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.features import forward_embedding

@@ -26,12 +26,12 @@ def exact(image, random):
 
 
 def next_frame(image, random):
-    return (image + random.normal(0, 3, image.shape)).clip(0, 255).astype(np.uint8)
+    return (image + random.normal(0, image.std() / 10, image.shape)).clip(0, 255).astype(np.uint8)
 
 
 def saved_again(image, random):
-    Image.fromarray(image).save(file := io.BytesIO(), "jpeg", quality=int(random.randint(75, 95)))
-    return np.asarray(Image.open(file))
+    Image.fromarray(image.squeeze()).save(file := io.BytesIO(), "jpeg", quality=int(random.randint(75, 95)))
+    return np.atleast_3d(Image.open(file))
 
 
 def other_brightness(image, random):
@@ -41,9 +41,9 @@ def other_brightness(image, random):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("copy", [exact, next_frame, saved_again, other_brightness])
 def test_copies_share_a_number_with_their_scene_alone(copy, channels):
-    random = np.random.RandomState(0)
-    images = np.concatenate([SCENES, *([copy(scene, random) for scene in SCENES] for _ in range(2))])
-    assert numbers(images[..., :channels]) == list(range(len(SCENES))) * 3
+    random, scenes = np.random.RandomState(0), SCENES[..., :channels]
+    images = np.concatenate([scenes, *([copy(scene, random) for scene in scenes] for _ in range(2))])
+    assert numbers(images) == list(range(len(SCENES))) * 3
 
 
 def test_distinct_images_that_look_alike_are_not_merged(digits):

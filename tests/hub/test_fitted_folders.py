@@ -24,12 +24,15 @@ for name in ("colour", "16-bit"):
     for logits in (model(stored["inputs"]), wrapped(stored["inputs"]).logits):
         torch.testing.assert_close(logits.softmax(1), stored["probabilities"], atol=1e-4, rtol=0)
     assert wrapped.config.id2label == {0: "one", 1: "zero"}
+stored = safetensors.torch.load_file("detector.safetensors")
+model = timm.create_model("local-dir:detector", pretrained=True).eval()
+torch.testing.assert_close(model(stored["inputs"])[:, 0], stored["novelty"], atol=1e-3, rtol=1e-3)
 """
 
 
 @pytest.fixture(scope="module")
 def fitted(digits, tmp_path_factory):
-    """A folder with both models, and for each a training image of the class "zero"."""
+    """A folder with the models, and for each classifier a training image of the class "zero"."""
     root, (images, numbers) = tmp_path_factory.mktemp("fitted"), some_digits(digits, 5, 5)
     large = np.stack([Image.fromarray(image).resize((40, 40)) for image in images])
     forms = {"colour": (large[..., None] * [1, 0.6, 0.2]).astype(np.uint8), "16-bit": images.astype(np.uint16) + 30_000}
@@ -40,6 +43,11 @@ def fitted(digits, tmp_path_factory):
         tensors = {"inputs": inputs.contiguous(), "probabilities": torch.tensor(predict(model, data).probabilities)}
         safetensors.torch.save_file(tensors, root / f"{name}.safetensors")
         Image.fromarray(pixels[0]).save(root / name / "image.png")
+    good = some_digits(digits, 20)[0]
+    model = fit(good, method="one-class", backbones=["edgevit_nano_24"], out=root / "detector").model
+    tensors = {"inputs": unit(torch.tensor(images[:, None])), "novelty": torch.tensor(predict(model, images).novelty)}
+    safetensors.torch.save_file(tensors, root / "detector.safetensors")
+    Image.fromarray(images[-1]).save(root / "detector/image.png")
     return root
 
 
@@ -54,11 +62,14 @@ def test_they_reload_offline_in_timm_and_transformers(fitted):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize(("name", "count"), [("colour", 2), ("16-bit", 1)])
-def test_the_cards_snippets_run(name, count, fitted, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("name", "lines"), [("colour", r"zero [\d.]+\nzero\n"), ("16-bit", r"zero [\d.]+\n"), ("detector", r"[\d.]+ True\n")]
+)
+def test_the_cards_snippets_run(name, lines, fitted, monkeypatch, capsys):
     monkeypatch.chdir(fitted / name)
     card = (fitted / name / "README.md").read_text(encoding="utf-8")
     for snippet in re.findall(r"```python\n(.*?)```", card, re.DOTALL):
         exec(snippet, {})
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["zero"] * count
+    assert re.fullmatch(lines, capsys.readouterr().out)
     assert "| edgevit_nano_24.fashion_mnist |" in card
+    assert ("hold features of patches" in card) == (name == "detector")

@@ -227,8 +227,9 @@ pulled, x = timm.create_model("hf-hub:team/closed", pretrained=True).eval(), tor
 assert torch.equal(pulled(x), model(x))
 assert timm_hybrids.contract("hf-hub:team/closed").labels == timm_hybrids.contract(model).labels
 assert timm_hybrids.check(pulled, torch.rand(32, 1, 24, 24)).method == "reference"
+other = timm_hybrids.save(timm.create_model("plain_cnn_24"), "other")
 with pytest.raises(timm_hybrids.HybridsError, match="is saved.*already holds.*force=True"):
-    timm_hybrids.save(timm.create_model("plain_cnn_24"), "other", push="team/closed")
+    timm_hybrids.hub.push.upload(other, "team/closed")
 assert main(["convert", "other", "--push", "team/open", "--public"]) == 2
 assert main(["convert", "other", "--push", "team/open", "--public", "--force"]) == 0
 assert main(["convert", "format2", "--push", "team/old"]) == 0

@@ -3,7 +3,7 @@
 from helpers import python_with_own_hub
 
 SCRIPT = """
-import os, pathlib, shutil, time
+import contextlib, io, os, pathlib, shutil, time
 from servers import hub_server
 
 time.sleep = lambda seconds: None  # Retries need not wait.
@@ -12,6 +12,7 @@ with hub_server(repos, faults) as address:
     os.environ["HF_ENDPOINT"] = address
     import huggingface_hub, pytest, safetensors.torch, timm, timm_hybrids as th
     from helpers import same_weights, scrambled
+    from timm_hybrids.cli.main import main
     from timm_hybrids.hub.resolve import open_model
     from timm_hybrids.weights.provenance import origin_of
 
@@ -43,6 +44,27 @@ with hub_server(repos, faults) as address:
     faults["create"] = 400
     with pytest.raises(th.HybridsError, match="is saved.*400 .Out of quota"):
         th.save(other, "refused", push="lab/more")
+
+    def refused_early(repo, words):
+        with pytest.raises(th.HybridsError, match=f"Cannot push to {repo}: .*{words}"):
+            th.save(other, "early", push=repo)
+        for command in ("fit", "probe --model absent", "convert"):
+            with contextlib.redirect_stderr(io.StringIO()) as said:
+                assert main([*command.split(), "absent", "--out", "early", "--push", repo]) == 2
+            assert words in said.getvalue() and not os.path.exists("early")
+
+    repos["lab/open"] = {"private": False, "files": {}}
+    refused_early("net", "already holds")
+    refused_early("lab/open", "is public")
+    refused_early("lab/a/b", "namespace")
+    faults["whoami-v2"] = 401
+    refused_early("lab/new", "hf auth login")
+    faults.clear()
+    os.environ["HF_TOKEN"] = "hf_read"
+    refused_early("lab/new", "only read")
+    del os.environ["HF_TOKEN"]
+    refused_early("lab/new", "not logged in")
+    assert "lab/new" not in repos
 """
 
 

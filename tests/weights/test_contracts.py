@@ -13,7 +13,6 @@ import torch
 from helpers import scrambled
 from huggingface_hub import ModelCard
 from PIL import Image
-from timm_hybrids.hub.metrics import metric_of
 from transformers import AutoModel, AutoModelForImageClassification, pipeline
 
 from timm_hybrids import HybridsError, adapt, contract, save
@@ -24,6 +23,7 @@ from timm_hybrids.hub.paths import last_names
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.scores import score
 from timm_hybrids.models import ARCHITECTURES
+from timm_hybrids.training.metrics import metric_of
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
 

@@ -120,6 +120,7 @@ def run(args: Namespace) -> Result:
     writes = args.out or args.install
     if not (writes or (args.push and Path(args.file).is_dir())) or (args.push and args.install):
         raise HybridsError("Give --out DIR (with --push if you like), or --install.")
+    options.check_push(args)
     done = _convert(args) if writes else [_as_it_is(args)]
     folder, lines = done[0].folders[0], []
     for converted in done:

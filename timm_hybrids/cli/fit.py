@@ -36,6 +36,7 @@ def _branch_line(branch: Branch) -> str:
 def run(args: Namespace) -> Result:
     from ..api.fit import fit
 
+    options.check_push(args)
     names = (
         "model pretrained method backbones max_parameters in_chans epochs batch_size lr shift flip precision optimizer"
     )

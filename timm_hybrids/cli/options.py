@@ -68,6 +68,13 @@ def command_line(args: Namespace) -> str:
     )
 
 
+def check_push(args: Namespace) -> None:
+    from ..hub.push import check_push
+
+    if args.push:
+        check_push(args.push, not args.public, args.force)
+
+
 def push(args: Namespace, folder: Path) -> list[str]:
     from ..hub.push import upload
 

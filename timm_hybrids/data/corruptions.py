@@ -1,4 +1,4 @@
-"""Seeded changes to whole batches of N×C×H×W bytes, for augmentation and for corrupted test sets."""
+"""Seeded changes to whole batches of N×C×H×W bytes or floats in 0..1, for augmentation and for corrupted test sets."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,10 @@ def blur(images: Tensor, sigma: float) -> Tensor:
 
 def noise(images: Tensor, sigma: float, generator: torch.Generator) -> Tensor:
     """Add Gaussian noise; `sigma` is a share of the full range."""
-    return (images + 255 * sigma * torch.randn(images.shape, generator=generator)).round().clamp(0, 255).byte()
+    draws = torch.randn(images.shape, generator=generator)
+    if images.is_floating_point():
+        return (images + sigma * draws).clamp(0, 1)
+    return (images + 255 * sigma * draws).round().clamp(0, 255).byte()
 
 
 def corrupt(images: Tensor, seed: int) -> Tensor:

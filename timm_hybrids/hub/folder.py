@@ -35,7 +35,7 @@ from ..weights.state_dicts import require_finite
 from .cards import card
 from .layout import FOLDER
 from .paths import without_paths
-from .push import upload
+from .push import check_push, upload
 from .resolve import ModelLike, as_model, is_ours, model_sources, open_model
 from .statements import Labels, described, reference_of
 
@@ -221,6 +221,8 @@ def save(
         'a'
     """
     out = Path(folder)
+    if push:
+        check_push(push, private, force)
     with torch_defaults(progress):
         live = as_model(model)
         _require_savable(live)
