@@ -2,7 +2,7 @@
 
 from . import _autoload
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Python imports this file at start-up, so it loads nothing heavy, not even `typing`.
 TYPE_CHECKING = False

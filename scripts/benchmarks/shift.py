@@ -75,7 +75,7 @@ def shipped_tables(transfer: Path | None, trials: int) -> None:
             watch = Watch(fast, GREY_24, origin.reference)
             outputs = torch.cat([watch(batch) for batch in images.split(128)])
             for row, rate in [(shift, RATE), *([("none, at the default rate", 0.01)] if shift == "none" else [])]:
-                flagged = watch.detector.unfamiliar(watch.novelty(), rate).float().mean()
+                flagged = watch.unfamiliar(rate).float().mean()
                 unsure = (outputs.softmax(1).amax(1) < sureness.quantile(rate)).float().mean()
                 single[row].append(f"{100 * flagged:.1f} ({100 * unsure:.1f})")
             cell = f"{alarms(watch, len(images), trials * (5 if shift == 'none' else 1)):.1%}"

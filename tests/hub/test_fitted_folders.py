@@ -63,7 +63,8 @@ def test_they_reload_offline_in_timm_and_transformers(fitted):
 
 
 @pytest.mark.parametrize(
-    ("name", "lines"), [("colour", r"zero [\d.]+\nzero\n"), ("16-bit", r"zero [\d.]+\n"), ("detector", r"[\d.]+ True\n")]
+    ("name", "lines"),
+    [("colour", r"zero [\d.]+\nzero\n"), ("16-bit", r"zero [\d.]+\n"), ("detector", r"[\d.]+ True\n")],
 )
 def test_the_cards_snippets_run(name, lines, fitted, monkeypatch, capsys):
     monkeypatch.chdir(fitted / name)
