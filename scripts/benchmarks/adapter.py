@@ -1,4 +1,4 @@
-"""Accuracy on 2,000 test images from 2,000 labels: raw pixels, the usual recipe and the setting that `probe` chooses."""
+"""Accuracy from 2,000 labels: raw pixels, the usual recipe and the setting that `probe` chooses."""
 
 import argparse
 import warnings

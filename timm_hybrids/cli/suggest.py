@@ -4,6 +4,8 @@ from argparse import ArgumentParser, Namespace
 from itertools import count
 from pathlib import Path
 
+from rich.table import Table
+
 from . import flags
 from .output import Result, result, table, to_document
 
@@ -45,7 +47,9 @@ def run(args: Namespace) -> Result:
     for row, other in zip(doubted, found.likelier, strict=True):
         rows.append((lines.get(row, ""), found.names[row], f"check it: {found._data.labels[row]}, or {other}?"))
 
-    told = [table(("row" if worklist else "position", "image", "to do"), rows), f"wrote {sheet}"] if rows else []
+    told: list[str | Table] = (
+        [table(("row" if worklist else "position", "image", "to do"), rows), f"wrote {sheet}"] if rows else []
+    )
     if asked and worklist:
         told.append(f"Fill in the labels of these rows of {worklist.path}, then run suggest again, or fit.")
     elif asked:

@@ -154,8 +154,8 @@ def decode(data: Dataset, rows: Rows, preprocessing: Preprocessing, *, warn: boo
 
 
 def batch_size(input_size: Sequence[int]) -> int:
-    """An inference batch that stays small in memory, whatever the image size."""
-    return max(4, min(128, 400_000 // math.prod(input_size[1:])))
+    """An inference batch whose maps stay in the processor's cache, whatever the image size."""
+    return max(4, min(256, 150_000 // math.prod(input_size[1:])))
 
 
 def stream(data: Dataset, rows: Rows, preprocessing: Preprocessing) -> Iterator[Tensor]:

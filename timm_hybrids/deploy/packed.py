@@ -13,19 +13,21 @@ from torch import Tensor, nn
 
 from ..models.ceit import LeFF
 from ..models.folding import is_plain
+from ..models.plain_cnn import ConvLayer
 from ..models.seeding import seeded
 
 # A layer, what stands between it and its activation, and the activation.
 _CHAINS: dict[type, list[tuple[str, str | None, str]]] = {
     Mlp: [("fc1", None, "act")],
     ConvMlp: [("fc1", "norm", "act")],
+    ConvLayer: [("conv", "bn", "act")],
     LeFF: [(f"conv{number}", f"bn{number}", f"act{number}") for number in (1, 2, 3)],
 }
 
 
 class _Packed(nn.Module):
     weight: Tensor
-    gelu = False
+    activation = "none"
     _cache: tuple[Any, Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,10 +51,10 @@ class _Packed(nn.Module):
         raise NotImplementedError
 
     def _activation(self) -> tuple[str, list[Any], str]:
-        return ("gelu", [], "none") if self.gelu else ("none", [], "")
+        return self.activation, [], "none" if self.activation == "gelu" else ""
 
     def _finish(self, x: Tensor) -> Tensor:
-        return F.gelu(x) if self.gelu else x
+        return x if self.activation == "none" else getattr(F, self.activation)(x)
 
 
 class PackedLinear(_Packed, nn.Linear):
@@ -110,10 +112,12 @@ def pack(model: nn.Module) -> None:
         for layer_name, norm_name, act_name in _CHAINS.get(type(module), ()):
             layer, act = getattr(module, layer_name), getattr(module, act_name)
             between = getattr(module, norm_name) if norm_name else nn.Identity()
-            if isinstance(layer, _Packed) and _is_exact_gelu(act) and isinstance(between, nn.Identity):
-                layer.gelu = True
+            if isinstance(layer, _Packed) and (name := _kernel_name(act)) and isinstance(between, nn.Identity):
+                layer.activation = name
                 setattr(module, act_name, nn.Identity())
 
 
-def _is_exact_gelu(act: nn.Module) -> bool:
-    return isinstance(act, GELU) or (isinstance(act, nn.GELU) and act.approximate == "none")
+def _kernel_name(act: nn.Module) -> str | None:
+    if isinstance(act, GELU) or (isinstance(act, nn.GELU) and act.approximate == "none"):
+        return "gelu"
+    return "relu" if is_plain(act, nn.ReLU) else None

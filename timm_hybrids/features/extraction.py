@@ -25,8 +25,7 @@ class Extractor:
             if isinstance(module, Trunk):
                 module.fuse()
         self.model.to(device, memory_format=torch.channels_last)
-        # Small enough that the maps stay in the processor's cache.
-        self.step = max(8, min((batch_size((1, *source.size)) for source in depths(blocks)), default=256) // 2)
+        self.step = max(8, min((batch_size((1, *source.size)) for source in depths(blocks)), default=256))
 
     def _batch(self, images: Tensor) -> list[Tensor]:
         with torch.no_grad():

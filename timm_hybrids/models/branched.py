@@ -108,14 +108,14 @@ class Branched(Loadable):
         """Some of brightness and the two colour differences. A grey image has the first alone."""
         return x if self.in_chans == 1 else F.conv2d(x, self.opponents[first:end], self.middle[first:end])
 
-    def maps(self, x: Tensor, backbone: int, view: str, levels: list[int]) -> Maps:
+    def maps(self, x: Tensor, backbone: int, view: str, levels: list[int]) -> list[Maps]:
+        """For each image of the view: one, or two for the colour differences, which are shown as grey images."""
         net = self.backbones[backbone]
-        if view == COLOURS:  # Each difference is shown as a grey image.
-            one, other = (net(self.channels(x, channel, channel + 1), levels) for channel in (1, 2))
-            return [(torch.cat([first[0], second[0]], 1), None) for first, second in zip(one, other, strict=True)]
+        if view == COLOURS:
+            return [net(self.channels(x, channel, channel + 1), levels) for channel in (1, 2)]
         if view == BRIGHTNESS or len(net.mean) == 1:
             x = self.channels(x, 0, 1)
-        return net(1 - x if view == INVERTED else x, levels)
+        return [net(1 - x if view == INVERTED else x, levels)]
 
 
 class BranchedClassifier(Branched, UnderLinearHead):
@@ -162,7 +162,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
         if view == PIXELS:
             return self.thumbnails[str(pool)](x).flatten(1)
         # How far each channel lies above each step, on average: its histogram, in operators that all runtimes have.
-        return (self.channels(x, 0, 3).flatten(2)[..., None] - self.steps).relu().mean(2).flatten(1)
+        return (self.channels(x, 0, 3).flatten(2)[..., None] - self.steps).relu_().mean(2).flatten(1)
 
     def forward_blocks(self, x: Tensor) -> list[Tensor]:
         """The N×D features of each block. Those from a backbone have length 1."""
@@ -173,9 +173,10 @@ class BranchedClassifier(Branched, UnderLinearHead):
                 parts += [self._plain(x, view, pool) for _, pool in taps]
                 continue
             levels = sorted({level for level, _ in taps})
-            maps = dict(zip(levels, self.maps(x, backbone, view, levels), strict=True))
-            pooled = (pool_features(*maps[level], 1 if pool == "model" else pool) for level, pool in taps)
-            parts += [F.normalize(vector, dim=1, eps=1e-6) for vector in pooled]
+            images = self.maps(x, backbone, view, levels)
+            for level, pool in taps:
+                pooled = [pool_features(*maps[levels.index(level)], 1 if pool == "model" else pool) for maps in images]
+                parts.append(F.normalize(torch.cat(pooled, 1) if pooled[1:] else pooled[0], dim=1, eps=1e-6))
         return parts
 
     def forward_features(self, x: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class PatchDetector(Branched):
         """Each branch's patches, as N×D×H×W."""
         x, grids = self.checked(x), []
         for backbone, view, level, side in self.reads:
-            grid = self.maps(x, backbone, view, [level])[0][0]
+            [[(grid, _)]] = self.maps(x, backbone, view, [level])
             grid = F.normalize(F.avg_pool2d(grid, side, 1, side // 2), dim=1, eps=1e-6)
             if view == BRIGHTNESS:  # The backbone sees no colour, so each cell's own goes beside its features.
                 grid = torch.cat([grid, F.interpolate(self.channels(x, 1, 3), grid.shape[2:], mode="bilinear")], 1)

@@ -1,5 +1,6 @@
 """From a feature map to a vector. `import timm` loads this, so it imports nothing that imports timm."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,8 +13,14 @@ Pool = int | str
 
 def average_to(grid: Tensor, side: int) -> Tensor:
     """An N×C×H×W map averaged to N×C×side×side."""
-    if grid.is_mps and (grid.shape[2] % side or grid.shape[3] % side):  # MPS pools only to a size that divides.
-        return F.adaptive_avg_pool2d(grid.cpu(), side).to(grid.device)
+    height, width = grid.shape[2], grid.shape[3]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return F.adaptive_avg_pool2d(grid, side)
+    if height % side or width % side:  # MPS pools only to a size that divides.
+        return F.adaptive_avg_pool2d(grid.cpu() if grid.is_mps else grid, side).to(grid.device)
+    if grid.stride(1) == 1:  # On channels-last maps, two means take a third of the pooling kernel's time.
+        rows = grid.permute(0, 2, 3, 1).unflatten(1, (side, height // side)).mean(2)
+        return rows.unflatten(2, (side, width // side)).mean(3).permute(0, 3, 1, 2)
     return F.adaptive_avg_pool2d(grid, side)
 
 

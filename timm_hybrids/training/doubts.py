@@ -37,5 +37,5 @@ def doubted(solver: Solver, labels: Labels, seed: int) -> tuple[np.ndarray, np.n
         return rows, rows
     chances, likelier = _chances(logits[rows], labels.targets[rows]), logits[rows].argmax(1)
     order = chances.argsort(descending=True, stable=True)
-    order = order[((chances > LEAST_CHANCE) & (likelier != labels.targets[rows]))[order]].numpy()
-    return rows[order], likelier.numpy()[order]
+    listed = order[((chances > LEAST_CHANCE) & (likelier != labels.targets[rows]))[order]].numpy()
+    return rows[listed], likelier.numpy()[listed]

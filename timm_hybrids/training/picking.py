@@ -67,7 +67,8 @@ def pick(
     similarity.diagonal().sub_(OWN_DISCOUNT)
     weights = weights * doubt(own) if doubt else weights
     near = similarity.topk(min(NEIGHBOURS + 1, len(rows)))
-    gains, chosen = (similarity - cover).clamp_(min=0) @ weights, []
+    gains = (similarity - cover).clamp_(min=0) @ weights
+    chosen: list[int] = []
     for turn in range(1, min(count, len(rows)) + 1):
         # Weighed by its few nearest neighbours alone, a small cluster that is far from every label beats a large one.
         apart = (near.values - cover[near.indices]).sum(1) if turn % EXPLORE_EVERY == 0 else gains.clone()

@@ -38,7 +38,7 @@ class _Sample:
 def _look(model: nn.Module, images: Tensor, preprocessing: Preprocessing, names: list[str], pixels: Tensor) -> _Sample:
     parts, ready = [], eval_view(model)
     with progress("making the reference", len(images)) as advance:
-        for batch in images.split(batch_size(preprocessing.input_size) // 2):
+        for batch in images.split(batch_size(preprocessing.input_size)):
             parts.append(forward_levels(ready, batch, preprocessing, names))
             advance(len(batch))
     levels = {name: torch.cat([own[name] for _, own in parts]) for name in parts[0][1]}
