@@ -1,4 +1,4 @@
-"""Accuracy from 2,000 labels: raw pixels, the usual recipe and the setting that `probe` chooses."""
+"""Accuracy from 500 labels: raw pixels, the usual recipe and the setting that `probe` chooses."""
 
 import argparse
 import warnings
@@ -15,6 +15,7 @@ from timm_hybrids.data.reader import read_data
 from timm_hybrids.weights.registry import GREY_24
 
 BACKBONES = ["resnet18.a1_in1k", "hf-hub:facebook/dinov2-small"]
+LABELS, TESTED = 500, 1000
 
 
 def ridge_accuracy(known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, answers: np.ndarray) -> float:
@@ -30,11 +31,14 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=BACKBONES)
     warnings.simplefilter("ignore")
     data, random = read_data("fashion-mnist"), np.random.RandomState(0)
-    parts = [random.choice(select_rows(data, split), 2000, replace=False) for split in ("train", "test")]
+    parts = [
+        random.choice(select_rows(data, split), count, replace=False)
+        for split, count in (("train", LABELS), ("test", TESTED))
+    ]
     (known, labels), (unseen, answers) = (
         (decode(data, rows, GREY_24).numpy(), np.take(data.labels, rows)) for rows in parts
     )
-    print(f"Raw pixels: {ridge_accuracy(known.reshape(2000, -1), labels, unseen.reshape(2000, -1), answers):.1%}\n")
+    print(f"Raw pixels: {ridge_accuracy(known.reshape(LABELS, -1), labels, unseen.reshape(TESTED, -1), answers):.1%}\n")
     print("| Backbone | Usual recipe | probe | Fewer MACs |\n| --- | --- | --- | --- |")
     for name in parser.parse_args().models:
         found = probe(known, labels, model=name)
