@@ -12,7 +12,7 @@ from .adapter import RAW_GREY_24
 from .branched import BRIGHTNESS, Branched
 from .builder import build, make_cfgs
 
-ODDEST_SHARE = 0.01
+ODDEST_SHARE, _CELLS_AT_ONCE = 0.01, 128
 
 
 class Bank(nn.Module):
@@ -27,12 +27,16 @@ class Bank(nn.Module):
         self.register_buffer("unit", torch.ones(()))
 
     def forward(self, grid: Tensor, barred: Tensor | None = None) -> Tensor:
-        """From N×D×H×W to N×1×H×W. `barred` is N×size, and marks the patches that an image may not use."""
-        cells = grid.flatten(2).transpose(1, 2)
-        closeness = F.linear(cells, self.patches, -0.5 * (self.patches * self.patches).sum(1))
+        """From N×D×H×W to N×1×H×W. `barred` marks the patches that may not be used."""
+        cells, offsets = grid.flatten(2).transpose(1, 2), -0.5 * (self.patches * self.patches).sum(1)
         if barred is not None:
-            closeness = closeness.masked_fill_(barred[:, None], -torch.inf)
-        squares = (cells * cells).sum(2) - 2 * closeness.amax(2)
+            offsets = offsets.masked_fill(barred, -torch.inf)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            closest = F.linear(cells, self.patches, offsets).amax(2)
+        else:  # A whole batch's distances would take gigabytes.
+            parts = cells.flatten(0, 1).split(_CELLS_AT_ONCE)
+            closest = torch.cat([F.linear(part, self.patches, offsets).amax(1) for part in parts]).view(len(grid), -1)
+        squares = (cells * cells).sum(2) - 2 * closest
         return (squares / self.unit).unflatten(1, (1, grid.shape[2], grid.shape[3]))
 
 

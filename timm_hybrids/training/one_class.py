@@ -66,8 +66,8 @@ def _bank(grids: Tensor, units: Tensor, size: int, seed: int) -> tuple[Bank, Ten
     kept = _spread_out(patches, size, generator)
     bank, owners = Bank(len(kept), width), owners[kept]
     bank.patches.copy_(patches[kept])
-    batches = zip(grids.split(1), units.split(1), strict=True)
-    return bank, torch.cat([bank(part.float(), own[:, None] == units[owners]) for part, own in batches])
+    batches = zip(grids.split(1), units, strict=True)
+    return bank, torch.cat([bank(part.float(), own == units[owners]) for part, own in batches])
 
 
 def _within(blocks: Sequence[Block], max_parameters: int | None) -> tuple[list[Block], int]:
