@@ -38,7 +38,8 @@ class Splits:
             f"{count} {name} (held out here)" if name in self.made else f"{count} {name}"
             for name, count in self.sizes().items()
         ]
-        return f"{self.data.title}: {len(self.classes)} classes; {', '.join(sizes)}"
+        classes = "one class" if len(self.classes) == 1 else f"{len(self.classes)} classes"
+        return f"{self.data.title}: {classes}; {', '.join(sizes)}"
 
 
 def group_ids(data: Dataset, rows: np.ndarray) -> np.ndarray:

@@ -37,19 +37,20 @@ def draw_images(
     canvas.suptitle(title)
 
 
-def _height(images: Tensor) -> float:
-    return 0.4 + 2 * math.ceil(len(images) / COLUMNS)
+def _height(captions: Sequence[str]) -> float:
+    lines = 1 + max(caption.count("\n") for caption in captions)
+    return 0.4 + (1.5 + 0.25 * lines) * math.ceil(len(captions) / COLUMNS)
 
 
 def image_sheet(images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()) -> Figure:
-    canvas = Figure(figsize=(1.5 * COLUMNS, _height(images)), layout="constrained")
+    canvas = Figure(figsize=(1.5 * COLUMNS, _height(captions)), layout="constrained")
     draw_images(canvas, images, captions, title, heat)
     return canvas
 
 
 def stacked_sheets(parts: Sequence[tuple[Tensor, Sequence[str], str]]) -> Figure:
     """Several sheets in one, each given by its images, captions and title."""
-    heights = [_height(images) for images, _, _ in parts]
+    heights = [_height(captions) for _, captions, _ in parts]
     canvas = Figure(figsize=(1.5 * COLUMNS, sum(heights) or 1), layout="constrained")
     panels = canvas.subfigures(len(parts), squeeze=False, height_ratios=heights).ravel() if parts else ()
     for panel, part in zip(panels, parts, strict=True):
