@@ -1,6 +1,7 @@
 """Every command against the usual accidents."""
 
 import errno
+import inspect
 import io
 import os
 import signal
@@ -14,6 +15,7 @@ from helpers import python, write_folders
 
 import timm_hybrids
 from timm_hybrids.cli.main import main
+from timm_hybrids.cli.parser import make_parser
 
 COMMANDS = {
     "fit": "fit {data} --model {model} --out {out} --epochs 1",
@@ -182,3 +184,28 @@ def test_a_folder_with_a_models_name_is_not_confused_with_it(tmp_path, cli, monk
     timm_hybrids.save(timm.create_model("plain_cnn_24"), "ceit_nano_24")
     assert "./ceit_nano_24" in cli.refuses("predict", "ceit_nano_24", "digits")
     assert timm_hybrids.contract("./ceit_nano_24").architecture == "plain_cnn_24"
+
+
+@pytest.mark.parametrize(
+    ("words", "read_by_the_command"),
+    [
+        ("fit D --out O", "data model_kwargs push public"),
+        ("probe D --model M --out O", "data push public"),
+        ("predict M D", "model data format"),
+        ("check M D", "model data fail_on_shift"),
+        ("export M --out O", "model out"),
+        ("suggest D", "data"),
+    ],
+)
+def test_every_flag_is_a_keyword_of_the_function(words, read_by_the_command):
+    flags = set(vars(make_parser().parse_args(words.split()))) - {"json", "run", *read_by_the_command.split()}
+    keywords = inspect.getfullargspec(getattr(timm_hybrids, words.split()[0])).kwonlyargs
+    assert {"label_column" if flag == "label" else flag for flag in flags} <= set(keywords)
+
+
+@pytest.mark.parametrize("words", ["prepare D --model M --out O", "compare --out O", "fit D --out O"])
+def test_the_help_gives_the_device_that_is_used(words, capsys):
+    assert make_parser().parse_args(words.split()).device == "auto"
+    with pytest.raises(SystemExit):
+        make_parser().parse_args([*words.split(), "--help"])
+    assert "there is (default: auto)" in " ".join(capsys.readouterr().out.split())

@@ -23,16 +23,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..api.check import check
 
-    report = check(
-        args.model,
-        options.data(args),
-        false_alarm_rate=args.false_alarm_rate,
-        split=args.split,
-        background=args.background,
-        plot=args.plot,
-        force=args.force,
-        device=args.device,
-    )
+    report = options.call(check, args, args.model, args.data)
     # Where the batch is too small for a test, each image's own verdict decides.
     failed = report.shifted or (report.shifted is None and report.unfamiliar)
     status = 1 if failed else 3 if report.shifted is None and report.unfamiliar is None else 0

@@ -22,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="YAML", help="defaults for DATA and these flags")
     flags.learning(parser, data_nargs="?")
     flags.loop(parser)
-    flags.device(parser)
+    flags.device(parser, "auto")
 
 
 def _switch(path: Path, key: str, value: object) -> bool:
@@ -64,42 +64,29 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
     return source[0] if isinstance(source, list) else source, words
 
 
-def run(args: Namespace) -> Result:
-    from ..hub.resolve import model_sources
-    from ..studies.compare import compare as run_comparison
-    from ..studies.report import accuracy_table, difference_table
+def _apply_config(args: Namespace) -> None:
+    """Parses the config's flags and then the typed ones, so that the later, typed ones win."""
     from .parser import make_parser
 
+    source, words = _config_flags(args.config)
+    try:
+        # --out ends any list of values, which would otherwise take in DATA.
+        both = make_parser().parse_args(["compare", *words, f"--out={args.out}", *args.argv[1:]])
+    except HybridsError as error:
+        raise HybridsError(f"{args.config}: {error}") from error
+    vars(args).update(vars(both), data=args.data or source)
+
+
+def run(args: Namespace) -> Result:
+    from ..studies.compare import compare
+    from ..studies.report import accuracy_table, difference_table
+
     if args.config:
-        source, words = _config_flags(args.config)
-        try:
-            defaults = make_parser().parse_args(["compare", *words, "--out", str(args.out)])
-        except HybridsError as error:
-            raise HybridsError(f"{args.config}: {error}") from error
-        typed = {word.partition("=")[0] for word in args.argv}
-        typed |= {"--pretrained"} if "--no-pretrained" in typed else set()
-        for name, value in vars(defaults).items():
-            if name != "data" and "--" + name.replace("_", "-") not in typed:
-                setattr(args, name, value)
-        args.data = args.data or source
+        _apply_config(args)
     if not args.data or not args.models:
         raise HybridsError("compare needs DATA and --models, on the command line or in --config.")
-    data, args.pretrained = options.data(args), bool(args.pretrained)  # All models start alike, by default at random.
+    args.pretrained = bool(args.pretrained)  # All models start alike, by default at random.
     choices = [(spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models]
-    weights = [path for _, choice in choices for path in model_sources(choice.name)]
-    report = run_comparison(
-        data,
-        choices,
-        args.out,
-        options.recipe(args),
-        args.seeds,
-        split_seed=args.seed,
-        max_labels=args.max_labels,
-        force=args.force,
-        device=args.device or "auto",
-        inputs=(*data.sources, *weights, *filter(None, [args.config])),
-        log=say,
-    )
-    return result(
-        report, table(*accuracy_table(report)), "", table(*difference_table(report)), f"wrote {args.out}/report.md"
-    )
+    report = options.call(compare, args, options.data(args), choices, options.recipe(args), log=say)
+    accuracies, differences = table(*accuracy_table(report)), table(*difference_table(report))
+    return result(report, accuracies, "", differences, f"wrote {args.out}/report.md")

@@ -26,7 +26,7 @@ def run(args: Namespace) -> Result:
     data = options.data(args)
     rows, inputs = select_rows(data, args.split), inputs_of(args.model, data)
     check_file(args.out, args.force, inputs=inputs)
-    vectors = embed(args.model, data, split=args.split, background=args.background, device=args.device)
+    vectors = options.call(embed, args, args.model, data)
     arrays: dict[str, Any] = {"embeddings": vectors, "names": np.array([data.names[row] for row in rows])}
     labels = [data.labels[row] or "" for row in rows]
     if any(labels):

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from ..errors import some
-from . import flags
+from . import flags, options
 from .output import Result, result
 
 SUMMARY = "write a verified file: ONNX, LiteRT (.tflite, .h) or ExecuTorch (.pte)"
@@ -34,10 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..api.export import export
 
-    names = "precision data normalize preprocess novelty false_alarm_rate max_disagreement untrained device force"
-    done = export(
-        args.model, args.out, label_column=args.label, **{name: getattr(args, name) for name in names.split()}
-    )
+    done = options.call(export, args, args.model, args.out)
     lines = [
         f"wrote {done.out}, {done.bytes / 1000:,.0f} kB; {done.runtime} differs from PyTorch by {done.max_error:.2g}"
     ]

@@ -19,7 +19,7 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="the only backbones to try")
     parser.add_argument("--max-parameters", type=flags.COUNT, metavar="N", help="the most that the model may have")
-    learning.add_flags(parser, "auto, a GPU where there is one")
+    learning.add_flags(parser, "auto")
     flags.loop(parser)
     flags.model_kwargs(parser)
     parser.set_defaults(precision=None, optimizer=None)  # Without --model, these depend on the data.
@@ -36,17 +36,7 @@ def _branch_line(branch: Branch) -> str:
 def run(args: Namespace) -> Result:
     from ..api.fit import fit
 
-    options.check_push(args)
-    names = (
-        "model pretrained method backbones max_parameters in_chans epochs batch_size lr shift flip precision optimizer"
-    )
-    fitted = fit(
-        args.data,
-        **learning.keywords(args),
-        **{name: getattr(args, name) for name in names.split()},
-        img_size=args.img_size,
-        model_args=options.keywords(args.model_kwargs),
-    )
+    fitted = learning.learn(fit, args, model_args=options.keywords(args.model_kwargs))
     epoch = f" (epoch {fitted.best_epoch})" if fitted.best_epoch else ""
     lines = [f"method: {fitted.method}. {fitted.reason}", *map(_branch_line, fitted.branches)]
     lines += [f"test: {fitted.detection}"] if fitted.detection else learning.score_lines(fitted)

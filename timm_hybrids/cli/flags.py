@@ -33,8 +33,10 @@ def force(parser: ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace existing output")
 
 
-def device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda, cuda:N, mps, or auto for the best there is (default: cpu)")
+def device(parser: ArgumentParser, default: str = "cpu") -> None:
+    parser.add_argument(
+        "--device", default=default, help="cpu, cuda, cuda:N, mps, or auto for the best there is (default: %(default)s)"
+    )
 
 
 def reading(parser: ArgumentParser, background: str) -> None:
@@ -82,7 +84,7 @@ def loop(parser: ArgumentParser) -> None:
 
 
 def publishing(parser: ArgumentParser) -> None:
-    parser.add_argument("--license", help="the licence of the weights (default: the parent's, or unknown)")
+    parser.add_argument("--license", help="the licence of the weights (default: none, if you trained them)")
     parser.add_argument("--push", metavar="REPO", help="upload the folder to the Hub, privately")
     parser.add_argument("--public", action="store_true", help="with --push: make it public")
 

@@ -16,8 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    from ..api.inspect import inspect
+    from ..studies.inside import write_pictures
 
-    data = options.data(args)
-    files = inspect(args.model, data, args.out, args.split, args.index, args.background, args.device, args.force)
+    files = options.call(write_pictures, args, args.model, options.data(args), args.out)
     return result({"files": files}, *(f"wrote {file}" for file in files))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from . import flags, options
 from .output import Result, result, say
@@ -16,20 +18,15 @@ if TYPE_CHECKING:
 
 def add_flags(parser: ArgumentParser, device: str) -> None:
     flags.learning(parser)
-    parser.add_argument("--no-balance", action="store_true", help="leave uneven classes as they are")
-    parser.add_argument("--device", help=f"cpu, cuda, cuda:N, mps or auto (default: {device})")
+    parser.add_argument("--no-balance", dest="balance", action="store_false", help="leave uneven classes as they are")
+    flags.device(parser, device)
     flags.publishing(parser)
 
 
-def keywords(args: Namespace) -> dict[str, Any]:
-    return {
-        **{name: getattr(args, name) for name in ("group", "max_labels", "seed", "device", "out", "force", "license")},
-        "label_column": args.label,
-        "background": args.background,
-        "balance": not args.no_balance,
-        "command": options.command_line(args),
-        "log": say,
-    }
+def learn(function: Callable[..., options.Outcome], args: Namespace, **more: object) -> options.Outcome:
+    options.check_push(args)
+    command = shlex.join(["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))])
+    return options.call(function, args, args.data, command=command, log=say, **more)
 
 
 def score_lines(trained: TrainingResult) -> list[str]:

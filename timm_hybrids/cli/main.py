@@ -12,8 +12,8 @@ from contextlib import contextmanager, redirect_stdout
 from types import FrameType
 from typing import Any
 
-from ..errors import ON_COMMAND_LINE, HybridsError, one_line
-from .parser import make_parser
+from ..errors import ON_COMMAND_LINE, HybridsError, one_line, suggest
+from .parser import COMMANDS, make_parser
 
 
 def _complain(kind: str, message: object) -> None:
@@ -51,6 +51,8 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] not in COMMANDS and (hint := suggest(argv[0], COMMANDS)):
+        raise HybridsError(f"Unknown command {argv[0]}.{hint}")
     args = make_parser().parse_args(argv)
     args.argv = argv
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,17 +66,15 @@ def _run(argv: Sequence[str]) -> int:
             seen.add(str(message))
             _complain("warning", message)
 
-    usual, warnings.showwarning = warnings.showwarning, show_warning
-    try:
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
         with redirect_stdout(sys.stderr):  # Libraries print, too.
             result = args.run(args)
         if args.json:
             print(json.dumps(result.document(), indent=1))
         else:
             result.show()
-    finally:
-        warnings.showwarning = usual
-    return int(result.status)
+    return result.status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
-import shlex
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import HybridsError
 
@@ -17,12 +17,21 @@ if TYPE_CHECKING:
     from ..hub.choice import ModelChoice
     from ..training.loop import Recipe
 
+Outcome = TypeVar("Outcome")
+
+
+def call(function: Callable[..., Outcome], args: Namespace, *given: Any, **more: Any) -> Outcome:
+    """Calls a function of the library with every flag that is named as one of its keyword-only parameters."""
+    flags = vars(args) | {"label_column": getattr(args, "label", None)}
+    wanted = inspect.getfullargspec(function).kwonlyargs
+    return function(*given, **{name: flags[name] for name in wanted if name in flags} | more)
+
 
 def data(args: Namespace) -> Dataset:
     """DATA, read with --group and --label."""
     from ..data.reader import as_dataset
 
-    return as_dataset(args.data, group=args.group, label_column=args.label)
+    return call(as_dataset, args, args.data)
 
 
 def keywords(pairs: Iterable[str]) -> dict[str, Any]:
@@ -57,15 +66,6 @@ def recipe(args: Namespace) -> Recipe:
 
     fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
     return Recipe(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
-
-
-def command_line(args: Namespace) -> str:
-    """The command as typed, without the folders above its files, since cards get published."""
-    from ..hub.paths import public_command
-
-    return public_command(
-        shlex.join(["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))])
-    )
 
 
 def check_push(args: Namespace) -> None:

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..errors import HybridsError, suggest
+from ..errors import HybridsError
 
 COMMANDS = (
     "list",
@@ -32,11 +32,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise HybridsError(f"{message}; see `{self.prog} --help`.")
-
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices and value not in action.choices and (hint := suggest(value, action.choices)):
-            raise HybridsError(f"Unknown choice {value}.{hint}")
-        super()._check_value(action, value)
 
 
 def make_parser() -> Parser:

@@ -78,20 +78,7 @@ def run(args: Namespace) -> Result:
     from ..api.predict import predict
     from ..output.markup import write_csv
 
-    found = predict(
-        args.model,
-        options.data(args),
-        split=args.split,
-        top_k=args.top_k,
-        false_alarm_rate=args.false_alarm_rate,
-        skip_damaged=args.skip_damaged,
-        background=args.background,
-        keep_probabilities=False,
-        maps=args.maps or False,
-        plot=args.plot,
-        force=args.force,
-        device=args.device,
-    )
+    found = options.call(predict, args, args.model, args.data, keep_probabilities=False, maps=args.maps or False)
 
     def show() -> None:
         if args.format == "csv":

@@ -13,22 +13,12 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.learning(parser)
     flags.recipe(parser)
     flags.model_kwargs(parser)
-    flags.device(parser)
+    flags.device(parser, "auto")
 
 
 def run(args: Namespace) -> Result:
     from ..api.prepare import prepare
 
     choice = options.choice(args, args.model, options.keywords(args.model_kwargs))
-    done = prepare(
-        options.data(args),
-        choice,
-        args.out,
-        options.recipe(args),
-        seed=args.seed,
-        max_labels=args.max_labels,
-        device=args.device or "auto",
-        force=args.force,
-        log=say,
-    )
+    done = options.call(prepare, args, options.data(args), choice, args.out, options.recipe(args), log=say)
     return result(done, f"wrote {done.config}; next:", *done.commands)

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from . import flags, learning, options
+from . import flags, learning
 from .output import Result, table
 
 SUMMARY = "find the best adapter for the data and write a Hub folder"
@@ -16,8 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..api.probe import probe
 
-    options.check_push(args)
-    found = probe(args.data, model=args.model, img_size=args.img_size, **learning.keywords(args))
+    found = learning.learn(probe, args)
     best = sorted(found.candidates, key=lambda trial: -trial.merit(found.balanced))[:5]
     named = [("raw pixels", found.pixels), ("usual recipe", found.usual_recipe), ("chosen", found.chosen)]
     rows = [

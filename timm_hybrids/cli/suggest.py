@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from . import flags
+from . import flags, options
 from .output import Result, result, table, to_document
 
 SUMMARY = "choose the images to label next, and find labels to check"
@@ -32,8 +32,7 @@ def run(args: Namespace) -> Result:
     from ..output import plots
     from ..output.files import staged_file
 
-    shared = {name: getattr(args, name) for name in ("count", "backbones", "group", "background", "seed", "device")}
-    found = suggest(args.data, label_column=args.label, **shared)
+    found = options.call(suggest, args, args.data)
     worklist, asked, doubted = found._table, found.to_label.tolist(), found.to_check.tolist()
     sheet = None
     if asked or doubted:

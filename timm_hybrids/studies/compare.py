@@ -3,9 +3,9 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import combinations, product
+from itertools import chain, combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +24,14 @@ from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
 from ..features.copies import with_copies_grouped
 from ..hub.choice import ModelChoice
+from ..hub.resolve import model_sources
 from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
 from ..models.macs import count_parameters
-from ..output.files import Inputs, staged_folder
+from ..output.files import staged_folder
 from ..training.loop import Log, Recipe, train
-from ..weights.provenance import fingerprint
 from .intervals import paired_difference, summarise, verdict
-from .journal import LAYOUT, claim, open_journal
+from .journal import LAYOUT, claim, finished_runs, keep_runs
 from .report import limits, write_report
 from .results import Baseline, Candidate, Difference, Protocol, Report, SeedResult, Training
 
@@ -50,10 +50,10 @@ def _tests(parts: Parts) -> Parts:
     return {name: part for name, part in parts.items() if name not in ("train", "val")}
 
 
-def _digest(parts: Parts) -> str:
+def _digest(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
-    for tensor in (tensor for part in parts.values() for tensor in part):
-        digest.update(tensor.contiguous().numpy().data)
+    for tensor in tensors:
+        digest.update(tensor.flatten().contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -63,12 +63,8 @@ def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, devi
     if history.interrupted:
         raise KeyboardInterrupt
     guesses = {name: logits(model, images, known).argmax(1).tolist() for name, (images, _) in _tests(parts).items()}
-    return {
-        "best_epoch": history.best_epoch,
-        "weights": fingerprint(model),
-        "epochs": history.epochs,
-        "guesses": guesses,
-    }
+    weights = _digest(model.state_dict().values())
+    return SeedResult(best_epoch=history.best_epoch, weights=weights, epochs=history.epochs, guesses=guesses)
 
 
 def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
@@ -97,32 +93,34 @@ def _budget_warning(models: Mapping[str, nn.Module]) -> str | None:
 
 
 def _conditions(protocol: Protocol, choices: Mapping[str, ModelChoice], models: Mapping[str, nn.Module]) -> str:
-    starts = [(repr(choices[name].preprocessing()), fingerprint(model)) for name, model in models.items()]
+    starts = [(repr(choices[name].preprocessing()), _digest(models[name].state_dict().values())) for name in models]
     return hashlib.sha256(json.dumps([protocol, starts]).encode()).hexdigest()
 
 
 def compare(
     data: Dataset,
     specs: Sequence[tuple[str, ModelChoice]],
-    out: Path,
     recipe: Recipe,
-    seeds: Sequence[int],
     *,
-    split_seed: int = 0,
-    max_labels: int | None = None,
-    force: bool = False,
-    device: Device = "auto",
-    inputs: Inputs = (),
-    log: Log = lambda line: None,
+    out: Path,
+    seeds: Sequence[int],
+    seed: int,
+    max_labels: int | None,
+    config: Path | None,
+    force: bool,
+    device: Device,
+    log: Log,
 ) -> Report:
-    """Trains every model under every seed, and writes the report to `out`. `inputs` are the files being read."""
+    """Trains every model under each of `seeds`, on the splits that `seed` makes, and writes the report to `out`."""
     names = [name for name, _ in specs]
     choices = {
         f"{name} ({index + 1})" if name in names[:index] else name: one for index, (name, one) in enumerate(specs)
     }
     if len(choices) < 2 or len(set(seeds)) < len(seeds):
         raise HybridsError("compare needs two or more --models, and --seeds that differ.")
-    device = pick_device(device)
+    device, split_seed = pick_device(device), seed
+    weights = [path for _, choice in specs for path in model_sources(choice.name)]
+    inputs = (*data.sources, *weights, *filter(None, [config]))
     with claim(out, force, inputs):
         splits = make_splits(with_copies_grouped(data), split_seed, max_labels, need_test=True)
         sizes = {choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()}
@@ -139,7 +137,7 @@ def compare(
         protocol = Protocol(
             data=data.title,
             data_terms=data.terms,
-            data_sha256=_digest(parts),
+            data_sha256=_digest(chain(*parts.values())),
             images_by_split={name: len(images) for name, (images, _) in parts.items()},
             made_splits=[*splits.made, *(name for name in parts if name not in splits.rows)],
             resampled="groups" if data.groups else "images",
@@ -150,20 +148,22 @@ def compare(
             split_seed=split_seed,
             recipe=asdict(recipe),
         )
-        journal = open_journal(out, _conditions(protocol, choices, models), force)
+        conditions = _conditions(protocol, choices, models)
+        finished = finished_runs(out, conditions, force)
 
         runs: dict[str, list[SeedResult]] = {name: [] for name in choices}
         for (index, name), seed in product(enumerate(choices), seeds):
-            if (key := f"model{index}-seed{seed}") not in journal.runs:
-                journal.add(key, _run(choices[name], splits, parts, recipe, device, seed))
-            runs[name].append(run := journal.runs[key])
+            if (key := f"model{index}-seed{seed}") not in finished:
+                finished[key] = _run(choices[name], splits, parts, recipe, device, seed)
+                keep_runs(out, conditions, finished)
+            runs[name].append(run := finished[key])
             log(f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}")
 
         report = _report(protocol, splits, parts, models, runs)
         with staged_folder(out, True, LAYOUT, inputs=inputs) as folder:
             write_report(report, folder)
             (folder / "runs").mkdir()
-            for key, run in journal.runs.items():
+            for key, run in finished.items():
                 (folder / "runs" / f"{key}.json").write_text(json.dumps(run), encoding="utf-8")
     return report
 

@@ -1,5 +1,6 @@
 """Pictures of what a model has learnt: its position embeddings and its attention."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,11 +9,20 @@ from matplotlib.figure import Figure
 from timm.layers import Attention
 from torch import Tensor, nn
 
+from ..api.running import inputs_of, with_background
 from ..contracts import Preprocessing
-from ..inference.run import eval_view, logits
+from ..data.dataset import Dataset, select_rows
+from ..data.preprocess import decode
+from ..errors import HybridsError, option
+from ..hub.resolve import as_model, require_weights
+from ..inference.run import Device, eval_view, logits, on_device
 from ..models.ceit import LastTokenAttention
 from ..models.edgevit import SparseAttention
-from ..output.plots import figure, plain
+from ..output.files import OutputFolder, check_output, pictures_only, staged_folder
+from ..output.plots import figure, plain, write
+
+_NAMES = ("attention.png", "layer_attention.png", "position_similarity.png")
+_LAYOUT = OutputFolder(_NAMES, pictures_only(*_NAMES))
 
 
 def attention_weights(
@@ -77,7 +87,7 @@ def _over_layers(weights: Tensor) -> Figure:
     return canvas
 
 
-def pictures(model: Any, image: Tensor, known: Preprocessing) -> dict[str, Figure]:
+def _pictures(model: Any, image: Tensor, known: Preprocessing) -> dict[str, Figure]:
     """The plots that apply to this model, by file name. `image` is C×H×W bytes."""
     weights, grids = attention_weights(model, image, known)
     on_grid = hasattr(getattr(model, "patch_embed", None), "grid_size")
@@ -89,3 +99,30 @@ def pictures(model: Any, image: Tensor, known: Preprocessing) -> dict[str, Figur
     if weights and (on_grid or grids):
         drawn["attention.png"] = _over_image(model, image, weights, grids)
     return drawn
+
+
+def write_pictures(
+    name: str,
+    data: Dataset,
+    out: Path,
+    *,
+    split: str | None,
+    index: int,
+    background: str | None,
+    device: Device,
+    force: bool,
+) -> list[Path]:
+    """Writes the plots that apply to the model, and returns their paths."""
+    inputs = inputs_of(name, data)
+    check_output(out, force, _LAYOUT, inputs=inputs)
+    model, rows = as_model(name), select_rows(data, split)
+    known = with_background(require_weights(model), background)
+    if index >= len(rows):
+        raise HybridsError(f"{option('index', index)} is past the last of {len(rows)} images.")
+    drawn = _pictures(on_device(model, device), decode(data, [rows[index]], known)[0], known)
+    if not drawn:
+        raise HybridsError(f"{name} has no position embedding or attention that inspect can draw.")
+    with staged_folder(out, force, _LAYOUT, inputs=inputs) as folder:
+        for file, canvas in drawn.items():
+            write(canvas, folder / file)
+    return [out / file for file in drawn]

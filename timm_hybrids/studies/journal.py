@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -49,31 +48,20 @@ def claim(out: Path, force: bool, inputs: Inputs) -> Iterator[None]:
             path.unlink()
 
 
-@dataclass
-class Journal:
-    """The finished runs by name. `conditions` is a hash of everything that decides what a run gives."""
-
-    path: Path
-    conditions: str
-    runs: dict[str, SeedResult] = field(default_factory=dict)
-
-    def add(self, name: str, run: SeedResult) -> None:
-        self.runs[name] = run
-        with staged_file(self.path, force=True) as draft:
-            draft.write_text(json.dumps({"conditions": self.conditions, "runs": self.runs}), encoding="utf-8")
+def keep_runs(out: Path, conditions: str, runs: dict[str, SeedResult]) -> None:
+    """`conditions` is a hash of everything that decides what a run gives."""
+    with staged_file(out / UNFINISHED, force=True) as draft:
+        draft.write_text(json.dumps({"conditions": conditions, "runs": runs}), encoding="utf-8")
 
 
-def open_journal(out: Path, conditions: str, force: bool) -> Journal:
-    """With the runs that were finished under these conditions, if any."""
-    path = out / UNFINISHED
-    if not path.is_file():
-        return Journal(path, conditions)
-    stored = json.loads(path.read_bytes())
-    if stored["conditions"] == conditions:
-        return Journal(path, conditions, stored["runs"])
-    if not force:
+def finished_runs(out: Path, conditions: str, force: bool) -> dict[str, SeedResult]:
+    """Those that were kept under these conditions, by name."""
+    if not (out / UNFINISHED).is_file():
+        return {}
+    stored = json.loads((out / UNFINISHED).read_bytes())
+    if stored["conditions"] != conditions and not force:
         raise HybridsError(
             f"{out} holds an unfinished comparison of other data, starting weights or settings; "
             f"choose another output, or start afresh with {option('force', True)}."
         )
-    return Journal(path, conditions)
+    return stored["runs"] if stored["conditions"] == conditions else {}

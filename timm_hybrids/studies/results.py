@@ -38,7 +38,7 @@ class Difference(Summary):
 
 class Training(TypedDict):
     best_epoch: int
-    weights: str | None
+    weights: str
     epochs: list[Epoch]
 
 

@@ -1,13 +1,11 @@
 """Where a model's weights came from, and whether they are still those weights."""
 
 import copy
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import timm
-import torch
 from torch import nn
 
 from ..contracts import (
@@ -58,16 +56,6 @@ class Origin:
             contract = derive(known, labels=labels, embedding=embedding, status="changed", **unknown)
             contract = replace(contract, notes=parent_terms(known))
         return replace(self, contract=contract, fingerprint=now, reference=None)
-
-
-def fingerprint(module: nn.Module) -> str | None:
-    """A hash of every value as float32, whatever its device and memory layout."""
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        if type(tensor) is not torch.Tensor or tensor.is_meta:
-            return None
-        digest.update(tensor.to("cpu", torch.float32).flatten().contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 def stamp(model: Any, contract: Contract, reference: Tensors | None = None) -> None:
@@ -123,7 +111,7 @@ def _out_of_transformers(wrapper: Any) -> Any:
 
 def bare(model: Any) -> Any:
     """The timm model inside DistributedDataParallel, AveragedModel, torch.compile or transformers' wrapper."""
-    inside = model._modules if isinstance(model, nn.Module) else {}
+    inside = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     if "timm_model" in inside and hasattr(getattr(model, "config", None), "id2label"):
         return _out_of_transformers(model)
     for name in ("module", "_orig_mod", "timm_model"):
