@@ -82,10 +82,7 @@ class Preprocessing:
 
     def for_input(self, channels: int | None = None, size: Sequence[int] | None = None) -> Self:
         """The same steps for other channels or another size."""
-        channels = channels or self.channels
-        height, width = size or self.size
-        mean, std = _per_channel(self.mean, channels), _per_channel(self.std, channels)
-        return replace(self, channels=channels, size=(height, width), mean=mean, std=std)
+        return self.with_cfg({"input_size": (channels or self.channels, *(size or self.size))})
 
     def to_cfg(self) -> dict[str, Any]:
         """The fields that timm's `pretrained_cfg` and `create_transform` know."""
@@ -94,26 +91,15 @@ class Preprocessing:
     @classmethod
     def from_cfg(cls, cfg: Mapping[str, Any]) -> Self:
         """From timm's fields, with timm's defaults for those that are absent."""
-        channels, height, width = cfg.get("input_size") or (3, 224, 224)
-        return cls(
-            channels=channels,
-            size=(height, width),
-            mean=_per_channel(cfg.get("mean") or cls.mean, channels),
-            std=_per_channel(cfg.get("std") or cls.std, channels),
-            **{name: cfg[name] for name in ("interpolation", "crop_pct", "crop_mode") if cfg.get(name)},
-        )
+        return cls().with_cfg(cfg)
 
     def with_cfg(self, cfg: Mapping[str, Any]) -> Self:
         """With those of timm's fields that `cfg` gives. Stating both mean and std ends the guessing."""
-        given = {name: cfg[name] for name in CFG_FIELDS if cfg.get(name) is not None}
-        return replace(
-            self.from_cfg(self.to_cfg() | given),
-            value_range=self.value_range,
-            background=self.background,
-            levels=self.levels,
-            pixel_type=self.pixel_type,
-            assumed=self.assumed and not {"mean", "std"} <= given.keys(),
-        )
+        given = {name: cfg[name] for name in CFG_FIELDS if cfg.get(name)}
+        assumed = self.assumed and not {"mean", "std"} <= given.keys()
+        channels, height, width = given.pop("input_size", self.input_size)
+        given |= {name: _per_channel(given.get(name, getattr(self, name)), channels) for name in ("mean", "std")}
+        return replace(self, channels=channels, size=(height, width), assumed=assumed, **given)
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def _images(title: str, parts: Sequence[Part], names: Sequence[str]) -> ArrayIma
     return ArrayImages(arrays, np.cumsum([0, *map(len, arrays)]))
 
 
-def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | None = None) -> Dataset:
+def from_arrays(title: str, parts: Sequence[Part]) -> Dataset:
     """The parts one after another. An image's name is its position."""
     total = sum(len(part.images) for part in parts)
     require_rows(total, title)
@@ -167,8 +167,8 @@ def from_arrays(title: str, parts: Sequence[Part], class_names: Sequence[str] | 
             labels += [None] * count
             continue
         texts, label_type = as_texts(part.labels, count, f"The labels of {title}")
-        if (listed := part.class_names if class_names is None else class_names) is not None:
-            texts, label_type, classes = with_class_names(texts, label_type, listed, title)
+        if part.class_names is not None:
+            texts, label_type, classes = with_class_names(texts, label_type, part.class_names, title)
             order += classes
         labels += texts
         if any(texts):

@@ -5,12 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 from urllib.parse import unquote
 
 import numpy as np
 
-from ..contracts import UNKNOWN
+from ..contracts import UNKNOWN, LabelType
 from ..errors import HybridsError, some
 from .pixels import ImageSource
 
@@ -23,9 +22,6 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
-
-
-LabelType = Literal["text", "integer"]
 
 
 class DamagedImageError(HybridsError):

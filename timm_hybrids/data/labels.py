@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from ..contracts import LabelType
 from ..errors import HybridsError, some
-from .dataset import Dataset, LabelType, natural_order, nfc, readable
+from .dataset import Dataset, natural_order, nfc, readable
 
 _Name = TypeVar("_Name")
 _MISSING = {

@@ -129,10 +129,7 @@ def measure_spec(data: Dataset, rows: np.ndarray, background: str | None = None)
         raise HybridsError(f"{data.title} mixes pixel types whose ranges differ (as in {examples}); save all alike.")
     (pixel_type, levels), (height, width) = found.pop(), np.median(sizes, axis=0).round().astype(int).tolist()
     if data.levels:
-        levels = (
-            None
-            if data.levels == (0, {"8-bit": 255, "float": 1}.get(pixel_type))
-            else (float(data.levels[0]), float(data.levels[1]))
-        )
+        usual = data.levels == (0, {"8-bit": 255, "float": 1}.get(pixel_type))
+        levels = None if usual else (float(data.levels[0]), float(data.levels[1]))
     background = background or list(_BACKGROUNDS)[erased.argmin()]
     return ImageSpec(3 if colour else 1, (height, width), levels, pixel_type, background)

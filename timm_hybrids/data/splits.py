@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -117,28 +118,24 @@ def weighed(data: Dataset, weights: Values | None) -> tuple[Dataset, np.ndarray 
     if weights is None:
         return data, None
     values = to_array(weights if hasattr(weights, "__array__") else list(weights))  # type: ignore[arg-type]
-    if (
-        values.shape != (len(data),)
-        or values.dtype.kind not in "buif"
-        or not (values >= 0).all()
-        or not 0 < values.sum() < np.inf
-    ):
+    numbers = values.shape == (len(data),) and values.dtype.kind in "buif"
+    if not (numbers and (values >= 0).all() and 0 < values.sum() < np.inf):
         raise HybridsError(f"sample_weight needs {len(data)} finite weights, none below zero and not all zero.")
     labels = [label if weight else None for label, weight in zip(data.labels, values, strict=True)]
     return replace(data, labels=labels), values.astype(float) if np.ptp(values[values > 0].astype(float)) else None
 
 
+def _for_training(data: Dataset) -> np.ndarray:
+    return np.array([split in (None, "train") for split in data.splits])
+
+
 def has_one_class(data: Dataset) -> bool:
-    return (
-        len({label for label, split in zip(data.labels, data.splits, strict=True) if split in (None, "train")} - {None})
-        == 1
-    )
+    return len(set(compress(data.labels, _for_training(data))) - {None}) == 1
 
 
 def good_splits(data: Dataset) -> Splits:
     """For a detector: the good training images, and as a test split every other image that has a label."""
-    training = np.array([split in (None, "train") for split in data.splits])
-    labels = np.array(data.labels, object)
+    training, labels = _for_training(data), np.array(data.labels, object)
     if not training.any():
         raise HybridsError(f"{data.title} has no train split, only {some(set(data.splits))}.")
     present = natural_order(filter(None, labels[training]))
@@ -155,9 +152,8 @@ def good_splits(data: Dataset) -> Splits:
     name = good[0] if present else next((name for name in faults if name.casefold() in GOOD_NAMES), GOOD_NAMES[0])
     labels[learnt] = name
     classes = (name, *(fault for fault in faults if fault != name))
-    return Splits(
-        replace(data, labels=labels.tolist()), classes, {key: own for key, own in rows.items() if len(own)}, ()
-    )
+    rows = {split: own for split, own in rows.items() if len(own)}
+    return Splits(replace(data, labels=labels.tolist()), classes, rows, ())
 
 
 def _in_order(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -187,19 +183,19 @@ def spare_test(splits: Splits, max_labels: int | None) -> tuple[str, ...]:
     return ("test",) if spare else ()
 
 
-def sample(data: Dataset, rows: np.ndarray, most: int, seed: int, fewest: int = 1) -> np.ndarray:
-    """About `most` rows in the classes' proportions, with `fewest` of each class that has as many."""
+def sample(data: Dataset, rows: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """About `most` rows in the classes' proportions, with at least one of each class."""
     if most >= len(rows):
         return rows
     taken = set(draw(data, rows, most, seed, spare_classes=False).tolist())
     size, counts = len(taken), Counter(data.labels[row] for row in taken)
     shuffled = np.random.RandomState(seed).permutation(rows).tolist()
     for row in shuffled:
-        if counts[data.labels[row]] < fewest and row not in taken:
+        if not counts[data.labels[row]]:
             counts[data.labels[row]] += 1
             taken.add(row)
     for row in shuffled:  # The commoner classes make room for those.
-        if len(taken) > size and counts[data.labels[row]] > fewest and row in taken:
+        if len(taken) > size and counts[data.labels[row]] > 1 and row in taken:
             counts[data.labels[row]] -= 1
             taken.remove(row)
     return np.array(sorted(taken), dtype=int)
@@ -217,12 +213,8 @@ def limit_labels(splits: Splits, max_labels: int | None, seed: int) -> Splits:
 
 def within_reach(splits: Splits, max_labels: int | None, seed: int) -> Splits:
     """Without the training images that neither `max_labels` nor a split that is made could use."""
-    most = max_labels and max(2 * max_labels, MOST_DRAWN_FROM)
-    return (
-        replace(splits, rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], most, seed)})
-        if most
-        else splits
-    )
+    most = max_labels and max(2 * max_labels, MOST_DRAWN_FROM, len(splits.classes))
+    return limit_labels(splits, most, seed)
 
 
 def make_splits(data: Dataset, seed: int, max_labels: int | None = None, need_test: bool = False) -> Splits:

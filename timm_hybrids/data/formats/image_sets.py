@@ -40,7 +40,7 @@ def images_among(files: Sequence[Path]) -> list[Path]:
 
 
 def read_one(path: Path) -> Dataset:
-    return _dataset(path.name, {path: Entry(None, None, None)})
+    return _dataset(path.name, {path: Entry()})
 
 
 def _with_folder_splits(entries: Mapping[Path, Entry], places: Places) -> dict[Path, Entry]:
@@ -64,7 +64,7 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     folders = {image.parent for image in entries}
     unlisted = [image for image in images if image.parent in folders and image not in entries]
     if columns.every_image:
-        entries |= dict.fromkeys(unlisted, Entry(None, None if table.splits() else split_of(table.path, root), None))
+        entries |= dict.fromkeys(unlisted, Entry(split=None if table.splits() else split_of(table.path, root)))
     elif unlisted:
         warnings.warn(f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.", stacklevel=2)
     if len({entry.split for entry in entries.values()}) == 1 and not table.splits():  # test.csv alone is just data.
@@ -137,11 +137,21 @@ def _overlaid(
     return rows | listed
 
 
+def _warn_of_skipped(root: Path, found: Listing, used: set[Path]) -> None:
+    skipped = [readable(str(path.relative_to(root))) for path in found.files if path not in used]
+    if unread := [name for name in skipped if name.lower().endswith(TABLE_SUFFIXES)]:
+        warnings.warn(f"The labels are not from {some(unread)}; to use a table, pass it as the data.", stacklevel=3)
+    if others := [name for name in skipped if not name.lower().endswith(TABLE_SUFFIXES)]:
+        warnings.warn(f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.", stacklevel=3)
+    if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
+        warnings.warn(f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=3)
+
+
 def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Columns) -> Dataset:
     places = places_of(images, root)
-    rows = {path: Entry(label, split, None) for path, (split, label) in places.rows.items()}
+    rows = {path: Entry(label, split) for path, (split, label) in places.rows.items()}
     if columns.every_image:
-        rows = dict.fromkeys(images, Entry(None, None, None)) | rows
+        rows = dict.fromkeys(images, Entry()) | rows
     entries: list[tuple[Path, Entry]] = []
     tables: list[Path] = []
     if any(path.suffix.lower() in TABLE_SUFFIXES for path in found.files):
@@ -155,23 +165,13 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
     else:
         columns.refuse_label(root)
     if not any(entry.label is not None for _, entry in entries):
-        if held_out := sorted(
-            {label for split, label in places.rows.values() if label and not split and is_held_out(label)}
-        ):
+        classes = {label for split, label in places.rows.values() if label and not split}
+        if held_out := sorted(filter(is_held_out, classes)):
             raise HybridsError(
                 f"{root} has {some(held_out)} beside its class folders; move the classes into a folder called train, "
                 "or rename it if it is a class."
             )
         for note in places.notes:
             warnings.warn(readable(note), stacklevel=2)
-    used = {*rows, *tables}
-    if skipped := [readable(str(path.relative_to(root))) for path in found.files if path not in used]:
-        if unread := [name for name in skipped if name.lower().endswith(TABLE_SUFFIXES)]:
-            warnings.warn(f"The labels are not from {some(unread)}; to use a table, pass it as the data.", stacklevel=2)
-        if others := [name for name in skipped if not name.lower().endswith(TABLE_SUFFIXES)]:
-            warnings.warn(
-                f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.", stacklevel=2
-            )
-    if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
-        warnings.warn(f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=2)
+    _warn_of_skipped(root, found, {*rows, *tables})
     return _dataset(root.resolve().name, rows, tables)

@@ -20,9 +20,9 @@ from .rows import open_rows
 class Entry:
     """What a table says of one image."""
 
-    label: str | int | None
-    split: str | None
-    group: str | None
+    label: str | int | None = None
+    split: str | None = None
+    group: str | None = None
 
 
 def read_table(path: Path, columns: Columns) -> Table:

@@ -52,9 +52,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def stored_labels(labels: np.ndarray | None) -> np.ndarray | None:
-    return (
-        labels.astype(str) if labels is not None and labels.dtype == bool and labels.shape[1:] in ((), (1,)) else labels
-    )
+    """A column of truth values is the classes False and True, as in a table."""
+    truths = labels is not None and labels.dtype == bool and labels.shape[1:] in ((), (1,))
+    return np.asarray(labels, str) if truths else labels
 
 
 def _split_of(key: str, kind: str) -> str | None:
