@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from .api.embed import embed
 from .api.fit import fit
-from .api.pickling import packed, unpacked
 from .api.predict import predict
+from .api.results import FitResult
+from .contracts import Branch
 from .data.arrays import ArrayImages
 from .data.dataset import Dataset
 from .data.memory import TITLE
@@ -31,8 +32,10 @@ from .hub.folder import from_bytes, to_bytes
 from .hub.resolve import ModelLike, as_model, contract
 from .inference.features import embeddings
 from .inference.run import Device, sample_images
+from .inference.scores import ClassScores, Scores
 
 _USUAL_WHITES = (1, 16, 255)
+_AS_IN_FIT = ("model", "pretrained", "method", "backbones", "max_parameters", "epochs", "lr", "balance")
 
 
 def _is_table(X: Any) -> bool:
@@ -45,6 +48,23 @@ def _is_table(X: Any) -> bool:
     if isinstance(items[0], Image.Image | str | os.PathLike):
         return False
     return not isinstance(items[0], np.ndarray | Tensor) or (items is X and len({np.shape(one) for one in items}) == 1)
+
+
+def _packed(result: FitResult) -> dict[str, Any]:
+    """Plain values and the bytes of the model's Hub folder, so that a pickle names no private class."""
+    return asdict(replace(result, model=to_bytes(result.model), _inputs=()))  # type: ignore[arg-type]
+
+
+def _unpacked(stored: Any) -> FitResult:
+    """From what `_packed` gave, or from the object that release 0.2.0 pickled."""
+    if not isinstance(stored, dict):
+        return FitResult(**{own.name: vars(stored)[own.name] for own in fields(FitResult) if own.name in vars(stored)})
+    scores = {
+        split: Scores(**own | {"per_class": {name: ClassScores(**one) for name, one in own["per_class"].items()}})
+        for split, own in stored["scores"].items()
+    }
+    branches = tuple(Branch(**branch) for branch in stored["branches"])
+    return replace(FitResult(**stored), model=from_bytes(stored["model"]), scores=scores, branches=branches)
 
 
 class _ImageEstimator(BaseEstimator):
@@ -190,21 +210,11 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
             class_order=names,
             label_type="integer" if self.classes_.dtype.kind in "iu" else "text",
         )
-        seed = self.random_state
+        state = self.random_state
+        seed = int(state) if isinstance(state, Integral) else int(check_random_state(state).randint(2**31))
+        options = {name: getattr(self, name) for name in _AS_IN_FIT}
         result = fit(
-            data,
-            model=self.model,
-            pretrained=self.pretrained,
-            method=self.method,
-            backbones=self.backbones,
-            max_parameters=self.max_parameters,
-            sample_weight=sample_weight,
-            epochs=self.epochs,
-            lr=self.lr,
-            balance=self.balance,
-            seed=int(seed) if isinstance(seed, Integral) else int(check_random_state(seed).randint(2**31)),
-            device=self.device or "auto",
-            progress=False,
+            data, sample_weight=sample_weight, seed=seed, device=self.device or "auto", progress=False, **options
         )
         if result.interrupted:  # A search over many fits must stop, not go on with half a model.
             raise KeyboardInterrupt
@@ -228,11 +238,11 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        return state | {"result_": packed(self.result_)} if "result_" in state else state
+        return state | {"result_": _packed(self.result_)} if "result_" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"backbones": None, "max_parameters": None} | state
-        super().__setstate__(state | {"result_": unpacked(state["result_"])} if "result_" in state else state)
+        super().__setstate__(state | {"result_": _unpacked(state["result_"])} if "result_" in state else state)
 
 
 class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEstimator):

@@ -21,9 +21,8 @@ from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
 from timm_hybrids.hub.paths import last_names
 from timm_hybrids.hub.resolve import open_model
-from timm_hybrids.inference.scores import score
+from timm_hybrids.inference.scores import metric_of, score
 from timm_hybrids.models import ARCHITECTURES
-from timm_hybrids.training.metrics import metric_of
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
 

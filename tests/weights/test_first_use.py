@@ -10,9 +10,8 @@ import torch
 
 from timm_hybrids.models import first_use
 from timm_hybrids.weights.checkpoint import sha256
-from timm_hybrids.weights.fetch import store
+from timm_hybrids.weights.fetch import required_hub_file, store
 from timm_hybrids.weights.folders import Weights
-from timm_hybrids.weights.graft import cnn_file
 from timm_hybrids.weights.registry import RECORDS
 
 
@@ -30,7 +29,7 @@ def test_grafts_pass_and_scrambled_ones_do_not(depth, need_hub, cli):
         state = timm.create_model(name, pretrained=True).state_dict()
     assert outcomes(cli) == {name: True}
     outcome = json.loads((store() / f"checks/{record.summary.name}.json").read_bytes())
-    assert outcome["checksum"] == sha256(cnn_file(record))
+    assert outcome["checksum"] == sha256(required_hub_file(f"timm/{record.graft}"))
 
     order = torch.randperm(1000)
     head = {key: state[key][order] for key in ("head.weight", "head.bias")}

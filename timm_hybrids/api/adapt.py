@@ -34,7 +34,7 @@ def usual_cut(backbone: Any, side: int) -> tuple[tuple[int, int], int]:
     return to_2tuple(2 * side), min(range(len(strides)), key=lambda depth: abs(strides[depth] - 8))
 
 
-def make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **args: Any) -> Any:
+def _make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **args: Any) -> Any:
     """An `Adapter` in eval mode around a copy of the backbone, with its contract. `args` are the `Adapter`'s."""
     parent, like = origin_of(backbone).contract, next(backbone.parameters())
     backbone = Pretrained(backbone, parent).copy().to(like.device, like.dtype)
@@ -105,8 +105,7 @@ def adapt(
     if depth is None:
         depth = -1 if pool == "model" else default_depth
     size = to_2tuple(size or default_size)
-    adapter = make_adapter(
-        backbone, num_classes, sides, size=size, depth=depth, pool=pool, invert=invert, frozen=frozen
-    )
+    cut = dict(size=size, depth=depth, pool=pool, invert=invert, frozen=frozen)
+    adapter = _make_adapter(backbone, num_classes, sides, **cut)
     _warn_of_differences(origin_of(backbone).contract, sides, adapter.size)
     return adapter

@@ -96,10 +96,8 @@ def _as_it_is(args: Namespace) -> "Converted":
     folder = Path(args.file)
     known = contract(folder)
     current = (folder / CONTRACT).is_file() and read_contract(folder / CONTRACT) == without_paths(known)
-    if (
-        any(getattr(args, name) for name in ("labels", "license", "reference", "img_size", *_PREPROCESSING))
-        or not current
-    ):
+    restated = any(getattr(args, name) for name in ("labels", "license", "reference", "img_size", *_PREPROCESSING))
+    if restated or not current:
         raise HybridsError(f"{folder} must be rewritten before it is pushed; add --out DIR.")
     return Converted(known, (folder,), origin_of(open_model(folder)).reference)
 

@@ -60,9 +60,8 @@ def run(args: Namespace) -> Result:
     inputs = [path for spec in args.models for path in model_sources(options.name_and_keywords(spec)[0])]
     if args.plot:
         check_file(args.plot, args.force, inputs=inputs)
-    rows = [_model_row(spec, args) for spec in args.models] + (
-        [patch_sheet(args.input, *args.patch)] if args.patch else []
-    )
+    rows = [_model_row(spec, args) for spec in args.models]
+    rows += [patch_sheet(args.input, *args.patch)] if args.patch else []
     if args.plot:
         with staged_file(args.plot, args.force, inputs=inputs) as draft:
             plots.write(patch_plot(args.input), draft)

@@ -201,7 +201,7 @@ def save(
         model: A model, a registry name, a Hub folder or `hf-hub:REPO`.
         folder: Where to write.
         labels: The classes' names in the order of the outputs, or a dict between outputs and names.
-        license: The licence of the weights; by default that of the weights which they started from.
+        license: The licence of the weights. Those that you trained or changed have none unless you choose one.
         training_data: The name of the data that the model learnt from.
         data_config: The preprocessing that training used, in timm's fields, where it is not the model's own.
         force: Replace a model that is already in the folder, or in the repository.

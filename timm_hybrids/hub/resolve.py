@@ -17,11 +17,11 @@ from ..models.builder import load_weights
 from ..models.seeding import seeded
 from ..weights.checkpoint import read_checkpoint
 from ..weights.configs import contract_from_cfg
-from ..weights.fetch import hub_file, hub_reason, local_folder
+from ..weights.fetch import hub_file, hub_reason, local_folder, required_hub_file
 from ..weights.filenames import CONFIG, SHARD_INDEX, WEIGHT_SUFFIXES, WEIGHTS
 from ..weights.find import folder_weights
 from ..weights.folders import Folder
-from ..weights.key_maps import Tensors, from_transformers_dinov2
+from ..weights.key_maps import from_transformers_dinov2
 from ..weights.provenance import bare, origin_of, stamp
 from ..weights.registry import RECORDS
 from .layout import FOLDER
@@ -126,7 +126,8 @@ def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
     if name in _DINOV2:
         model = create(_DINOV2[name], **kwargs)
         if pretrained:
-            model.load_state_dict(_dinov2_tensors(name))
+            stored = read_checkpoint(required_hub_file(name.removeprefix("hf-hub:")))
+            model.load_state_dict(from_transformers_dinov2(stored.tensors))
     else:
         cfg, _ = config_of(name)
         if is_ours(cfg["architecture"]):
@@ -164,25 +165,15 @@ def model_sources(model: ModelLike) -> tuple[Path, ...]:
     if not isinstance(model, str | os.PathLike):
         return ()
     kind, _, place = (name := timm_name(model)).partition(":")
-    if kind == "local-dir":
-        folder: Path | None = Path(place)
-    else:
-        cfg = None if place else timm.get_pretrained_cfg(name)
-        record = cfg and RECORDS.get(f"{name.partition('.')[0]}.{cfg.tag}")
-        folder = local_folder(record) if record else None
-    if folder is None:
+    cfg = None if place else timm.get_pretrained_cfg(name)
+    record = cfg and RECORDS.get(f"{name.partition('.')[0]}.{cfg.tag}")
+    folder = Path(place) if kind == "local-dir" else record and local_folder(record)
+    if not folder:
         return ()
     known = [folder / file for file in FOLDER.renews if (folder / file).is_file()]
     if folder / WEIGHTS in known:
         return tuple(known)
     return (*known, *(file for file in folder.iterdir() if file.name.endswith((*WEIGHT_SUFFIXES, SHARD_INDEX))))
-
-
-def _dinov2_tensors(name: str) -> Tensors:
-    path = hub_file(name.removeprefix("hf-hub:"), WEIGHTS)
-    if path is None:
-        raise HybridsError(f"Cannot get the weights of {name}; check the network.")
-    return from_transformers_dinov2(read_checkpoint(path).tensors)
 
 
 def require_weights(model: nn.Module, classifier: bool = False) -> Contract:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -85,12 +85,8 @@ def _stages(model: Any, image: Tensor) -> list[Stage]:
 
 
 def _latency(model: nn.Module, image: Tensor) -> float:
-    times = []
-    for _ in range(23):
-        start = time.perf_counter()
-        model(image)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[3:])
+    """In milliseconds, after three runs to warm up."""
+    return 1000 * statistics.median(timeit.repeat(lambda: model(image), repeat=23, number=1)[3:])
 
 
 def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False) -> Sheet:

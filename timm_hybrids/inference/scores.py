@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..contracts import BALANCED, RECALL, Metric
 from ..errors import some
 
 _Z = 1.959964  # Of a two-sided 95% interval.
@@ -130,22 +132,32 @@ def headline(scores: Scores) -> str:
     (low, high), present, classes = scores.interval, _present(scores), len(scores.per_class)
     if present == 1 and classes > 1:
         return f"no balanced accuracy: all {scores.images} images are of one class; recall {scores.accuracy:.2%}"
-    images = (
-        f"{scores.images} images"
-        if present == classes
-        else f"{scores.images} images of {present} of the {classes} classes"
-    )
+    images = f"{scores.images} images" + ("" if present == classes else f" of {present} of the {classes} classes")
     return (
         f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {images}; "
         f"accuracy {scores.accuracy:.2%}, where always guessing the commonest class gets {scores.majority_accuracy:.1%}"
     )
 
 
-def worst_classes(scores: Scores, most: int = 3) -> str:
-    """The classes with the lowest recall, in words; empty if no image was wrong."""
-    missed = [(own.recall, name, own.images) for name, own in scores.per_class.items() if own.recall is not None]
-    missed.sort(key=lambda entry: entry[0])
-    return ", ".join(f"{name} {recall:.0%} of {images}" for recall, name, images in missed[:most] if recall < 1)
+def _worst(scores: Scores) -> list[tuple[str, float, int]]:
+    """The name, recall and images of the three classes with the lowest recall, if any image of theirs was wrong."""
+    scored = [(name, own.recall, own.images) for name, own in scores.per_class.items() if own.recall is not None]
+    return sorted((entry for entry in scored if entry[1] < 1), key=lambda entry: entry[1])[:3]
+
+
+def worst_classes(scores: Scores) -> str:
+    return ", ".join(f"{name} {recall:.0%} of {images}" for name, recall, images in _worst(scores))
+
+
+def metric_of(scores: Scores, data: str) -> Metric:
+    """One split's accuracy as a contract stores it, with what keeps it from flattering. `data` names the images."""
+    measured = partial(Metric, data=data, origin="measured")
+    details = (
+        measured(BALANCED, scores.balanced_accuracy, interval=scores.interval, images=scores.images),
+        measured("accuracy of always guessing the commonest class", scores.majority_accuracy),
+        *(measured(f"{RECALL}{name} ({images} images)", recall) for name, recall, images in _worst(scores)),
+    )
+    return measured("accuracy", scores.accuracy, details=details, images=scores.images)
 
 
 def cautions(scores: Scores, split: str) -> list[str]:

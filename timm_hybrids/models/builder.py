@@ -14,11 +14,11 @@ from ..contracts import Contract, Preprocessing, cfg_fields, derive, untagged, w
 from ..errors import QUIET_LOADING, DomainShiftWarning
 from ..weights.checkpoint import sha256
 from ..weights.configs import sync_cfg
-from ..weights.fetch import CacheDir
+from ..weights.fetch import CacheDir, required_hub_file
 from ..weights.filenames import WEIGHTS
 from ..weights.find import find_weights
 from ..weights.folders import Weights
-from ..weights.graft import cnn_file, graft
+from ..weights.graft import graft
 from ..weights.key_maps import find_layout, translate
 from ..weights.load_state import head_weight, input_weight, load_into, without_unread
 from ..weights.provenance import Origin, stamp
@@ -111,7 +111,7 @@ def _load_pretrained(
     model: Any, found: Weights | Record, overlay: Mapping[str, Any], size: tuple[int, int] | None, cache_dir: CacheDir
 ) -> None:
     if isinstance(found, Record):
-        record, file = found, cnn_file(found, cache_dir)
+        record, file = found, required_hub_file(f"timm/{found.graft}", WEIGHTS, cache_dir)
         check_first_use(record, sha256(file), lambda stock: graft(stock, record, file))
         found = graft(model, record, file)
     load_weights(model, _as_stated(found, overlay), size)

@@ -97,11 +97,8 @@ class StagedHybridViT(HybridViT):
         if last < len(self.stage_ends):
             self.stage_ends = self.stage_ends[: last + 1]
             embed, width = self.patch_embed, self.feature_info[last]["num_chs"]
-            embed.backbone, embed.proj, embed.patch_size = (
-                embed.backbone[: self.stage_ends[-1] + 1],
-                nn.Identity(),
-                (1, 1),
-            )
+            embed.backbone = embed.backbone[: self.stage_ends[-1] + 1]
+            embed.proj, embed.patch_size = nn.Identity(), (1, 1)
             self.pos_embed = self.cls_token = self.reg_token = None
             self.num_prefix_tokens, self.num_features, self.embed_dim, self.head_hidden_size = 0, width, width, width
             self.norm_pre, prune_norm, prune_head = nn.Identity(), True, True

@@ -52,9 +52,8 @@ def confusion_matrix(targets: np.ndarray, predicted: np.ndarray, classes: Sequen
     """Shaded by the share of each true class, so that a rare one shows. Of many classes, the worst are named."""
     names, cell = [plain(name, 20) for name in classes], np.arange(len(classes))
     if len(classes) > MOST_CLASSES:
-        missed = np.bincount(targets, targets != predicted, len(classes)) / np.bincount(
-            targets, None, len(classes)
-        ).clip(1)
+        images = np.bincount(targets, minlength=len(classes))
+        missed = np.bincount(targets, targets != predicted, len(classes)) / images.clip(1)
         worst = np.sort(np.argsort(-missed, kind="stable")[: MOST_CLASSES - 1])
         cell = np.full(len(classes), len(worst))
         cell[worst] = range(len(worst))

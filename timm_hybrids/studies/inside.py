@@ -69,9 +69,8 @@ def _over_image(model: Any, image: Tensor, weights: dict[str, Tensor], grids: di
         axes.axis("off")
     panels[0].imshow(picture)
     for axes, (name, matrix) in zip(panels[1:], weights.items(), strict=False):
-        received = (matrix[0, prefix:] if prefix else matrix.mean(0)).view(
-            grids.get(name) or model.patch_embed.grid_size
-        )
+        grid = grids.get(name) or model.patch_embed.grid_size
+        received = (matrix[0, prefix:] if prefix else matrix.mean(0)).view(grid)
         axes.imshow(picture)
         axes.imshow(received, cmap="inferno", alpha=0.7, vmin=0, extent=axes.images[0].get_extent())
         axes.set_title(plain(name.removesuffix(".attn").removesuffix(".sparse")), fontsize=9)

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from ..contracts import Contract, Metric, derive, parent_terms
 from ..inference.learnt import learnt_record, scored_apart
 from ..inference.run import on_device
-from ..inference.scores import Scores, cautions, for_all_classes, score
+from ..inference.scores import Scores, cautions, for_all_classes, metric_of, score
 from ..inference.shift.reference import SIZE, make_reference
 from ..models.builder import outer_guard
 from ..weights.configs import sync_cfg
 from ..weights.provenance import stamp
 from .job import Job
-from .metrics import metric_of
 from .outputs import Outputs, fold_temperature, run_model
 from .trained import CROSS_VALIDATION, HeldOut, Trained
 

@@ -125,3 +125,9 @@ def hub_file(repo: str, name: str, cache_dir: CacheDir = None) -> Path | None:
         ) from error
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         raise HybridsError(f"Cannot get {name} of {repo} from the Hub: {hub_reason(error)}.") from error
+
+
+def required_hub_file(repo: str, name: str = WEIGHTS, cache_dir: CacheDir = None) -> Path:
+    if (path := hub_file(repo, name, cache_dir)) is None:
+        raise HybridsError(f"Cannot get {name} of {repo}; check the name and the network.")
+    return path

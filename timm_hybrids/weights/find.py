@@ -10,7 +10,7 @@ from ..contracts import Contract, Preprocessing
 from ..errors import HybridsError
 from .alterations import layer_names
 from .checkpoint import read_checkpoint, sha256
-from .fetch import CacheDir, download, hub_file, local_folder
+from .fetch import CacheDir, download, local_folder, required_hub_file
 from .filenames import PICKLED_WEIGHTS, WEIGHTS
 from .folders import Folder, Weights
 from .registry import RECORDS, Record
@@ -47,9 +47,7 @@ def folder_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weight
     name = cfg.get("hf_hub_filename")
     if cfg["source"] != "hf-hub" or name in (None, WEIGHTS, PICKLED_WEIGHTS):
         return Folder(cfg, cache_dir).read()
-    if (path := hub_file(cfg["hf_hub_id"], name, cache_dir)) is None:
-        raise HybridsError(f"{cfg['hf_hub_id']} has no file {name}; check hf_hub_filename.")
-    return _loose(path, cfg, f"hf-hub:{cfg['hf_hub_id']}")
+    return _loose(required_hub_file(cfg["hf_hub_id"], name, cache_dir), cfg, f"hf-hub:{cfg['hf_hub_id']}")
 
 
 def record_weights(record: Record, cache_dir: CacheDir = None) -> Weights | Record:

@@ -7,18 +7,9 @@ from torch import nn
 
 from ..errors import HybridsError
 from .checkpoint import read_checkpoint
-from .fetch import CacheDir, hub_file
-from .filenames import WEIGHTS
 from .folders import Weights
 from .key_maps import Tensors
 from .registry import Record
-
-
-def cnn_file(record: Record, cache_dir: CacheDir = None) -> Path:
-    path = hub_file(f"timm/{record.graft}", WEIGHTS, cache_dir)
-    if path is None:
-        raise HybridsError(f"Cannot get the weights of timm/{record.graft} from the Hub; check the network.")
-    return path
 
 
 def graft(model: nn.Module, record: Record, file: Path) -> Weights:

@@ -120,16 +120,15 @@ def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray, refe
     return dict(sorted(findings.items(), key=lambda finding: finding[0] != "channels"))
 
 
-def _gap(first: Tensor, second: Tensor) -> float:
-    """The Kolmogorov-Smirnov statistic."""
-    both = torch.cat([first, second])
-    one, other = (torch.searchsorted(own.sort().values, both, right=True) / len(own) for own in (first, second))
-    return float((one - other).abs().max())
+def _ks_test(first: Tensor, second: Tensor) -> Any:
+    from scipy.stats import ks_2samp
+
+    return ks_2samp(first.double().numpy(), second.double().numpy(), method="asymp")
 
 
 def _causes(found: Statistics, reference: Statistics, moved: list[str], brightest: float) -> Findings:
     def distance(statistics: Statistics) -> float:
-        return sum(_gap(statistics[name], reference[name]) for name in ("brightness", "centre"))
+        return sum(_ks_test(statistics[name], reference[name]).statistic for name in ("brightness", "centre"))
 
     def ratio(name: str) -> float:
         return float((found[name].median() + 1e-3) / (reference[name].median() + 1e-3))
@@ -166,13 +165,10 @@ def _count_test(watch: Watch, positions: np.ndarray) -> tuple[float, Findings]:
 
 def compare_batch(watch: Watch, positions: np.ndarray, rate: float) -> ShiftReport:
     """Tests the images that `watch` saw at these positions against its reference."""
-    from scipy.stats import kstwo
-
     found, reference = watch.statistics(positions), watch.reference
     names = [name for name in found if name in reference]
     correction = len(names) / (1 - COUNT_SHARE if watch.threshold else 1)
-    size = round(1 / (1 / len(positions) + 1 / len(reference["brightness"])))
-    chances = {name: kstwo.sf(_gap(found[name], reference[name]), size) * correction for name in names}
+    chances = {name: _ks_test(found[name], reference[name]).pvalue * correction for name in names}
     moved = [name for name, chance in chances.items() if chance < rate]
     causes = _causes(found, reference, moved, watch.brightest) if moved else {}
     if watch.threshold:
