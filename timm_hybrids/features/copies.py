@@ -119,7 +119,9 @@ def with_copies_grouped(data: Dataset) -> Dataset:
     small = measure_spec(data, rows).onto(raw_input(3, (2 * SIDE, 2 * SIDE)))
     parts = np.array_split(rows, len(rows) // 10_000 + 1)
     sketches = torch.cat([sketch(decode(data, part, small, warn=False)) for part in parts])
-    copies = copy_numbers(sketches, copy_radius(sketches, np.array(data.labels, str)))
+    # From the training images alone, or a test label could change what is learnt.
+    learnt = [row for row, split in enumerate(data.splits) if split in (None, "train")] or rows.tolist()
+    copies = copy_numbers(sketches, copy_radius(sketches[learnt], np.array(data.labels, str)[learnt]))
     return data if copies.max() + 1 == len(rows) else grouped_by(data, rows, with_groups(copies, data, rows))
 
 
