@@ -3,8 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..errors import HybridsError, option, quiet_loading
 from ..features.blocks import Pretrained
 from ..features.candidates import is_tiny_grey
 from ..models.folding import is_fused
-from ..weights.fetch import hub_file, hub_reason
+from ..weights.fetch import hub_reason, required_hub_file
 from ..weights.filenames import WEIGHTS
 from .resolve import ModelLike, as_model, open_model, require_weights
 
@@ -55,11 +54,11 @@ def _photo_backbone() -> Pretrained:
         asking = ThreadPoolExecutor(1)  # The client's own limit does not cover looking up the name.
         answer = asking.submit(hub.get_hf_file_metadata, hub.hf_hub_url(repo, WEIGHTS), timeout=SECONDS_TO_ANSWER)
         asking.shutdown(wait=False)
-        with suppress(TimeoutError):
-            answer.exception(SECONDS_TO_ANSWER + 1)
-        if not answer.done() or (error := answer.exception()):
-            raise HybridsError(hub_reason(error) if answer.done() and error else "the Hub did not answer")
-        file = hub_file(repo, WEIGHTS)
+        if not wait([answer], SECONDS_TO_ANSWER + 1).done:
+            raise HybridsError("the Hub did not answer")
+        if error := answer.exception():
+            raise HybridsError(hub_reason(error))
+        file = required_hub_file(repo)
     return Pretrained.of(open_model(PHOTO_BACKBONE, pretrained_cfg_overlay={"file": str(file)}))
 
 
