@@ -81,7 +81,7 @@ class Ridge:
         system = (self.gram[kept][:, kept] if self.wide else self.gram - self._products(left_out)).double()
         system.diagonal().add_(self.penalty)
         if self.wide:
-            wanted[kept] = torch.linalg.solve(system, wanted[kept].double()).float()
+            wanted[kept] = torch.cholesky_solve(wanted[kept].double(), torch.linalg.cholesky(system)).float()
         solution = torch.cat([self.rows.T @ wanted, self.roots.T @ wanted])
         if not self.wide:
             solution = torch.linalg.solve(system, solution.double()).float()

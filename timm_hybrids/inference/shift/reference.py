@@ -116,7 +116,7 @@ def make_reference(
         decoded: Gives the images of some rows, if they are in memory already.
     """
     most = MOST_SMALL_IMAGES if math.prod(preprocessing.size) <= 32 * 32 else MOST_IMAGES
-    learnt, held_out = _at_most(learnt, most // 2 if frozen else most), _at_most(held_out, most)
+    learnt, held_out = _at_most(learnt, MOST_IMAGES if frozen else most), _at_most(held_out, most)
     rows = np.union1d(learnt, held_out)
     images = decoded(rows) if decoded else decode(data, rows, preprocessing, warn=False)
     statistics, names, is_new = pixel_statistics(images), choose_levels(model, preprocessing), np.isin(rows, held_out)
