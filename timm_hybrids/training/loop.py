@@ -140,6 +140,7 @@ def train(
     *,
     balanced: bool = False,
     weights: Tensor | None = None,
+    validation_weights: Tensor | None = None,
     warp: float = 0.0,
     fixed_statistics: bool = False,
     device: Device = "auto",
@@ -201,9 +202,9 @@ def train(
                 history.epochs.append(row)
                 if validation:
                     outputs = run_model(model, *validation, preprocessing)
-                    row["val_loss"], row["val_accuracy"] = outputs.loss(False), outputs.accuracy(False)
+                    row["val_loss"], row["val_accuracy"] = float(outputs.losses.mean()), outputs.accuracy(False)
                     row["val_balanced_accuracy"] = outputs.accuracy(True)
-                    if (score := (outputs.accuracy(balanced), -outputs.loss(balanced))) > best_score:
+                    if (score := outputs.merit(balanced, validation_weights)) > best_score:
                         state = {key: value.clone() for key, value in model.state_dict().items()}
                         best_score, best_state, history.best_epoch = score, state, epoch
                 row["seconds"] = time.perf_counter() - start

@@ -59,8 +59,11 @@ class Outputs:
         deviations = (self.predicted == self.targets).float() - self.accuracy(balanced)
         return float((image_weights(self.targets, balanced) * deviations).norm())
 
-    def loss(self, balanced: bool) -> float:
-        return float(image_weights(self.targets, balanced) @ self.losses)
+    def merit(self, balanced: bool, emphasis: Tensor | None) -> tuple[float, float]:
+        """What an epoch is chosen by: accuracy, and then loss. `emphasis` is the user's weight for each image."""
+        weights = image_weights(self.targets, balanced).double() * (1 if emphasis is None else emphasis)
+        right = weights[self.predicted == self.targets].sum() / weights.sum()
+        return round(float(right), 6), -float(weights @ self.losses.double())
 
     def temperature(self, balanced: bool) -> float:
         """The temperature that fits best.

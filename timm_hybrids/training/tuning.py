@@ -36,7 +36,9 @@ def _train(
 ) -> History:
     own, validation = job.conditions, None if val is None else job.labelled(val)
     more = {"balanced": job.balanced, "device": own.device, "log": own.log if validation else None, **more}
-    more["weights"] = None if own.emphasis is None else job.labels(rows).emphasis
+    if own.emphasis is not None:
+        more["weights"] = job.labels(rows).emphasis
+        more["validation_weights"] = None if val is None else job.labels(val).emphasis
     return train(model, job.labelled(rows), validation, job.preprocessing, recipe, own.seed, **more)
 
 
