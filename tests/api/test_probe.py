@@ -7,6 +7,7 @@ import numpy as np
 from helpers import python
 from huggingface_hub import ModelCard
 
+from timm_hybrids import contract
 from timm_hybrids.training.trials import Trial, cheapest_near_best
 
 
@@ -28,7 +29,8 @@ def test_probe_writes_a_folder_that_reloads_offline(digits, resnet18, tmp_path, 
     assert {row["invert"] for row in report["candidates"]} == {False, True}
     assert cli.json("predict", tmp_path / "out", tmp_path / "data.npz")["accuracy"] > 0.95
     card = ModelCard.load(tmp_path / "out/README.md").data
-    assert (card.base_model, card.license) == ("timm/resnet18.a1_in1k", "apache-2.0")
+    assert (card.base_model, card.license) == ("timm/resnet18.a1_in1k", "unknown")
+    assert contract(tmp_path / "out").parent_license == "apache-2.0"
     offline = os.environ | {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
     code = """if True:
         import timm, torch, transformers

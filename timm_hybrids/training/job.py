@@ -1,5 +1,6 @@
 """What training starts from: the decoded images of each split, with copies and groups kept together."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..contracts import Preprocessing
+from ..data.formats.rows import FEWEST_PIXELS
 from ..data.preprocess import decode
 from ..data.splits import Splits, hold_out, limit_labels, make_folds
 from ..features.copies import copy_numbers, copy_radius, grouped_by, sketch, with_groups
@@ -90,7 +92,9 @@ def make_job(splits: Splits, preprocessing: Preprocessing, conditions: Condition
     images = decode(data, rows, preprocessing)
     sketches, learnt = sketch(images), np.searchsorted(rows, splits.rows["train"])
     radius = copy_radius(sketches[learnt], splits.targets(rows[learnt]).numpy())
-    units = with_groups(copy_numbers(sketches, radius), data, rows)
+    # Images of a few pixels are alike by chance, and would all be grouped as copies.
+    pictures = any(math.prod(data.image(row, "white").size) >= FEWEST_PIXELS for row in rows.tolist())
+    units = with_groups(copy_numbers(sketches, radius) if pictures else np.arange(len(rows)), data, rows)
     grouped = hold_out(replace(splits, data=grouped_by(data, rows, units)), conditions.seed, wanted)
     splits = replace(limit_labels(grouped, conditions.max_labels, conditions.seed), data=data)
     conditions.log(splits.describe())
