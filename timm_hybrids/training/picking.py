@@ -13,7 +13,7 @@ from .ridge import USUAL_PENALTY, Labels, Ridge
 MOST_WEIGHED, FURTHEST = 3000, 500
 # Without the discount, a lone odd image would be picked for its own sake.
 OWN_DISCOUNT, DOUBT = 0.3, 0.35
-EXPLORE_EVERY, NEIGHBOURS = 4, 3
+EXPLORE_FIRST, EXPLORE_EVERY, NEIGHBOURS = 4, 8, 3
 
 
 def _similarity(vectors: Tensor, others: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def pick(
     chosen: list[int] = []
     for turn in range(1, min(count, len(rows)) + 1):
         # Weighed by its few nearest neighbours alone, a small cluster that is far from every label beats a large one.
-        apart = (near.values - cover[near.indices]).sum(1) if turn % EXPLORE_EVERY == 0 else gains.clone()
+        apart = (near.values - cover[near.indices]).sum(1) if turn % EXPLORE_EVERY == EXPLORE_FIRST else gains.clone()
         apart[chosen] = -torch.inf
         chosen.append(best := int(apart.argmax()))
         nearer = (similarity[best] > cover).nonzero()[:, 0]
