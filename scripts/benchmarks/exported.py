@@ -7,6 +7,7 @@ import argparse
 import json
 import warnings
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,25 +17,28 @@ import timm
 import torch
 
 import timm_hybrids as th
+from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.deploy import micro
 from timm_hybrids.output.markup import table
 
 SHIPPED = ("edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24")
+DRAWS = 2
 
 
-def steel(folder: Path, **options) -> tuple:
+def steel(folder: Path, draw: int = 0, **options) -> tuple:
     """As each kind of case: a model, images to calibrate on, and others with their labels."""
     with np.load(folder / "steel.npz") as data:
-        order = np.random.RandomState(0).permutation(len(data["labels"]))
+        order = np.random.RandomState(draw).permutation(len(data["labels"]))
         images, labels = data["images"][order], data["labels"][order]
     return th.fit(images[:300], labels[:300], **options).model, images[:300], images[300:], labels[300:]
 
 
 def shipped(name: str) -> tuple:
     data, rows = read_data("fashion-mnist"), [*range(1000), *range(60_000, 62_000)]
-    images, labels = np.stack([data.image(row, "white") for row in rows]), np.array(data.labels)[rows]
-    return timm.create_model(name, pretrained=True), images[:1000], images[1000:], labels[1000:]
+    model = timm.create_model(name, pretrained=True)
+    images, labels = decode(data, rows, th.contract(model).preprocessing)[:, 0].numpy(), np.array(data.labels)[rows]
+    return model, images[:1000], images[1000:], labels[1000:]
 
 
 def bottles(folder: Path) -> tuple:
@@ -68,7 +72,8 @@ def flags(folder: Path, scratch: Path) -> Iterator[list[str]]:
 
 def in_micro(folder: Path, scratch: Path) -> Iterator[list[str]]:
     cases = {name: shipped(name) for name in SHIPPED}
-    cases |= {f"steel, `--max-parameters {most}`": steel(folder, max_parameters=most) for most in (300_000, 80_000)}
+    for most, draw in product((300_000, 80_000), range(DRAWS)):
+        cases[f"steel, {most:,} parameters, draw {draw + 1}"] = steel(folder, draw, max_parameters=most)
     for name, (model, known, images, labels) in cases.items():
         done = th.export(model, scratch / "model.tflite", precision="int8", data=known, normalize=True, force=True)
         (logits,), arena = micro.run(done.out, torch.tensor(images[:, None] / 255).float())

@@ -39,7 +39,9 @@ MODES = {
     "executorch-int8": ("ExecuTorch, int8", ".int8.pte"),
 }
 # Of another timm model, these are timed.
-USUAL = ("eager", "optimize", "onnx", "onnx-int8", "litert")
+USUAL = ("eager", "optimize", "onnx")
+RIVALS = (("onnx", BIRDER), ("litert", BIRDER), ("onnx-int8", STACK))
+PEERS = ("mobilenetv3_large_100", "efficientnet_b0")
 SPECIAL = {BIRDER: ("eager", "onnx", "litert", "executorch"), EDGEVIT: tuple(MODES), STACK: ("onnx-int8",)}
 
 
@@ -127,7 +129,7 @@ def report(times: dict[tuple[str, str], float], names: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(SPECIAL), help="birder, stack or any of timm's names")
+    parser.add_argument("--models", nargs="+", default=[*SPECIAL, *PEERS], help="birder, stack or any of timm's names")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES)[:6], help="default: not ExecuTorch")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the files; empty it when the code changes")
     parser.add_argument("--rounds", type=int, default=20, help="of four timed calls each")
@@ -140,8 +142,10 @@ def main() -> None:
     packages = {"eager": "torch", "onnx": "onnxruntime", "litert": "ai-edge-litert", "executorch": "executorch"}
     used = [f"{name} {version(name)}" for mode, name in packages.items() if any(mode in one for one in args.modes)]
     print(f"{platform.machine()}, {torch.get_num_threads()} threads; {', '.join(used)}\n\n{report(times, args.models)}")
-    if (stack := times.get((STACK, "onnx-int8"))) and (ours := times.get((EDGEVIT, "onnx-int8"))):
-        print(f"\nIn ONNX Runtime int8, {EDGEVIT} takes {ours / stack:.2f} times as long as the bare stack.")
+    for mode, rival in RIVALS:
+        if (EDGEVIT, mode) in times and (rival, mode) in times:
+            ratio = times[EDGEVIT, mode] / times[rival, mode]
+            print(f"\n{MODES[mode][0]}: {EDGEVIT} takes {ratio:.2f} times as long as {rival}.")
 
 
 if __name__ == "__main__":

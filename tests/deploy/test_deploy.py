@@ -25,7 +25,7 @@ from timm_hybrids.deploy.graph import capture
 from timm_hybrids.deploy.int8 import candidates, quantize
 from timm_hybrids.deploy.onnx_file import Runtime
 from timm_hybrids.deploy.relayout import unfold_skips
-from timm_hybrids.deploy.rounding import Inputs, round_weights
+from timm_hybrids.deploy.rounding import Inputs, round_ahead, round_weights
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 
@@ -159,6 +159,7 @@ def test_a_costly_int8_warns():
 def test_a_tighter_budget_keeps_more_layers_in_float(digits):
     x = torch.tensor(digits[0][:64, None]) / 127.5 - 1
     graph = capture(fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), x[:2])
+    equalize(graph, x)
     tight, loose = (quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1))
     assert tight < loose == len(candidates(graph))
 
@@ -173,6 +174,15 @@ def test_compensated_rounding_beats_the_nearest_step():
     nearest = (layer.weight / steps[:, None]).round() * steps[:, None]
     assert error.std() < (x @ (nearest - layer.weight).T).std() / 2
     assert error.mean(0).abs().max() < 1e-4
+
+
+def test_weights_rounded_ahead_survive_a_plain_quantiser():
+    x, model = torch.randn(256, 8) @ torch.randn(8, 200) + 3, nn.Sequential(nn.Linear(200, 16)).requires_grad_(False)
+    round_ahead(graph := capture(model, x[:2]), x)
+    weight = next(graph.parameters())
+    levels = 127 * weight / weight.abs().amax(1, keepdim=True)
+    assert_close(levels, levels.round(), atol=1e-3, rtol=0)
+    assert (graph(x)[0] - model(x)).mean(0).abs().max() < 1e-4
 
 
 def int8_runtime(model, x, path):
@@ -196,7 +206,6 @@ def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), block, nn.Conv2d(8, 4, 1)).requires_grad_(False).eval()
     block.bn1.weight[0] *= 50  # A wide channel inside the branch, which weighs little afterwards.
     block.conv2.weight[:, 0] /= 50
-    block.bn2.bias[1] = -200  # A tail that the ReLU drops.
     x = torch.randn(32, 1, 12, 12)
     expected = model(x)
     runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")

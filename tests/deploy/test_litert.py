@@ -94,6 +94,17 @@ def test_a_header_holds_a_model_that_runs_in_micro(flatbuffers, fashion, tmp_pat
 
 
 @converts
+def test_a_map_is_pooled_before_the_next_is_made(flatbuffers):
+    from timm_hybrids.deploy.tflite_converter import _save_memory, schema
+
+    tensors = [schema.TensorT(shape=[size]) for size in (10, 900, 1000, 5, 5)]
+    wiring = [([0], [1]), ([1], [2]), ([1], [3]), ([2, 3], [4])]
+    graph = schema.SubGraphT(tensors, operators=[schema.OperatorT(0, *ends) for ends in wiring])
+    _save_memory(graph)
+    assert [operator.outputs for operator in graph.operators] == [[1], [3], [2], [4]]
+
+
+@converts
 def test_an_operator_that_micro_lacks_is_named(flatbuffers, tmp_path, digits):
     model = scrambled(timm.create_model("plain_cnn_24"))
     model.head.fc = torch.nn.Sequential(model.head.fc, Power())
@@ -106,3 +117,11 @@ def test_an_operator_that_micro_lacks_is_named(flatbuffers, tmp_path, digits):
 class Power(torch.nn.Module):
     def forward(self, x):
         return x.abs() ** 1.3
+
+
+@converts
+def test_micro_runs_a_head_on_over_ten_blocks(flatbuffers, tmp_path, digits):
+    pytest.importorskip("tflite_micro")
+    blocks = [(None, "pixels", 0, side) for side in range(2, 14)]
+    model = scrambled(timm.create_model("branched_classifier", blocks=blocks, num_classes=3))
+    assert export(model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True).arena_bytes

@@ -27,6 +27,6 @@ class Job:
 
 @dataclass(frozen=True)
 class Written:
-    int8_layers: int = 0
-    layers: int | None = None  # Those that could have been int8, where the back end has counted them.
+    int8_layers: int
+    layers: int  # Those that could have been int8.
     undelegated: tuple[str, ...] = ()

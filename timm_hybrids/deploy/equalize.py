@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .graph import RELUS, SUMS, aten, module_at, nodes_of
-from .watch import channels_last, run_watched
+from .graph import RELUS, aten, module_at, nodes_of, run_watched
 
-_HOMOGENEOUS = (*RELUS, *SUMS, aten.max_pool2d.default, aten.avg_pool2d.default)
+_SUMS = (aten.add.Tensor, aten.add_.Tensor)
+_HOMOGENEOUS = (*RELUS, *_SUMS, aten.max_pool2d.default, aten.avg_pool2d.default)
 _SHARE = 0.5
 
 
@@ -34,7 +34,7 @@ def _stream_at(model: fx.GraphModule, start: fx.Node, seen: set[fx.Node]) -> _St
         seen.add(node)
         if node.target in _HOMOGENEOUS:
             pending += node.all_input_nodes
-            scalable &= node.target not in SUMS or all(isinstance(term, fx.Node) for term in node.args)
+            scalable &= node.target not in _SUMS or all(isinstance(term, fx.Node) for term in node.args)
         else:
             stream.writers.append(module_at(model, node))
         for reader in node.users:
@@ -71,7 +71,7 @@ def equalize(model: fx.GraphModule, images: Tensor) -> None:
     peaks: dict[nn.Module, Tensor] = {}
 
     def observe(layer: nn.Module, x: Tensor, _: Tensor) -> None:
-        peak = channels_last(layer, x).abs().flatten(0, -2).amax(0)
+        peak = x.movedim(1 if isinstance(layer, nn.Conv2d) else -1, -1).abs().flatten(0, -2).amax(0)
         peaks[layer] = torch.maximum(peak, peaks.get(layer, peak))
 
     run_watched(model, images, [layer for stream in streams for layer in stream.readers], observe)

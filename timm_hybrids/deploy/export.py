@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -28,67 +27,11 @@ from .backend import Job
 from .fuse import frozen_copy, fused_copy
 from .resize import Resize, pixel_dtype
 from .served import BuiltIn, Served, input_of, left_to_the_caller
-from .verify import Verifier, largest_error, share_equal
+from .verify import ExportResult, Precision, Verifier, largest_error, share_equal
 
-Precision = Literal["fp32", "int8"]
 BACKENDS = {".onnx": onnx_file, ".pte": pte_file, ".tflite": tflite_file, ".h": tflite_file}
 MOST_COMPARED = 10_000
 TOLERANCE = {"fp32": 1e-3, "int8": 0.5}
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    """What `export` wrote, and how the file compares with PyTorch.
-
-    Args:
-        out: The file.
-        runtime: "ONNX Runtime", "ExecuTorch" or "LiteRT", in which it was run.
-        precision: "fp32" or "int8".
-        max_error: The largest difference on a few images, relative to the largest output where that is above 1.
-        int8_layers: How many of `layers` are int8.
-        layers: The convolutions and linear layers; but for LiteRT, without the first and the last.
-        undelegated: In a .pte file, the operators that run outside XNNPACK, and so slowly.
-        images: How many images the agreement was measured on. None without `data`.
-        agreement: The share of them on which the file and PyTorch predict the same class.
-        accuracy: The file's accuracy on those that are not known as training images, if all have the model's classes.
-        accuracy_change: The file's accuracy minus PyTorch's.
-        accuracy_images: How many images `accuracy` was measured on.
-        flag_agreement: How often `unfamiliar` is as in `predict`: on the images, or on noise and blank frames if lower.
-        outputs: The names of the file's outputs, in order.
-        bytes: The model's size, and so the flash that it takes.
-        arena_bytes: The RAM in which TensorFlow Lite Micro ran it. None if it did not.
-        micro_agreement: The agreement in Micro, on up to 500 of the images, or 50 for a file of over 1 MB.
-        operators: In an int8 file for Micro, the operators to register.
-        missing_operators: Those of them that Micro lacks.
-
-    Example:
-        >>> export("hybrid_vit_nano_24", "hybrid.onnx").max_error < 1e-4
-        True
-    """
-
-    out: Path
-    runtime: str
-    precision: Precision
-    max_error: float
-    int8_layers: int
-    layers: int
-    undelegated: tuple[str, ...] = ()
-    images: int | None = None
-    agreement: float | None = None
-    accuracy: float | None = None
-    accuracy_change: float | None = None
-    accuracy_images: int | None = None
-    flag_agreement: float | None = None
-    outputs: tuple[str, ...] = ("output",)
-    bytes: int = 0
-    arena_bytes: int | None = None
-    micro_agreement: float | None = None
-    operators: tuple[str, ...] = ()
-    missing_operators: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        measured = "" if self.agreement is None else f", agreement={self.agreement:.4f}"
-        return f"ExportResult({str(self.out)!r}, {self.precision}, max_error={self.max_error:.2g}{measured})"
 
 
 @dataclass(frozen=True)
@@ -249,7 +192,6 @@ def write_verified(
     calibration, measured = _choose_rows(data, calibrating) if data else (np.arange(0),) * 2
     exact = frozen_copy(model).cpu().float()
     job = _job(exact, origin, plan, decode(data, calibration, how) if data and int8 else None)
-    layers = max(0, sum(isinstance(part, nn.Linear | nn.Conv2d) for part in job.model.modules()) - 2)
     with progress("Exporting", 2) as advance, _naming_failures(backend):
         written = backend.write(job, draft)
         advance(1)
@@ -263,10 +205,9 @@ def write_verified(
             f"Nothing was written: in {plan.precision}, {backend.NAME}'s outputs are off by {error:.2g}."
         )
     verifier = replace(verifier, model=on_device(verifier.model, device))
-    found = verifier.agreement(data, measured)
-    counts = written.int8_layers, layers if written.layers is None else written.layers, written.undelegated
-    result = ExportResult(plan.out, backend.NAME, plan.precision, error, *counts, **asdict(found))
-    result = replace(result, outputs=job.outputs, bytes=draft.stat().st_size)
+    facts = asdict(written) | {"outputs": job.outputs, "bytes": draft.stat().st_size}
+    result = ExportResult(plan.out, backend.NAME, plan.precision, error, **facts)
+    result = verifier.with_agreement(result, data, measured)
     if data and job.for_micro:
         rows = measured[: 500 if result.bytes < 1e6 else 50]  # Micro's kernels are slow on a PC.
         return _for_micro(result, plan, verifier, decode(data, rows, how, warn=False), draft)

@@ -5,18 +5,20 @@ Hooks can watch those layers, and the graph tells who reads each one's output.
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from ..data.preprocess import batch_size
+
 aten = torch.ops.aten
 # Memory layout is the runtime's business, and dropout is off.
 _NO_OPS = (aten.contiguous.default, aten.dropout.default, aten.dropout_.default, aten.alias.default)
 _LAYERS = (aten.conv2d.default, aten.linear.default, aten.layer_norm.default)
-SUMS = (aten.add.Tensor, aten.add_.Tensor)
 RELUS = (aten.relu.default, aten.relu_.default)
 
 
@@ -78,10 +80,10 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
             copies[node] = graph.call_module(node.name, (copies[inputs[0]],))
         else:
             copies[node] = graph.node_copy(node, copy_of)
-            first = inputs[0].meta.get("val") if inputs else None
-            copies[node].meta = {"input_sides": tuple(first.shape[1:])} if isinstance(first, Tensor) else {}
             if node.target is aten.view.default:
                 copies[node].target = aten.reshape.default
+    for node, copy in copies.items():
+        copy.meta = {"sides": tuple(getattr(node.meta.get("val"), "shape", ())[1:])}
     captured = fx.GraphModule(root, graph)
     graph.eliminate_dead_code()
     captured.delete_all_unused_submodules()
@@ -108,3 +110,20 @@ def nodes_of(model: fx.GraphModule, kind: Any) -> Iterator[tuple[fx.Node, Any]]:
 def only_reader(node: fx.Node) -> fx.Node | None:
     readers = [reader for reader in node.users if reader.target is not aten.sym_size.int]
     return readers[0] if len(readers) == 1 else None
+
+
+def batches(images: Tensor) -> tuple[Tensor, ...]:
+    return images.split(min(64, batch_size(images.shape[1:])))
+
+
+@torch.no_grad()
+def run_watched(
+    model: nn.Module, images: Tensor, layers: Iterable[nn.Module], observe: Callable[[nn.Module, Tensor, Tensor], None]
+) -> Tensor:
+    """A captured model's first output. `observe` gets each of the layers with its input and output, batch by batch."""
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(
+                layer.register_forward_hook(lambda one, inputs, output: observe(one, inputs[0], output))
+            )
+        return torch.cat([model(batch)[0] for batch in batches(images)])

@@ -8,12 +8,11 @@ from torch import Tensor, fx, nn
 
 from .backend import Job, Written
 from .equalize import equalize
-from .graph import aten, capture, module_at, nodes_of, only_reader
-from .ranges import Grid, Ranges, watching_sums
+from .graph import aten, capture, module_at, nodes_of, only_reader, run_watched
+from .ranges import Grid, Ranges
 from .relayout import unfold_skips
 from .rounding import Inputs, round_weights
 from .sensitivity import keep_within_budget
-from .watch import run_watched
 
 GELU_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
 GATE = Grid(1 / 256, 0)  # The sigmoid's bytes.
@@ -31,12 +30,9 @@ class Int8Layer(nn.Module):
         super().__init__()
         self.exact, self.relu = exact, ranges.relu is not None
         self.gelu = gated and ranges.gelu is not None
-        self.grid_in, (self.grid_out, scale) = ranges.grid_in(), ranges.grid_out()
+        self.grid_in, self.grid_out = ranges.grid_in(), ranges.grid_out()
         peak = ranges.safe_peak() if narrow_sums and getattr(exact, "groups", 1) == 1 else 127
         self.levels, self.steps, self.bias = round_weights(exact, peak, inputs, self.grid_in.step)
-        self.scale = None if scale is None else scale.view(1, -1, 1, 1)
-        if scale is not None:
-            self.steps, self.bias = self.steps / scale, self.bias / scale
         self.active = True
         self.fed_bytes = False  # Whether the input comes straight from another int8 layer, on this grid already.
 
@@ -52,9 +48,7 @@ class Int8Layer(nn.Module):
         else:
             x = F.linear(x, self.levels * self.steps.view(-1, 1), self.bias)
         x = self.grid_out.snap(x)  # After a ReLU the grid starts at zero, which does its work.
-        if self.gelu:
-            return x * GATE.snap((GELU_SLOPE * x).sigmoid())
-        return x if self.scale is None else x * self.scale
+        return x * GATE.snap((GELU_SLOPE * x).sigmoid()) if self.gelu else x
 
 
 def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
@@ -78,7 +72,6 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
     that is less exact, so it is used only under a budget.
     """
     gated = for_onnx and max_disagreement is not None
-    equalize(model, images)
     chosen = candidates(model)
     ranges = {layer: Ranges(node, layer) for node, layer in chosen}
     inputs = {layer: Inputs(layer) for layer in ranges}
@@ -87,8 +80,7 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         ranges[layer].add(x, output)
         inputs[layer].add(x)
 
-    with watching_sums(model, ranges):
-        scores = run_watched(model, images, ranges, observe)
+    scores = run_watched(model, images, ranges, observe)
     work = {}
     for node, layer in chosen:
         rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated)
@@ -107,16 +99,19 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
     return sum(layer.active for layer in work)
 
 
-def int8_graph(job: Job, images: Tensor, *, for_onnx: bool) -> tuple[fx.GraphModule, Written]:
-    """The job's model with simulated int8 layers, and their count."""
+def graph_of(job: Job) -> fx.GraphModule:
+    """The job's model, still exact. For int8 it is laid out so that bytes lose little."""
+    if job.calibration is None:
+        return capture(job.model, job.example)
     unfold_skips(job.model)
-    graph = capture(job.model, job.example)
-    eligible = len(candidates(graph))
-    return graph, Written(quantize(graph, images, job.budget, for_onnx=for_onnx), eligible)
+    equalize(graph := capture(job.model, job.example), job.calibration)
+    return graph
 
 
-def spell(model: fx.GraphModule, operators: Callable[[Int8Layer], nn.Module]) -> None:
-    """Replace each simulated layer by a back end's operators, or by the float layer that it stood for."""
-    for node, layer in nodes_of(model, Int8Layer):
-        model.set_submodule(str(node.target), operators(layer) if layer.active else layer.in_float())
-    model.eval()
+def lowered(job: Job, operators: Callable[[Int8Layer], nn.Module], *, for_onnx: bool) -> tuple[fx.GraphModule, Written]:
+    """The job's graph, with any int8 layers in a back end's operators."""
+    eligible = len(candidates(graph := graph_of(job)))
+    count = 0 if job.calibration is None else quantize(graph, job.calibration, job.budget, for_onnx=for_onnx)
+    for node, layer in nodes_of(graph, Int8Layer):
+        graph.set_submodule(str(node.target), operators(layer) if layer.active else layer.in_float())
+    return graph.eval(), Written(count, eligible)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import HybridsError
 from .backend import Job, Outputs, Written
-from .graph import aten, capture
-from .int8 import GATE, GELU_SLOPE, Int8Layer, geometry, int8_graph, spell
-from .relayout import plain_attention, plain_operators
+from .graph import aten
+from .int8 import GATE, GELU_SLOPE, Int8Layer, geometry, lowered
+from .relayout import plain_operators
 from .resize import pixel_dtype
 
 NAME, EXTRA, PACKAGES = "ONNX Runtime", "export", ("onnx", "onnxscript", "onnxruntime")
@@ -50,7 +50,6 @@ class _Int8Conv(nn.Module):
             "weight_zeros": torch.zeros(len(layer.steps), dtype=torch.int8),
             "bias": (layer.bias / bias_steps).round().int(),
             "bias_steps": bias_steps,
-            "scale": layer.scale,
         }
         tensors["step_steep"] = torch.tensor(layer.grid_out.step * GELU_SLOPE) if layer.gelu else None
         for side, grid in (("in", layer.grid_in), ("out", layer.grid_out), ("gate", GATE)):
@@ -74,7 +73,7 @@ class _Int8Conv(nn.Module):
         if self.step_steep is not None:  # The same bytes with a longer step, which saves a product.
             steep = _operator("DequantizeLinear", as_bytes, self.step_steep, self.zero_out, dtype=torch.float32)
             return x * self._snap(steep.sigmoid(), self.step_gate, self.zero_gate)
-        return x if self.scale is None else x * self.scale
+        return x
 
 
 class _OnTokens(nn.Sequential):
@@ -104,15 +103,9 @@ def write(job: Job, path: Path) -> Written:
 
     from .onnx_shapes import drop_shape_arithmetic
 
-    if job.calibration is None:
-        graph, written = capture(job.model, job.example), Written()
-    else:
-        graph, written = int8_graph(job, job.calibration, for_onnx=True)
-        spell(graph, _in_operators)
+    graph, written = lowered(job, _in_operators, for_onnx=True)
     for call in graph.graph.nodes:
-        if call.target is aten.scaled_dot_product_attention.default:
-            call.target = plain_attention
-        elif call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
+        if call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
             call.target = _add_tiny
     plain_operators(graph)
     model: nn.Module = graph.eval()

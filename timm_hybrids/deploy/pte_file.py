@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .backend import Job, Outputs, Written
 from .child import Child
-from .graph import capture, serialized
-from .int8 import Int8Layer, geometry, int8_graph, spell
+from .graph import serialized
+from .int8 import Int8Layer, geometry, lowered
 from .ranges import Grid
 from .xnnpack import delegable
 
@@ -32,7 +32,7 @@ class _Int8(nn.Module):
         self.geometry = geometry(layer.exact) if isinstance(layer.exact, nn.Conv2d) else None
         self.grid_in, self.grid_out = None if layer.fed_bytes else layer.grid_in, layer.grid_out
         zeros = torch.zeros(len(layer.steps), dtype=torch.int64)
-        tensors = dict(levels=layer.levels, steps=layer.steps, zeros=zeros, bias=layer.bias, scale=layer.scale)
+        tensors = dict(levels=layer.levels, steps=layer.steps, zeros=zeros, bias=layer.bias)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
@@ -42,17 +42,12 @@ class _Int8(nn.Module):
         )
         x = _snap(x, self.grid_in) if self.grid_in else x
         x = F.conv2d(x, weight, self.bias, *self.geometry) if self.geometry else F.linear(x, weight, self.bias)
-        x = _snap(x, self.grid_out)
-        return x if self.scale is None else x * self.scale
+        return _snap(x, self.grid_out)
 
 
 def write(job: Job, path: Path) -> Written:
     """The file takes one image at a time: XNNPACK gets no reshape or slice of a tensor whose size may vary."""
-    if job.calibration is None:
-        graph, written = capture(job.model, job.example), Written()
-    else:
-        graph, written = int8_graph(job, job.calibration, for_onnx=False)
-        spell(graph, _Int8)
+    graph, written = lowered(job, _Int8, for_onnx=False)
     delegable(graph)
     content, undelegated = Child("pte_converter.py")("lower", serialized(graph, job.example), dict(job.metadata))
     path.write_bytes(content)

@@ -23,13 +23,16 @@ def unfold_skips(model: nn.Module) -> None:
             module.skip_folded = False
 
 
-def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **rest: Any
-) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool) -> Tensor:
     """Two products and a softmax. The exporters' own spelling adds copies and guards against masked rows."""
-    if attn_mask is not None or is_causal or rest.get("enable_gqa"):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **rest)
-    return (q * (rest.get("scale") or 1 / math.sqrt(q.shape[-1])) @ k.mT).softmax(-1) @ v
+    if causal or grouped or (mask is not None and mask.dtype == torch.bool):
+        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+    leading = q.shape[:-2]
+    q, k, v = (part.reshape(-1, *part.shape[-2:]) for part in (q, k, v))
+    scores = torch.bmm(q * (scale or 1 / math.sqrt(q.shape[-1])), k.transpose(1, 2))
+    if mask is not None:
+        scores = (scores.reshape(*leading, *scores.shape[1:]) + mask).reshape(scores.shape)
+    return torch.bmm(scores.softmax(-1), v).reshape(*leading, -1, v.shape[-1])
 
 
 def linear_of(matrix: Tensor) -> nn.Linear:
@@ -55,22 +58,17 @@ class _Separable(nn.Module):
         return maps.reshape(*x.shape[:2], *maps.shape[1:])
 
 
-class _GlobalMean(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.mean((2, 3), keepdim=True)
-
-
 def _resampler(node: fx.Node) -> nn.Module | None:
     if node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec) or not node.args[1]:
         return None
-    given, (_, size, *rest) = node.meta["input_sides"][-2:], arguments(node)
+    given, (_, size, *rest) = node.all_input_nodes[0].meta["sides"][-2:], arguments(node)
     if tuple(size) == given:
         return nn.Identity()
     if node.target is aten.upsample_bicubic2d.vec:
         return _Separable(partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size)
     if given[0] % size[0] or given[1] % size[1]:
         return _Separable(F.adaptive_avg_pool2d, given, size)
-    return _GlobalMean() if tuple(size) == (1, 1) else nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
+    return nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
 
 
 def _only_divides(node: fx.Node) -> bool:
@@ -79,11 +77,15 @@ def _only_divides(node: fx.Node) -> bool:
 
 
 def plain_operators(model: fx.GraphModule) -> None:
-    """Write a captured model's adaptive pooling, bicubic resizing and `F.normalize` as all runtimes can run them."""
+    """Write a captured model's attention, adaptive pooling, bicubic resizing and `F.normalize` for all runtimes."""
     for node in list(model.graph.nodes):
-        if resampler := _resampler(node):
+        if node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
+            node.target, node.args = aten.mean.dim, (node.args[0], [2, 3], True)
+        elif resampler := _resampler(node):
             model.add_module(node.name, resampler)
             node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
+        elif node.target is aten.scaled_dot_product_attention.default:
+            node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _attention
         elif node.target is aten.expand_as.default and _only_divides(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
             model.graph.erase_node(node)

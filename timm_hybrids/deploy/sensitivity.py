@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .watch import batches
+from .graph import batches
 
 _RIVALS = 5
 
@@ -17,22 +17,22 @@ def keep_within_budget(
 ) -> None:
     """Switch `active` off in some of the layers of `work`. `scores` are the float model's logits for the images."""
     best = scores.topk(min(_RIVALS, scores.shape[1]))
-    margins, parts = best.values[:, 0] - best.values[:, 1], batches(images)
+    margins = best.values[:, 0] - best.values[:, 1]
 
     def noise(layers: Collection[Any], count: int) -> float:
-        """The mean square that these layers add to the gaps between the leading logits, on so many batches."""
+        """The mean square that these layers add to the gaps between the leading logits, on so many images."""
         for layer in work:
             layer.active = layer in layers
-        outputs = torch.cat([model(batch)[0] for batch in parts[:count]])
+        outputs = torch.cat([model(batch)[0] for batch in batches(images[:count])])
         errors = (outputs - scores[: len(outputs)]).gather(1, best.indices[: len(outputs)])
         return float((errors[:, :1] - errors[:, 1:]).square().mean())
 
     def acceptable(variance: float) -> bool:
         return float(torch.special.ndtr(-margins / (variance + 1e-20) ** 0.5).mean()) <= max_disagreement
 
-    if acceptable(total := noise(work, 4)):
+    if acceptable(total := noise(work, 256)):
         return
-    own = {layer: noise([layer], 1) + 1e-20 for layer in work}
+    own = {layer: noise([layer], 16) + 1e-20 for layer in work}
     kept = sorted(work, key=lambda layer: own[layer] / work[layer])
     while kept and not acceptable(total * sum(own[layer] for layer in kept) / sum(own.values())):
         kept.pop()

@@ -1,6 +1,7 @@
 """What LiteRT's converter and quantiser do, for a `Child`."""
 
 import io
+from collections import Counter
 from collections.abc import Sequence
 
 import flatbuffers
@@ -115,6 +116,24 @@ def _quantized(model: schema.ModelT, images: np.ndarray, input_range: list[float
     return flatbuffer_utils.read_model_from_bytearray(bytearray(done.quantized_model))
 
 
+def _save_memory(graph: schema.SubGraphT) -> None:
+    """Run first whichever operator adds least to the arena, so that a map is pooled before the next one is made."""
+    waiting, graph.operators = graph.operators, []
+    unmade = {index for operator in waiting for index in operator.outputs}
+    sizes = {index: np.prod(graph.tensors[index].shape) for index in unmade}
+    readers = Counter(index for operator in waiting for index in set(operator.inputs))
+
+    def growth(operator: schema.OperatorT) -> int:
+        freed = sum(sizes.get(index, 0) for index in set(operator.inputs) if readers[index] == 1)
+        return sum(sizes[index] for index in operator.outputs) - freed
+
+    while waiting:
+        waiting.remove(chosen := min((one for one in waiting if unmade.isdisjoint(one.inputs)), key=growth))
+        graph.operators.append(chosen)
+        unmade.difference_update(chosen.outputs)
+        readers.subtract(set(chosen.inputs))
+
+
 def convert(
     program: bytes, outputs: Sequence[str], metadata: dict[str, str], images: np.ndarray | None, span: list[float]
 ) -> bytes:
@@ -122,6 +141,8 @@ def convert(
     model = _in_float(program, outputs)
     model = model if images is None else _quantized(model, images, span)
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    if images is not None:
+        _save_memory(graph)
     for tensor in graph.tensors:
         tensor.name = None
     for entry in (*signature.inputs, *signature.outputs):

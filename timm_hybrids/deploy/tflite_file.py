@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from .backend import Job, Outputs, Written
 from .child import Child
-from .equalize import equalize
-from .graph import aten, capture, nodes_of, serialized
-from .int8 import GELU_SLOPE
+from .graph import aten, nodes_of, serialized
+from .int8 import GELU_SLOPE, graph_of
 from .ranks import without_topk
-from .relayout import unfold_skips
+from .rounding import round_ahead
 from .xnnpack import delegable
 
 NAME, EXTRA, PACKAGES = "LiteRT", "litert", ("litert_torch", "ai_edge_litert", "ai_edge_quantizer")
@@ -35,8 +34,11 @@ def _sigmoid_gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 
 def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
-    """Micro joins at most ten tensors at once."""
-    return torch.cat(parts, dim) if len(parts) <= 10 else _cat([torch.cat(parts[:10], dim), *parts[10:]], dim)
+    """Micro joins at most ten tensors at once. The added axis keeps the converter from merging the joins again."""
+    if len(parts) <= 10:
+        return torch.cat(parts, dim)
+    first = torch.cat([part[..., None] for part in parts[:10]], dim % parts[0].ndim)
+    return _cat([first.squeeze(-1), *parts[10:]], dim)
 
 
 _FOR_MICRO: dict[Any, Any] = {aten.gelu.default: _sigmoid_gelu, aten.cat.default: _cat}
@@ -53,16 +55,14 @@ def convert(model: nn.Module, job: Job, path: Path) -> None:
 
 
 def write(job: Job, path: Path) -> Written:
-    if job.calibration is not None:
-        unfold_skips(job.model)
-    graph = capture(job.model, job.example)
+    graph = graph_of(job)
     layers = len(list(nodes_of(graph, nn.Conv2d | nn.Linear)))
-    if job.calibration is not None:
-        equalize(graph, job.calibration)
     for node in graph.graph.nodes if job.for_micro else ():
         node.target = _FOR_MICRO.get(node.target, node.target)
     without_topk(graph)
     delegable(graph, own_layout=False)
+    if job.calibration is not None:
+        round_ahead(graph, job.calibration[:256])
     convert(graph, job, path)
     return Written(0 if job.calibration is None else layers, layers)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ from .backend import Outputs, Runtime
 from .resize import pixel_dtype
 from .served import Served
 
+Precision = Literal["fp32", "int8"]
+
 
 def _joined(parts: Iterable[Outputs]) -> Outputs:
     return tuple(map(torch.cat, zip(*parts, strict=True)))
@@ -40,13 +44,58 @@ def share_equal(first: Tensor, second: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Agreement:
+class ExportResult:
+    """What `export` wrote, and how the file compares with PyTorch.
+
+    Args:
+        out: The file.
+        runtime: "ONNX Runtime", "ExecuTorch" or "LiteRT", in which it was run.
+        precision: "fp32" or "int8".
+        max_error: The largest difference on a few images, relative to the largest output where that is above 1.
+        int8_layers: How many of `layers` are int8.
+        layers: The convolutions and linear layers; but for LiteRT, without the first and the last.
+        undelegated: In a .pte file, the operators that run outside XNNPACK, and so slowly.
+        images: How many images the agreement was measured on. None without `data`.
+        agreement: The share of them on which the file and PyTorch predict the same class.
+        accuracy: The file's accuracy on those that are not known as training images, if all have the model's classes.
+        accuracy_change: The file's accuracy minus PyTorch's.
+        accuracy_images: How many images `accuracy` was measured on.
+        flag_agreement: How often `unfamiliar` is as in `predict`: on the images, or on noise and blank frames if lower.
+        outputs: The names of the file's outputs, in order.
+        bytes: The model's size, and so the flash that it takes.
+        arena_bytes: The RAM in which TensorFlow Lite Micro ran it. None if it did not.
+        micro_agreement: The agreement in Micro, on up to 500 of the images, or 50 for a file of over 1 MB.
+        operators: In an int8 file for Micro, the operators to register.
+        missing_operators: Those of them that Micro lacks.
+
+    Example:
+        >>> export("hybrid_vit_nano_24", "hybrid.onnx").max_error < 1e-4
+        True
+    """
+
+    out: Path
+    runtime: str
+    precision: Precision
+    max_error: float
+    int8_layers: int
+    layers: int
+    undelegated: tuple[str, ...] = ()
     images: int | None = None
     agreement: float | None = None
     accuracy: float | None = None
-    accuracy_images: int | None = None
     accuracy_change: float | None = None
+    accuracy_images: int | None = None
     flag_agreement: float | None = None
+    outputs: tuple[str, ...] = ("output",)
+    bytes: int = 0
+    arena_bytes: int | None = None
+    micro_agreement: float | None = None
+    operators: tuple[str, ...] = ()
+    missing_operators: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        measured = "" if self.agreement is None else f", agreement={self.agreement:.4f}"
+        return f"ExportResult({str(self.out)!r}, {self.precision}, max_error={self.max_error:.2g}{measured})"
 
 
 @dataclass(frozen=True)
@@ -104,18 +153,19 @@ class Verifier:
         pixels = decode(odd, rows, self.contract.preprocessing, warn=False)
         return share_equal(self._actual(pixels, odd, rows)[2], self.expected(pixels)[2])
 
-    def agreement(self, data: Dataset | None, rows: np.ndarray) -> Agreement:
+    def with_agreement(self, found: ExportResult, data: Dataset | None, rows: np.ndarray) -> ExportResult:
         classifies = self.contract.num_classes and not self.contract.detector
         flags = None if self.false_alarm_rate is None else self._flags_on_odd_images()
         if not data or (flags is None and not classifies):
-            return Agreement(flag_agreement=flags)
+            return replace(found, flag_agreement=flags)
         parts, start = [], 0
         with progress("Comparing", len(rows)) as advance:
             for pixels in stream(data, rows, self.contract.preprocessing):
                 parts.append(self._verdicts(pixels, data, rows[start : (start := start + len(pixels))]))
                 advance(len(pixels))
         before, after, learnt, same_flag = (column.numpy() for column in _joined(parts))
-        found = Agreement(len(rows), flag_agreement=None if flags is None else min(flags, float(same_flag.mean())))
+        flags = None if flags is None else min(flags, float(same_flag.mean()))
+        found = replace(found, images=len(rows), flag_agreement=flags)
         if not classifies:
             return found
         found = replace(found, agreement=float((before == after).mean()))

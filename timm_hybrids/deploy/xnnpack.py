@@ -34,17 +34,6 @@ class _LayerNorm(nn.Module):
         return rows * self.norm.weight + self.norm.bias if self.affine else rows
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool) -> Tensor:
-    if causal or grouped or (mask is not None and mask.dtype == torch.bool):
-        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
-    leading = q.shape[:-2]
-    q, k, v = (part.reshape(-1, *part.shape[-2:]) for part in (q, k, v))
-    scores = torch.bmm(q * (scale or 1 / math.sqrt(q.shape[-1])), k.transpose(1, 2))
-    if mask is not None:
-        scores = (scores.reshape(*leading, *scores.shape[1:]) + mask).reshape(scores.shape)
-    return torch.bmm(scores.softmax(-1), v).reshape(*leading, -1, v.shape[-1])
-
-
 def _permute(x: Tensor, order: Sequence[int]) -> Tensor:
     """Going through three dimensions ends the delegate's own layout, which it would convert back and forth."""
     if list(order) == [0, 2, 3, 1]:
@@ -112,7 +101,6 @@ def _as_normalize(node: Any) -> tuple[Any, ...] | None:
 
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
-    aten.scaled_dot_product_attention.default: _attention,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.unbind.int: _unbind,
