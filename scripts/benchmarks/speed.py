@@ -30,7 +30,7 @@ IMAGE = torch.randn(1, 3, 224, 224)
 # Each mode's title, and the ending of the file that it runs.
 MODES = {
     "eager": ("PyTorch, eager", ""),
-    "optimize": ("PyTorch, `optimize`", ""),
+    "optimize": ("PyTorch, optimize", ""),
     "onnx": ("ONNX Runtime, fp32", ".onnx"),
     "onnx-int8": ("ONNX Runtime, int8", ".int8.onnx"),
     "litert": ("LiteRT, fp32", ".tflite"),

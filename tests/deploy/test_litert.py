@@ -120,8 +120,8 @@ class Power(torch.nn.Module):
 
 
 @converts
-def test_micro_runs_a_head_on_over_ten_blocks(flatbuffers, tmp_path, digits):
+def test_micro_runs_a_head_on_over_twenty_blocks(flatbuffers, tmp_path, digits):
     pytest.importorskip("tflite_micro")
-    blocks = [(None, "pixels", 0, side) for side in range(2, 14)]
+    blocks = [(None, "pixels", 0, side) for side in range(2, 23)]
     model = scrambled(timm.create_model("branched_classifier", blocks=blocks, num_classes=3))
     assert export(model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True).arena_bytes

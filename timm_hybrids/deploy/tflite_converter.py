@@ -36,18 +36,29 @@ def _in_float(content: bytes, outputs: Sequence[str]) -> schema.ModelT:
     return model
 
 
-class _AlignedBuffer(schema.BufferT):
-    """The format wants weights on 16-byte bounds, which its Python writer does not see to."""
+class _Builder(flatbuffers.Builder):
+    """Writes equal vectors once, and weights on the 16-byte bounds that the format wants."""
 
-    def Pack(self, builder: flatbuffers.Builder) -> int:
-        builder.Prep(16, 0 if self.data is None else len(self.data))
-        return super().Pack(builder)
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, values: np.ndarray) -> int:
+        if (key := (values.dtype.str, values.tobytes())) not in self.written:
+            if values.dtype == np.uint8:
+                self.Prep(16, len(values))
+            self.written[key] = super().CreateNumpyVector(values)
+        return self.written[key]
 
 
 def _to_bytes(model: schema.ModelT) -> bytes:
-    contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
-    model.buffers = [_AlignedBuffer(content) for content in contents]
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    for buffer in model.buffers:
+        buffer.data = None if buffer.data is None else np.frombuffer(buffer.data, np.uint8)
+    for tensor in model.subgraphs[0].tensors:
+        tensor.shape = None if tensor.shape is None else np.array(tensor.shape, np.int32)
+    builder = _Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
@@ -108,7 +119,7 @@ def _quantized(model: schema.ModelT, images: np.ndarray, input_range: list[float
     for index, ends in ranges.items():
         low, high = ends.reshape(2, *[1] * len(graph.tensors[index].shape))
         calibration[graph.tensors[index].name.decode()] = {"min": low, "max": high}
-    converter = quantizer.Quantizer(bytearray(_to_bytes(model)))
+    converter = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
     for pattern, kind in ((_in_int8(model), TFLOperationName.ALL_SUPPORTED), (".*", TFLOperationName.INPUT)):
         converter.add_static_config(pattern, kind, activation_num_bits=8, weight_num_bits=8)
     done = converter.quantize(calibration, enable_progress_report=False)

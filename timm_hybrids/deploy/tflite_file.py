@@ -37,8 +37,8 @@ def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
     """Micro joins at most ten tensors at once. The added axis keeps the converter from merging the joins again."""
     if len(parts) <= 10:
         return torch.cat(parts, dim)
-    first = torch.cat([part[..., None] for part in parts[:10]], dim % parts[0].ndim)
-    return _cat([first.squeeze(-1), *parts[10:]], dim)
+    tens = ([part[..., None] for part in parts[start : start + 10]] for start in range(0, len(parts), 10))
+    return torch.cat([torch.cat(ten, dim % parts[0].ndim).squeeze(-1) for ten in tens], dim)
 
 
 _FOR_MICRO: dict[Any, Any] = {aten.gelu.default: _sigmoid_gelu, aten.cat.default: _cat}
