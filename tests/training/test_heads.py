@@ -55,7 +55,7 @@ def test_a_rare_class_is_caught(digits):
     with pytest.warns(UserWarning, match=r"Too few.*1 \(3\)"):
         result = fit(*some_digits(digits, 45, 3))
     images, labels = some_digits(digits, 0, 50)
-    assert result.balanced and np.mean(predict(result.model, images).labels == labels) > 0.65
+    assert result.balanced and np.mean(predict(result.model, images).labels == labels) > 0.85
 
 
 def test_groups_and_copies_stay_in_one_fold(digits):

@@ -30,7 +30,8 @@ def test_ridge_is_scikit_learns_on_all_rows_and_on_some(width, balanced):
     features, labels = torch.randn(40, width) / width**0.5, labels_of(balanced=balanced)
     ridge = Ridge(features.clone(), labels, PENALTY)
     for left_out in (np.zeros(40, bool), np.arange(40) % 5 == 0):
-        scores = F.linear(features, *ridge.solve(left_out)) - labels.shares() - labels.tilt()
+        factor, offset = labels.handicap()
+        scores = (F.linear(features, *ridge.solve(left_out)) - offset) / factor - labels.shares()
         assert_close(scores, refitted(features, labels, ~left_out), atol=1e-4, rtol=0)
 
 

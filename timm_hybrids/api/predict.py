@@ -21,8 +21,7 @@ from ..inference import pictures
 from ..inference.columns import Columns, run_over
 from ..inference.detections import FAULT, enlarged, good_class, score_detection
 from ..inference.feed import without_damaged
-from ..inference.labels import score_splits, true_names, true_outputs
-from ..inference.learnt import SEEN
+from ..inference.labels import overall_accuracy, score_splits, true_names, true_outputs
 from ..inference.predictions import Guess, Prediction, Predictions
 from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
@@ -65,14 +64,12 @@ def _classified(
     classes = _typed_classes(contract)
     texts, best = contract.labels or [str(number) for number in classes], found.outputs[:, 0]
     scores = score_splits(data, rows, best, texts, truth, found.seen) if truth else {}
-    counted = [own for name, own in scores.items() if not name.endswith(SEEN)] or list(scores.values())
-    right, images = sum(round(own.accuracy * own.images) for own in counted), sum(own.images for own in counted)
     guesses = zip(found.outputs.tolist(), found.chances.tolist(), strict=True)
     return {
         "labels": classes[best],
         "probabilities": found.probabilities,
         "classes": classes,
-        "accuracy": right / images if images else None,
+        "accuracy": overall_accuracy(data, rows, best, truth, found.seen) if truth else None,
         "accuracy_by_split": {name: scores[name].accuracy for name in scores.keys() & set(data.splits)},
         "scores": scores,
         "tops": [tuple(map(Guess, map(texts.__getitem__, outputs), chances)) for outputs, chances in guesses],

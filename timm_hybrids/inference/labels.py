@@ -73,3 +73,12 @@ def score_splits(
         for message in messages:
             warnings.warn(message, stacklevel=4)
     return scores
+
+
+def overall_accuracy(
+    data: Dataset, rows: np.ndarray, predicted: np.ndarray, outputs: dict[str, int], seen: np.ndarray
+) -> float:
+    """Of the labelled rows that the model did not learn from, whatever their split; if there are none, of all."""
+    labelled = np.flatnonzero([data.labels[row] is not None for row in rows])
+    counted = labelled if seen[labelled].all() else labelled[~seen[labelled]]
+    return float(np.mean(predicted[counted] == [outputs[str(data.labels[row])] for row in rows[counted]]))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 # The penalty is relative to the features' total variance. The scale turns scores near 0..1 into fair logits.
 USUAL_PENALTY, USUAL_SCALE = 0.1, 8.0
-# Even with equal weight, a class with fewer images scores lower on new ones. This, by their logarithm, makes up for it.
-TILT = 0.07
+# Even with equal weight, a class with fewer images scores lower on new ones, less so from about PLENTY. Its scores are
+# stretched by a power of that shortfall, and raised by the logarithm of its count.
+PLENTY, STRETCH, TILT = 100, 0.45, 0.04
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,13 @@ class Labels:
         """One-hot rows less their mean."""
         return F.one_hot(self.targets, self.classes) - self.shares()
 
-    def tilt(self) -> Tensor:
-        logs = self.targets.bincount(minlength=self.classes).clamp(min=1).log()
-        return TILT * (logs.mean() - logs) if self.balanced else torch.zeros(self.classes)
+    def handicap(self) -> tuple[Tensor, Tensor]:
+        """A factor and an offset for each class's score."""
+        counts = (
+            self.targets.bincount(minlength=self.classes).clamp(min=1) if self.balanced else torch.ones(self.classes)
+        )
+        reach = counts / (counts + PLENTY)
+        return (reach.max() / reach) ** STRETCH, TILT * (counts.log().mean() - counts.log())
 
     def units_in_class(self) -> np.ndarray:
         return np.bincount(np.unique(np.stack([self.targets.numpy(), self.units]), axis=1)[0], minlength=self.classes)
@@ -85,7 +90,8 @@ class Ridge:
         solution = torch.cat([self.rows.T @ wanted, self.roots.T @ wanted])
         if not self.wide:
             solution = torch.linalg.solve(system, solution.double()).float()
-        return solution[:-1].T, solution[-1] + self.labels.shares() + self.labels.tilt()
+        factor, offset = self.labels.handicap()
+        return (solution[:-1] * factor).T, (solution[-1] + self.labels.shares()) * factor + offset
 
     def scores(self, head: tuple[Tensor, Tensor], part: np.ndarray) -> Tensor:
         return F.linear(self.rows[part] / self.roots[part], *head)
