@@ -48,7 +48,8 @@ if __name__ == "__main__":
     os.dup2(2, 1)  # What the libraries print must not get among the replies.
     gc.set_threshold(200_000)  # The collector would take much of a converter's time.
     functions = run_path(sys.argv[1])
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        function, arguments = pickle.load(sys.stdin.buffer)
+    requests: Any = sys.stdin.buffer
+    while requests.peek(1):
+        function, arguments = pickle.load(requests)
         pickle.dump(functions[function](*arguments), replies)
         replies.flush()

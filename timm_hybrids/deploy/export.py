@@ -205,8 +205,8 @@ def write_verified(
             f"Nothing was written: in {plan.precision}, {backend.NAME}'s outputs are off by {error:.2g}."
         )
     verifier = replace(verifier, model=on_device(verifier.model, device))
-    facts = asdict(written) | {"outputs": job.outputs, "bytes": draft.stat().st_size}
-    result = ExportResult(plan.out, backend.NAME, plan.precision, error, **facts)
+    result = ExportResult(plan.out, backend.NAME, plan.precision, error, **asdict(written))
+    result = replace(result, outputs=job.outputs, bytes=draft.stat().st_size)
     result = verifier.with_agreement(result, data, measured)
     if data and job.for_micro:
         rows = measured[: 500 if result.bytes < 1e6 else 50]  # Micro's kernels are slow on a PC.

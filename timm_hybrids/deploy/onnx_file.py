@@ -44,7 +44,7 @@ class _Int8Conv(nn.Module):
         linear = isinstance(layer.exact, nn.Linear)
         self.fed_bytes, self.geometry = layer.fed_bytes and not linear, () if linear else geometry(layer.exact)
         bias_steps = layer.steps * layer.grid_in.step
-        tensors = {
+        tensors: dict[str, Tensor | None] = {
             "weight": layer.levels[..., None, None] if linear else layer.levels,
             "weight_steps": layer.steps,
             "weight_zeros": torch.zeros(len(layer.steps), dtype=torch.int8),

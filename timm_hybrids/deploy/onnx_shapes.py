@@ -1,8 +1,7 @@
 """Takes the arithmetic on the batch size out of an ONNX graph, since OpenCV 4 cannot follow it."""
 
-from collections.abc import Sequence
-
 import numpy as np
+from numpy.typing import ArrayLike
 from onnxscript import ir, optimizer
 
 
@@ -15,7 +14,7 @@ def _pattern(value: ir.Value) -> list[int] | None:
 def drop_shape_arithmetic(model: ir.Model) -> None:
     graph, images = model.graph, model.graph.inputs[0]
 
-    def constant(node: ir.Node, role: str, values: Sequence[float], dtype: type = np.int64) -> ir.Value:
+    def constant(node: ir.Node, role: str, values: ArrayLike, dtype: type = np.int64) -> ir.Value:
         value = ir.Value(name=f"{node.name}_{role}", const_value=ir.tensor(np.array(values, dtype)))
         graph.register_initializer(value)
         return value

@@ -90,7 +90,8 @@ def _works() -> bool:
     like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
     with seeded():
         x, layers = torch.ones(1, 2, 2, 2, **like), (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like))
-    for layer, plain in zip(layers, (F.linear, F.conv2d), strict=True):
+    plains: tuple[Any, ...] = F.linear, F.conv2d
+    for layer, plain in zip(layers, plains, strict=True):
         try:
             if not torch.allclose(layer.requires_grad_(False)(x), plain(x, layer.weight, layer.bias), atol=1e-5):
                 return False

@@ -99,7 +99,7 @@ def _in_int8(model: schema.ModelT) -> str:
     if len(signature.outputs) == 1:
         return ".*"
     stages = {signature.outputs[0].tensorIndex: 0}  # How many layers follow a tensor, on the way to `output`.
-    chosen = []
+    chosen: list[int] = []
     for operator in reversed(graph.operators):
         if following := [stages[index] for index in operator.outputs if index in stages]:
             is_layer = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) in _LAYERS
