@@ -28,7 +28,7 @@ class Detection:
         >>> from sklearn.datasets import load_digits
         >>> digits = load_digits(n_class=2)
         >>> images, labels = digits.images[:60] / 16, digits.target[:60]
-        >>> detector = fit(images[:30][labels[:30] == 0], labels[:30][labels[:30] == 0]).model
+        >>> detector = fit(images[:30][labels[:30] == 1], labels[:30][labels[:30] == 1]).model
         >>> predict(detector, images[30:], labels[30:]).detection.auroc > 0.9
         True
     """
