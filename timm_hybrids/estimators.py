@@ -194,8 +194,7 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns the labels `y`. Images of one of the `groups` stay together in `fit`'s own validation."""
         self._find_white(images := self._data(X, fitting=True))
-        # Scaled images are decoded to bytes, which would not hold more bits or a narrow band.
-        images = self._leveled(images, raw=self._black > 0 or (self.white_ or 0) > 255)
+        images = self._leveled(images, raw=True)
         y = column_or_1d(validate_data(self, y=y, reset=False), warn=True)
         check_consistent_length(images.labels, y)
         check_classification_targets(y)

@@ -43,7 +43,7 @@ def test_classes_are_scikit_learns_and_the_saved_model_keeps_them(names, tmp_pat
     assert fitted.classes_.tolist() == sorted(names) and fitted.predict(X[30:]).dtype == y.dtype
     assert fitted.score(X[30:], y[30:]) > 0.9
     fitted.result_.save(tmp_path / "model")
-    saved = th.predict(tmp_path / "model", X[30:].reshape(-1, 8, 8) / 16).labels
+    saved = th.predict(tmp_path / "model", X[30:].reshape(-1, 8, 8)).labels
     assert list(map(str, saved)) == list(map(str, fitted.predict(X[30:])))
 
 

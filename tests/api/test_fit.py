@@ -106,6 +106,13 @@ def test_batch_norm_gets_contiguous_input_as_mps_needs():
     assert not all(layouts)
 
 
+def test_a_short_run_from_scratch_has_settled_batch_norms(digits):
+    images, labels = some_digits(digits, 50, 50)
+    result = fit(images // 8 + 120, labels, model="plain_cnn_24", epochs=5, lr=0.01)
+    assert result.epochs[-1]["val_accuracy"] > 0.9
+    assert {layer.momentum for layer in result.model.modules() if isinstance(layer, torch.nn.BatchNorm2d)} == {0.1}
+
+
 def test_the_temperature_is_found_and_stays_sane():
     scores = 2 * torch.randn(4000, 5)
     targets = torch.multinomial(scores.softmax(1), 1)[:, 0]

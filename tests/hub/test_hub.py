@@ -161,8 +161,8 @@ def test_swapped_weights_do_not_pass_under_the_old_contract(tmp_path):
         reload(folder)
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
-def test_folders_of_every_release_open(folder, cli):
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format[12]")), ids=lambda path: path.name)
+def test_folders_of_formats_1_and_2_open(folder, cli):
     expected = json.loads((folder / "expected.json").read_text())
     assert_close(reload(folder)(X), torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     assert list(contract(folder).labels) == expected["labels"]
@@ -188,6 +188,20 @@ def test_what_format_2_added_keeps_its_meaning(digits):
     assert (found.labels.tolist(), found.unfamiliar.tolist()) == (expected["predicted"], [False] * 4 + [True] * 2)
     assert found.novelty == pytest.approx(expected["novelty"], rel=0.01)
     assert contract(AutoModelForImageClassification.from_pretrained(folder)) == replace(known, checksum="unknown")
+
+
+@pytest.mark.parametrize("kind", ["classifier", "detector"])
+def test_what_format_3_added_keeps_its_meaning(kind):
+    folder, images = FIXTURES / "format3" / kind, np.load(FIXTURES / "format3/images.npy")
+    expected, stored = (json.loads((folder / name).read_bytes()) for name in ("expected.json", "contract.json"))
+    known = contract(folder)
+    assert holds(json.loads(json.dumps(known.to_dict())) | {"format_version": 3}, stored)
+    assert known.preprocessing.levels and known.branches and known.detector == (kind == "detector")
+    found = timm_hybrids.predict(folder, images, expected["given"], maps=known.detector)
+    assert (found.labels.tolist(), sorted(found.scores)) == (expected["predicted"], expected["scores"])
+    assert found.novelty == pytest.approx(expected["novelty"], rel=0.01, abs=0.01)
+    values = found.maps[:, ::8, ::8] if known.detector else found.probabilities
+    assert values == pytest.approx(np.array(expected["values"]), rel=0.01, abs=1e-3)
 
 
 def test_a_later_format_is_refused(tmp_path):

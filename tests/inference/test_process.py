@@ -9,7 +9,7 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from timm_hybrids import HybridsError, contract
+from timm_hybrids import HybridsError, contract, optimize
 from timm_hybrids.hub.choice import LiveModel, ModelChoice
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.process import torch_defaults
@@ -66,6 +66,13 @@ def test_random_layers_give_torchs_own_values(draw):
     wanted = draw(x)
     with seeded(1):
         assert torch.equal(draw(x), wanted) and not torch.equal(draw(x), wanted)
+
+
+def test_folding_a_foreign_model_leaves_other_threads_modules_alone():
+    model, seen, usual = timm.create_model("test_resnet").eval(), [], torch.nn.Module.__call__
+    model.layer1.register_forward_hook(lambda *_: seen.append(torch.nn.Module.__call__))
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in optimize(model).modules())
+    assert set(seen) == {usual}
 
 
 def test_another_thread_keeps_the_global_generator():

@@ -1,18 +1,17 @@
 """Exact rewrites for inference, which the modules' `fuse()` methods share."""
 
-import math
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
 
-from . import pooling
-
-# What code raises when fx gives it a proxy in a tensor's place.
-_UNTRACEABLE = (ValueError, TypeError, RuntimeError, AssertionError, AttributeError, LookupError, NameError)
+_PROBE_SIZE = 96, 96
 
 
 def mark_fused(module: nn.Module) -> bool:
@@ -66,24 +65,48 @@ def fold_skip(conv: nn.Conv2d, times: int = 1) -> bool:
     return plain
 
 
-class _Tracer(torch.fx.Tracer):
+def _tensors(value: Any) -> list[Tensor]:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [value] if isinstance(value, Tensor) else [tensor for part in parts for tensor in _tensors(part)]
+
+
+class _Reads(TorchFunctionMode):
+    """Notes who reads each tensor in a forward pass. torch.fx could tell too, but it patches every thread's modules."""
+
     def __init__(self) -> None:
-        super().__init__(autowrap_modules=(math, pooling))  # type: ignore[arg-type]  # Pooling branches on the device.
+        super().__init__()
+        self.counts: Counter[Tensor] = Counter()
+        self.kernels: dict[Tensor, Tensor] = {}
+        self.normed: list[tuple[Tensor, Tensor]] = []
 
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, nn.Conv2d | nn.BatchNorm2d) or super().is_leaf_module(module, name)
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if _tensors(result):  # Asking for a shape is no reading.
+            self.counts.update(_tensors([args, kwargs]))
+        if func is F.conv2d:
+            self.kernels[result] = args[1]
+        elif func is F.batch_norm:
+            self.normed.append(args[:2])
+        return result
 
 
+@torch.no_grad()
 def fold_cnn(cnn: nn.Module) -> None:
     """Fold each BatchNorm that is the only reader of a plain convolution, in a CNN that we did not write."""
-    calls: list[torch.fx.Node] = []
-    with suppress(*_UNTRACEABLE):  # Such a backbone stays as it is.
-        calls = [node for node in _Tracer().trace(cnn).nodes if node.op == "call_module"]
-    targets = [node.target for node in calls]
-    for node in calls:
-        conv = cnn.get_submodule(str(node.target))
-        if type(conv) is not nn.Conv2d or len(node.users) != 1:
-            continue
-        (reader,) = node.users
-        if reader.op == "call_module" and targets.count(node.target) == targets.count(reader.target) == 1:
-            cnn.set_submodule(str(reader.target), fold_into_previous(conv, cnn.get_submodule(str(reader.target))))
+    convs = {layer.weight: layer for layer in cnn.modules() if isinstance(layer, nn.Conv2d)}
+    norms = {layer.running_mean: name for name, layer in cnn.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+    if not convs or not norms:
+        return
+    first = next(iter(convs.values()))
+    size = getattr(cnn, "pretrained_cfg", {}).get("input_size", _PROBE_SIZE)[-2:]
+    image = first.weight.new_zeros(1, first.in_channels, *size)
+    try:
+        with _Reads() as reads:
+            outputs = cnn.eval()(image)
+    except (RuntimeError, AssertionError, ValueError):  # It takes other input, and stays as it is.
+        return
+    reads.counts.update(_tensors(outputs))
+    for grid, mean in reads.normed:
+        kernel = reads.kernels.get(grid)
+        if kernel in convs and mean in norms and all(reads.counts[part] == 1 for part in (grid, kernel, mean)):
+            cnn.set_submodule(norms[mean], fold_into_previous(convs[kernel], cnn.get_submodule(norms[mean])))

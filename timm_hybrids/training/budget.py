@@ -1,5 +1,6 @@
 """Keeping a model within a number of parameters, and its head within a width that can be solved."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -59,7 +60,9 @@ class Budget:
                 if cut != blocks
             ]
             mix = mix.only(blocks - min(prices, key=lambda offer: offer[0])[1])
-        return mix
+        # On a device, each block's operators take flash and RAM too: 8 blocks for 80,000 parameters, 15 for 300,000.
+        most = max(4, math.isqrt(self.max_parameters) // 35) if self.max_parameters else None
+        return mix.only(sorted(mix.weights, key=lambda block: -mix.weights[block])[:most])
 
 
 def too_small(max_parameters: int | None, smallest: int) -> HybridsError:

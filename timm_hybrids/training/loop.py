@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self, TypedDict
 
 import torch
@@ -88,9 +89,26 @@ def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
     return [Muon(matrices, recipe.lr), others] if matrices else [others]
 
 
-def _norms(model: nn.Module) -> list[nn.Module]:
+def _norms(model: nn.Module) -> list[Any]:
     kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
     return [module for module in model.modules() if isinstance(module, kinds)]
+
+
+@contextmanager
+def _settling_norms(model: nn.Module) -> Iterator[None]:
+    """New BatchNorms forget their initial statistics at once, or after a short run those would spoil the answers."""
+
+    def set_momentum(norm: Any, _: Any, usual: float) -> None:
+        if norm.training and norm.momentum != usual:
+            norm.momentum = max(usual, 2 / (2 + int(norm.num_batches_tracked)))
+
+    with ExitStack() as hooks:
+        for norm in _norms(model):
+            if norm.momentum and norm.num_batches_tracked == 0 and not norm.running_mean.any():
+                hooks.enter_context(norm.register_forward_pre_hook(partial(set_momentum, usual=norm.momentum)))
+                hooks.callback(setattr, norm, "momentum", norm.momentum)
+                norm.momentum = 1.0
+        yield
 
 
 @contextmanager
@@ -178,6 +196,7 @@ def train(
     try:
         with (
             torch.enable_grad(),
+            _settling_norms(model),
             contiguous_norms(model) if place.type == "mps" else nullcontext(),
             progress("training", total) as advance,
         ):
