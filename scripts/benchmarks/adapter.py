@@ -14,7 +14,7 @@ from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.weights.registry import GREY_24
 
-BACKBONES = ["resnet18.a1_in1k", "hf-hub:facebook/dinov2-small"]
+BACKBONES = ["resnet18.a1_in1k"]
 LABELS, TESTED = 500, 1000
 
 

@@ -1,4 +1,4 @@
-"""Which images to label next: those that stand for many others that no label is near, or that a head doubts."""
+"""Which images to label next: those whose labels would tell most about the others, above all the doubtful ones."""
 
 from collections.abc import Callable
 
@@ -11,8 +11,10 @@ from .ridge import USUAL_PENALTY, Labels, Ridge
 
 # Of a larger pool, the images that are furthest from any label are weighed, and a sample stands for the rest.
 MOST_WEIGHED, FURTHEST = 3000, 500
+# A label's noise, beside a similarity of at most 1; and the margin, relative to the mean, at which doubt falls by e.
+NOISE, DOUBT = 0.1, 0.35
 # Without the discount, a lone odd image would be picked for its own sake.
-OWN_DISCOUNT, DOUBT = 0.3, 0.35
+OWN_DISCOUNT = 0.3
 EXPLORE_FIRST, EXPLORE_EVERY, NEIGHBOURS = 4, 8, 3
 
 
@@ -25,6 +27,13 @@ def _cover(vectors: Tensor, known: Tensor) -> Tensor:
     if not len(known):
         return torch.zeros(len(vectors))
     return torch.cat([_similarity(part.float(), known).amax(1) for part in vectors.split(512)])
+
+
+def _covariance(vectors: Tensor, known: Tensor) -> Tensor:
+    """What the known images leave open about these, in a Gaussian process."""
+    across = _similarity(known, vectors)
+    explained = torch.linalg.solve(_similarity(known, known) + NOISE * torch.eye(len(known)), across)
+    return _similarity(vectors, vectors).addmm_(across.T, explained, alpha=-1)
 
 
 def doubt_of(labelled: Tensor, labels: Labels) -> Callable[[Tensor], Tensor]:
@@ -59,23 +68,24 @@ def pick(
     count: int,
     seed: int,
 ) -> np.ndarray:
-    """Rows of the pool, best first, by greedy facility location. `known` are labelled, or about to be."""
-    marks = vectors[known].float()
+    """Rows of the pool, best first. `known` are labelled, or about to be."""
+    marks = vectors[np.random.RandomState(seed).permutation(known)[:MOST_WEIGHED]].float()
     rows, weights = _weighed(vectors, pool, marks, seed)
     own = vectors[rows].float()
-    similarity, cover = _similarity(own, own), _cover(own, marks)
+    similarity, cover, covariance = _similarity(own, own), _cover(own, marks), _covariance(own, marks)
     similarity.diagonal().sub_(OWN_DISCOUNT)
     weights = weights * doubt(own) if doubt else weights
-    near = similarity.topk(min(NEIGHBOURS + 1, len(rows)))
-    gains = (similarity - cover).clamp_(min=0) @ weights
+    near, scratch = similarity.topk(min(NEIGHBOURS + 1, len(rows))), torch.empty_like(similarity)
     chosen: list[int] = []
     for turn in range(1, min(count, len(rows)) + 1):
-        # Weighed by its few nearest neighbours alone, a small cluster that is far from every label beats a large one.
-        apart = (near.values - cover[near.indices]).sum(1) if turn % EXPLORE_EVERY == EXPLORE_FIRST else gains.clone()
-        apart[chosen] = -torch.inf
-        chosen.append(best := int(apart.argmax()))
-        nearer = (similarity[best] > cover).nonzero()[:, 0]
-        before, after = cover[nearer, None], similarity[best, nearer, None]
-        gains -= weights[nearer] @ similarity[nearer].clamp_(before, after).sub_(before)
-        cover[nearer] = after[:, 0]
+        variance = covariance.diagonal() + NOISE
+        if turn % EXPLORE_EVERY == EXPLORE_FIRST:  # A small cluster that is far from every label may be a rare class.
+            gains = (near.values - cover[near.indices]).sum(1)
+        else:  # How much nearer it brings the others to a label, times how much of their variance it takes away.
+            gains = torch.sub(similarity, cover, out=scratch).clamp_(min=0) @ weights
+            gains *= torch.square(covariance, out=scratch).fill_diagonal_(0) @ weights / variance
+        gains[chosen] = -torch.inf
+        chosen.append(best := int(gains.argmax()))
+        step, cover = covariance[best] / variance[best].sqrt(), cover.maximum(similarity[best])
+        covariance.addr_(step, step, alpha=-1)
     return rows[chosen]

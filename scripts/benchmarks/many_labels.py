@@ -1,0 +1,15 @@
+"""A head against fine-tuning on Fashion-MNIST, at the number of labels from which `fit` fine-tunes by itself."""
+
+import time
+import warnings
+
+from timm_hybrids import fit
+from timm_hybrids.api.plans import MANY_LABELS
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for method in ("head", "auto"):
+        start = time.perf_counter()
+        result = fit("fashion-mnist", method=method, max_labels=MANY_LABELS)
+        minutes = (time.perf_counter() - start) / 60
+        print(f"{result.method}: {result.test_accuracy:.1%} on the test set, in {minutes:.1f} minutes", flush=True)
