@@ -29,9 +29,7 @@ def measure(folder: Path, backbones: list[str] | None) -> dict[str, float]:
     images, groups, free, alarms = tiles["images"], tiles["groups"], tiles["labels"] == "Free", []
     for seed in range(SPLITS):
         learnt = half_the_groups(groups, seed)
-        detector = fit(
-            images[learnt & free], groups=groups[learnt & free], method="one-class", backbones=backbones
-        ).model
+        detector = fit(images[learnt & free], method="one-class", backbones=backbones).model
         alarms.append(predict(detector, images[~learnt & free], false_alarm_rate=RATE).unfamiliar.mean())
         if seed == 0:  # The defaults were chosen on the other splits.
             shares["tiles"] = roc_auc_score(~free[~learnt], predict(detector, images[~learnt]).novelty)
