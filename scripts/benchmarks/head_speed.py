@@ -39,12 +39,10 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds satellite.npz")
     task = Task.load(parser.parse_args().folder, "satellite")
     warnings.simplefilter("ignore")
-    seconds: dict = {ours: [], usual_recipe: []}
-    for seed in range(3):
-        labelled, _, test = task.split(seed, 10)
-        for learner, own in seconds.items():
-            start = time.perf_counter()
-            learner(task.images[labelled], task.labels[labelled], task.images[np.resize(test, 1000)])
-            own.append(time.perf_counter() - start)
-    first, second = map(np.median, seconds.values())
+    (labelled, _, test), seconds = task.split(0, 10), []
+    for learner in (ours, usual_recipe):
+        start = time.perf_counter()
+        learner(task.images[labelled], task.labels[labelled], task.images[np.resize(test, 1000)])
+        seconds.append(time.perf_counter() - start)
+    first, second = seconds
     print(f"fit and predict: {first:.1f} s; the usual recipe: {second:.1f} s; ratio {first / second:.2f}")

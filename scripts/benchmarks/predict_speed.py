@@ -1,4 +1,4 @@
-"""Images a second of `predict` and `embed` beside the bare model, and what flagging unfamiliar images costs."""
+"""Images a second of `predict`, with its flags, beside the bare model."""
 
 import argparse
 import time
@@ -12,19 +12,14 @@ import timm_hybrids
 from timm_hybrids.data.preprocess import decode, normalize
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.output.markup import table
-from timm_hybrids.weights.provenance import origin_of, stamp
 
 
 def contenders(name: str, images: torch.Tensor) -> dict[str, Callable[[], object]]:
-    model, unflagged = (timm.create_model(name, pretrained=True).eval() for _ in range(2))
-    origin = origin_of(model)
-    stamp(unflagged, origin.contract, {key: value for key, value in origin.reference.items() if "/" not in key})
-    inputs, arrays = normalize(images, origin.contract.preprocessing), images[:, 0].numpy()
+    model = timm.create_model(name, pretrained=True).eval()
+    inputs, arrays = normalize(images, timm_hybrids.contract(model).preprocessing), images[:, 0].numpy()
     return {
         "eager": torch.no_grad()(lambda: [model(batch) for batch in inputs.split(256)]),
         "predict": lambda: timm_hybrids.predict(model, arrays, progress=False),
-        "unflagged": lambda: timm_hybrids.predict(unflagged, arrays, progress=False),
-        "embed": lambda: timm_hybrids.embed(model, arrays, progress=False),
     }
 
 
@@ -47,10 +42,9 @@ def main() -> None:
             start = clock()
             run()
             seconds[what] = min(seconds.get(what, float("inf")), clock() - start)
-        speeds = [f"{args.images / seconds[what]:,.0f}" for what in ("eager", "predict", "embed")]
-        ratio, cost = seconds["eager"] / seconds["predict"], seconds["predict"] / seconds["unflagged"] - 1
-        rows.append([name, *speeds, f"{ratio:.2f}", f"{cost:+.1%}"])
-    print(table(("Model", "eager, batches of 256", "predict", "embed", "predict / eager", "time for flags"), rows))
+        speeds = [f"{args.images / own:,.0f}" for own in seconds.values()]
+        rows.append([name, *speeds, f"{seconds['eager'] / seconds['predict']:.2f}"])
+    print(table(("Model", "eager, batches of 256", "predict", "predict / eager"), rows))
 
 
 if __name__ == "__main__":
