@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="as for fit")
     flags.reading(parser, "white, unless that erases the images")
     parser.add_argument("--seed", type=flags.SEED, default=0, help="for the folds and samples (default: 0)")
-    parser.add_argument("--device", help="cpu, cuda, cuda:N, mps or auto (default: auto)")
+    flags.device(parser, "auto")
 
 
 def _unused_sheet(beside: Path) -> Path:

@@ -125,17 +125,17 @@ def weighed(data: Dataset, weights: Values | None) -> tuple[Dataset, np.ndarray 
     return replace(data, labels=labels), values.astype(float) if np.ptp(values[values > 0].astype(float)) else None
 
 
-def _for_training(data: Dataset) -> np.ndarray:
+def for_training(data: Dataset) -> np.ndarray:
     return np.array([split in (None, "train") for split in data.splits])
 
 
 def has_one_class(data: Dataset) -> bool:
-    return len(set(compress(data.labels, _for_training(data))) - {None}) == 1
+    return len(set(compress(data.labels, for_training(data))) - {None}) == 1
 
 
 def good_splits(data: Dataset) -> Splits:
     """For a detector: the good training images, and as a test split every other image that has a label."""
-    training, labels = _for_training(data), np.array(data.labels, object)
+    training, labels = for_training(data), np.array(data.labels, object)
     if not training.any():
         raise HybridsError(f"{data.title} has no train split, only {some(set(data.splits))}.")
     present = natural_order(filter(None, labels[training]))

@@ -74,11 +74,11 @@ class Worklist:
             )
         return (text if old.endswith((b"\n", b"\r")) else ending + text).encode()
 
-    def add(self, rows: Iterable[int]) -> int:
-        """Appends a row with no label for each of these images that has none. Returns their number."""
+    def add(self, rows: Iterable[int]) -> None:
+        """Appends a row with no label for each of these images that has none."""
         listed = self.lines()
         if not (names := [self._name(self.images[row]) for row in rows if row not in listed]):
-            return 0
+            return
         if exists := self.path.exists():
             content = self._new_rows(names)
         else:  # Excel takes a file for UTF-8 only behind this mark, which some other programs dislike.
@@ -89,7 +89,6 @@ class Worklist:
                 file.write(content)
         except OSError as error:
             raise HybridsError(f"Cannot add to {self.path}: {error.strerror}; close it if it is open.") from error
-        return len(names)
 
 
 def _csv(rows: Iterable[Sequence[str]], delimiter: str, ending: str) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..data.preprocess import decode, unit
 from ..data.spec import measure_spec
+from ..data.splits import for_training
 from .blocks import raw_input
 
 SIDE, WIDTH, STEP = 16, 64, 256
@@ -120,7 +121,7 @@ def with_copies_grouped(data: Dataset) -> Dataset:
     parts = np.array_split(rows, len(rows) // 10_000 + 1)
     sketches = torch.cat([sketch(decode(data, part, small, warn=False)) for part in parts])
     # From the training images alone, or a test label could change what is learnt.
-    learnt = [row for row, split in enumerate(data.splits) if split in (None, "train")] or rows.tolist()
+    learnt = rows[for_training(data)].tolist() or rows.tolist()
     copies = copy_numbers(sketches, copy_radius(sketches[learnt], np.array(data.labels, str)[learnt]))
     return data if copies.max() + 1 == len(rows) else grouped_by(data, rows, with_groups(copies, data, rows))
 
