@@ -22,9 +22,8 @@ from timm_hybrids.deploy.child import Child
 from timm_hybrids.deploy.equalize import equalize
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
-from timm_hybrids.deploy.int8 import candidates, quantize
+from timm_hybrids.deploy.int8 import Int8Skip, candidates, graph_of, quantize
 from timm_hybrids.deploy.onnx_file import Runtime
-from timm_hybrids.deploy.relayout import unfold_skips
 from timm_hybrids.deploy.rounding import Inputs, round_ahead, round_weights
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
@@ -145,9 +144,29 @@ def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
 @pytest.mark.parametrize("name", NANOS)
 def test_the_layout_for_int8_is_exact(name):
     model = scrambled(timm.create_model(name))
-    unfold_skips(rewritten := fused_copy(model))
-    equalize(graph := capture(rewritten, X), X)
+    graph = graph_of(Job(fused_copy(model), X, calibration=X))
     assert_close(graph(X)[0], model(X), atol=1e-4, rtol=1e-4)
+
+
+class Ending(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.layer, self.between = nn.Linear(1, 1), between
+
+    def forward(self, x):
+        tokens = x.permute(0, 2, 3, 1)
+        return nn.functional.adaptive_avg_pool2d(self.between(self.layer(tokens), tokens).permute(0, -1, 1, 2), 1)
+
+
+@pytest.mark.parametrize(
+    ("between", "cells"),
+    [(torch.add, 1), (lambda y, x: y.relu() + x, 576), (lambda y, x: y + y.square(), 576), (torch.mul, 576)],
+)
+def test_a_map_is_averaged_early_only_through_what_is_linear(between, cells):
+    graph, seen = graph_of(Job(model := Ending(between), X)), []
+    graph.linear.register_forward_hook(lambda _, __, y: seen.append(y[0].numel()))
+    assert_close(graph(X)[0], model(X))
+    assert seen == [cells]
 
 
 def test_a_costly_int8_warns():
@@ -162,6 +181,22 @@ def test_a_tighter_budget_keeps_more_layers_in_float(digits):
     equalize(graph, x)
     tight, loose = (quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1))
     assert tight < loose == len(candidates(graph))
+
+
+@pytest.mark.parametrize(("budget", "skips"), [(None, 0), (0.1, 0), (1, 2)])
+def test_a_residual_sum_is_in_bytes_only_within_a_budget(budget, skips):
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 9, 1))
+    nn.init.zeros_(model[-1].weight), nn.init.zeros_(model[-1].bias)  # A tie, which any noise may change.
+    quantize(graph := capture(model.append(nn.Flatten()), X), X, budget, for_onnx=True)
+    assert sum(module.active for module in graph.children() if isinstance(module, Int8Skip)) == skips
+
+
+class Residual(nn.Conv2d):
+    def __init__(self):
+        super().__init__(8, 8, 1)
+
+    def forward(self, x):
+        return x + super().forward(x)
 
 
 def test_compensated_rounding_beats_the_nearest_step():

@@ -64,7 +64,8 @@ def _classified(
     classes = _typed_classes(contract)
     texts, best = contract.labels or [str(number) for number in classes], found.outputs[:, 0]
     scores = score_splits(data, rows, best, texts, truth, found.seen) if truth else {}
-    guesses = zip(found.outputs.tolist(), found.chances.tolist(), strict=True)
+    ranks = zip(found.outputs.T.tolist(), found.chances.T.tolist(), strict=True)
+    guesses = [map(Guess, map(texts.__getitem__, outputs), chances) for outputs, chances in ranks]
     return {
         "labels": classes[best],
         "probabilities": found.probabilities,
@@ -72,7 +73,7 @@ def _classified(
         "accuracy": overall_accuracy(data, rows, best, truth, found.seen) if truth else None,
         "accuracy_by_split": {name: scores[name].accuracy for name in scores.keys() & set(data.splits)},
         "scores": scores,
-        "tops": [tuple(map(Guess, map(texts.__getitem__, outputs), chances)) for outputs, chances in guesses],
+        "tops": list(zip(*guesses, strict=True)),
         "true_labels": true_names(data, rows, texts, truth),
     }
 

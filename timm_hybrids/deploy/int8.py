@@ -1,5 +1,6 @@
 """Calibrated int8, decided and simulated in PyTorch. Each back end then spells these layers in its own operators."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,13 @@ from .backend import Job, Written
 from .equalize import equalize
 from .graph import aten, capture, module_at, nodes_of, only_reader, run_watched
 from .ranges import Grid, Ranges
-from .relayout import unfold_skips
+from .relayout import pool_early, unfold_skips
 from .rounding import Inputs, round_weights
 from .sensitivity import keep_within_budget
 
 GELU_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
 GATE = Grid(1 / 256, 0)  # The sigmoid's bytes.
+_MACS_A_SUM = 40  # What a sum in float costs more than one in bytes, for each value.
 
 
 def geometry(conv: Any) -> tuple[Any, ...]:
@@ -51,6 +53,34 @@ class Int8Layer(nn.Module):
         return x * GATE.snap((GELU_SLOPE * x).sigmoid()) if self.gelu else x
 
 
+class Int8Skip(nn.Module):
+    """A skip connection that carries the bytes which `reader` takes, so that the sum needs no floats."""
+
+    def __init__(self, reader: Int8Layer) -> None:
+        super().__init__()
+        self.reader, self.active = reader, True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.reader.grid_in.snap(x) if self.active else x
+
+
+def _add_skips(model: fx.GraphModule) -> dict[nn.Module, float]:
+    """Put an `Int8Skip` on each side of the sums that lie between int8 layers. Returns the work that each saves."""
+    layers = dict(nodes_of(model, Int8Layer))
+    readers = {node.all_input_nodes[0]: layer for node, layer in layers.items()}
+    sums = [node for node in readers if node.target is aten.add.Tensor]
+    sums = [node for node in sums if node.args[0] in readers and node.args[1] in layers]
+    work: dict[nn.Module, float] = {}
+    for node in dict.fromkeys(end for one in sums for end in (one.all_input_nodes[0], one)):
+        model.add_module(f"{node.name}_skip", skip := Int8Skip(readers[node]))
+        with model.graph.inserting_after(node):
+            added = model.graph.call_module(f"{node.name}_skip")
+        node.replace_all_uses_with(added, propagate_meta=True)
+        added.args = (node,)
+        work[skip] = _MACS_A_SUM * math.prod(node.meta["sides"])
+    return work
+
+
 def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
     """Every convolution and linear layer that lies between two others."""
     layers = dict(nodes_of(model, nn.Conv2d | nn.Linear))
@@ -68,8 +98,8 @@ def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
 def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool) -> int:
     """Make a captured model int8, in place, from normalised images. Returns the number of int8 layers.
 
-    With `max_disagreement` None every candidate becomes int8. In ONNX Runtime, GELU is faster as a gate on bytes;
-    that is less exact, so it is used only under a budget.
+    With `max_disagreement` None every candidate becomes int8. In ONNX Runtime, GELU and residual sums are faster
+    on bytes; that is less exact, so it is used only under a budget.
     """
     gated = for_onnx and max_disagreement is not None
     chosen = candidates(model)
@@ -81,7 +111,7 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         inputs[layer].add(x)
 
     scores = run_watched(model, images, ranges, observe)
-    work = {}
+    work: dict[nn.Module, float] = {}
     for node, layer in chosen:
         rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated)
         model.set_submodule(str(node.target), rounded)
@@ -89,22 +119,26 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         if activation := ranges[layer].gelu if rounded.gelu else ranges[layer].relu:
             activation.replace_all_uses_with(node)
             model.graph.erase_node(activation)
+    skips = _add_skips(model) if gated else {}
     model.recompile()
     if max_disagreement is not None:
-        keep_within_budget(model, work, images, scores, max_disagreement)
+        keep_within_budget(model, work | skips, images, scores, max_disagreement)
+    for _, skip in nodes_of(model, Int8Skip):
+        skip.active = skip.reader.fed_bytes = skip.active and skip.reader.active
     for node, layer in nodes_of(model, Int8Layer):
         after = module_at(model, only_reader(node))
         if layer.active and not layer.gelu and isinstance(after, Int8Layer) and after.active:
             after.fed_bytes = after.grid_in == layer.grid_out
-    return sum(layer.active for layer in work)
+    return sum(layer.active for _, layer in nodes_of(model, Int8Layer))
 
 
 def graph_of(job: Job) -> fx.GraphModule:
     """The job's model, still exact. For int8 it is laid out so that bytes lose little."""
-    if job.calibration is None:
-        return capture(job.model, job.example)
-    unfold_skips(job.model)
-    equalize(graph := capture(job.model, job.example), job.calibration)
+    if job.calibration is not None:
+        unfold_skips(job.model)
+    pool_early(graph := capture(job.model, job.example))
+    if job.calibration is not None:
+        equalize(graph, job.calibration)
     return graph
 
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import HybridsError
 from .backend import Job, Outputs, Written
-from .graph import aten
-from .int8 import GATE, GELU_SLOPE, Int8Layer, geometry, lowered
+from .graph import aten, nodes_of
+from .int8 import GATE, GELU_SLOPE, Int8Layer, Int8Skip, geometry, lowered
+from .ranges import Grid
 from .relayout import plain_operators
 from .resize import pixel_dtype
 
@@ -34,6 +35,20 @@ def _require_room(weight_bytes: int) -> None:
 
 def _operator(name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(name, (x, *inputs), attributes, dtype=dtype, shape=x.shape)
+
+
+def _snap(x: Tensor, *grid: Any) -> Tensor:
+    as_bytes = _operator("QuantizeLinear", x, *grid, dtype=torch.uint8)
+    return _operator("DequantizeLinear", as_bytes, *grid, dtype=torch.float32)
+
+
+class _Snap(nn.Module):
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.step, self.zero = nn.Buffer(torch.tensor(grid.step)), nn.Buffer(torch.tensor(grid.zero, dtype=torch.uint8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _snap(x, self.step, self.zero)
 
 
 class _Int8Conv(nn.Module):
@@ -58,21 +73,17 @@ class _Int8Conv(nn.Module):
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
-    def _snap(self, x: Tensor, *grid: Any) -> Tensor:
-        as_bytes = _operator("QuantizeLinear", x, *grid, dtype=torch.uint8)
-        return _operator("DequantizeLinear", as_bytes, *grid, dtype=torch.float32)
-
     def forward(self: Any, x: Tensor) -> Tensor:
         by_row: dict[str, Any] = {"dtype": torch.float32, "axis": 0}
         weight = _operator("DequantizeLinear", self.weight, self.weight_steps, self.weight_zeros, **by_row)
         bias = _operator("DequantizeLinear", self.bias, self.bias_steps, **by_row)
-        x = x if self.fed_bytes else self._snap(x, self.step_in, self.zero_in)
+        x = x if self.fed_bytes else _snap(x, self.step_in, self.zero_in)
         x = F.conv2d(x, weight, bias, *self.geometry)
         as_bytes = _operator("QuantizeLinear", x, self.step_out, self.zero_out, dtype=torch.uint8)
         x = _operator("DequantizeLinear", as_bytes, self.step_out, self.zero_out, dtype=torch.float32)
         if self.step_steep is not None:  # The same bytes with a longer step, which saves a product.
             steep = _operator("DequantizeLinear", as_bytes, self.step_steep, self.zero_out, dtype=torch.float32)
-            return x * self._snap(steep.sigmoid(), self.step_gate, self.zero_gate)
+            return x * _snap(steep.sigmoid(), self.step_gate, self.zero_gate)
         return x
 
 
@@ -104,6 +115,8 @@ def write(job: Job, path: Path) -> Written:
     from .onnx_shapes import drop_shape_arithmetic
 
     graph, written = lowered(job, _in_operators, for_onnx=True)
+    for call, skip in nodes_of(graph, Int8Skip):
+        graph.set_submodule(str(call.target), _Snap(skip.reader.grid_in) if skip.active else nn.Identity())
     for call in graph.graph.nodes:
         if call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
             call.target = _add_tiny

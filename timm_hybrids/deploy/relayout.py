@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from ..models.edgevit import PositionEncoded
 from ..models.folding import fold_skip
-from .graph import arguments, aten
+from .graph import arguments, aten, module_at
 
 
 @torch.no_grad()
@@ -21,6 +21,35 @@ def unfold_skips(model: nn.Module) -> None:
         if isinstance(module, PositionEncoded) and module.skip_folded:
             fold_skip(module.pos_embed, -1)
             module.skip_folded = False
+
+
+def _averaged(model: fx.GraphModule, node: fx.Node, dims: list[int], reader: fx.Node) -> fx.Node:
+    """A map's mean over `dims`, for `reader`. It is taken as early as the operators before it allow."""
+    sources, inner = node.all_input_nodes, dims
+    if node.target is aten.permute.default:
+        inner = [arguments(node)[1][dim] % 4 for dim in dims]
+    elif node.target is aten.add.Tensor:
+        sources = sources if all(source.meta["sides"] == node.meta["sides"] for source in sources) else []
+    else:
+        is_linear = isinstance(module_at(model, node), nn.Linear) and 3 not in dims
+        is_norm = node.target is aten.batch_norm.default and 1 not in dims and not arguments(node)[5]
+        sources = sources[:1] if is_linear or is_norm else []
+    if not sources or len(node.users) > 1:
+        with model.graph.inserting_before(reader):
+            return model.graph.call_function(aten.mean.dim, (node, dims, True))
+    for source in sources:
+        node.replace_input_with(source, _averaged(model, source, inner, node))
+    return node
+
+
+def pool_early(model: fx.GraphModule) -> None:
+    """Average a map before the linear layer that ends it, which then runs on one cell in place of all."""
+    for node in list(model.graph.nodes):
+        if node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
+            node.replace_all_uses_with(mean := _averaged(model, node.all_input_nodes[0], [2, 3], node))
+            mean.meta = node.meta
+            model.graph.erase_node(node)
+    model.recompile()
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool) -> Tensor:
@@ -79,9 +108,7 @@ def _only_divides(node: fx.Node) -> bool:
 def plain_operators(model: fx.GraphModule) -> None:
     """Write a captured model's attention, adaptive pooling, bicubic resizing and `F.normalize` for all runtimes."""
     for node in list(model.graph.nodes):
-        if node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
-            node.target, node.args = aten.mean.dim, (node.args[0], [2, 3], True)
-        elif resampler := _resampler(node):
+        if resampler := _resampler(node):
             model.add_module(node.name, resampler)
             node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
         elif node.target is aten.scaled_dot_product_attention.default:

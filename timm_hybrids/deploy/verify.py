@@ -25,6 +25,7 @@ from .resize import pixel_dtype
 from .served import Served
 
 Precision = Literal["fp32", "int8"]
+_FEW = 4
 
 
 def _joined(parts: Iterable[Outputs]) -> Outputs:
@@ -111,11 +112,12 @@ class Verifier:
 
     def _expected(self, pixels: Tensor) -> Outputs:
         how, device = self.contract.preprocessing, next(self.model.parameters()).device
-        output = Served(self.model, self.contract)(normalize(pixels, how).to(device))[0].cpu()
+        served = Served(self.model, self.contract)
         if self.false_alarm_rate is None:
-            return (output,)
+            return (served(normalize(pixels, how).to(device))[0].cpu(),)
         watch = Watch(self.model, how, self.reference)  # What `predict` runs.
-        watch(pixels)
+        output = watch(pixels)
+        output = served(normalize(pixels, how).to(device))[0].cpu() if served.taps else output
         flags = output, watch.novelty(), watch.unfamiliar(self.false_alarm_rate)
         if not watch.maps:
             return flags
@@ -126,8 +128,9 @@ class Verifier:
         return _joined(map(self._expected, pixels.split(batch_size(pixels.shape[1:]))))
 
     def _actual(self, pixels: Tensor, data: Dataset | None, rows: np.ndarray) -> Outputs:
-        if self.takes:
-            return self.runtime(normalize(pixels, self.takes))
+        if self.takes:  # A detector's file holds the distances of a whole batch at once.
+            parts = normalize(pixels, self.takes).split(_FEW if self.contract.detector else len(pixels))
+            return _joined(map(self.runtime, parts))
         assert data is not None
         return _joined(self.runtime(image[None]) for image in _as_stored(data, rows, self.contract.preprocessing))
 
@@ -136,8 +139,8 @@ class Verifier:
         how = self.contract.preprocessing
         if not data and not self.takes:
             data, rows = _odd_images(how), np.arange(3)
-        pixels = decode(data, rows[:4], how, warn=False) if data else sample_images(how, 4)
-        parts = [(pixels[:count], rows[:count]) for count in (1, 4)]
+        pixels = decode(data, rows[:_FEW], how, warn=False) if data else sample_images(how, _FEW)
+        parts = [(pixels[:count], rows[:count]) for count in (1, _FEW)]
         return max(largest_error(self._actual(part, data, own), self.expected(part), int8) for part, own in parts)
 
     def _verdicts(self, pixels: Tensor, data: Dataset, rows: np.ndarray) -> Outputs:

@@ -17,9 +17,9 @@ from .relayout import linear_of, plain_operators
 
 
 class _LayerNorm(nn.Module):
-    def __init__(self, norm: nn.LayerNorm, affine: bool) -> None:
+    def __init__(self, norm: nn.LayerNorm, centred: bool, affine: bool) -> None:
         super().__init__()
-        self.norm, self.affine = norm, affine
+        self.norm, self.centred, self.affine = norm, centred, affine
         # A product with a column of 1/C is several times faster than XNNPACK's mean, on rows this short.
         self.centre, self.spread = (
             linear_of(torch.ones(1, norm.weight.numel()) / norm.weight.numel()) for _ in range(2)
@@ -28,10 +28,23 @@ class _LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x if self.norm.weight.ndim == 1 else x.flatten(-self.norm.weight.ndim)
-        rows = rows - self.centre(rows)
+        rows = rows if self.centred else rows - self.centre(rows)
         rows = rows * self.spread(rows * rows).rsqrt()
         rows = rows if self.norm.weight.ndim == 1 else rows.reshape(x.shape)
         return rows * self.norm.weight + self.norm.bias if self.affine else rows
+
+
+@torch.no_grad()
+def _centre_ahead(model: fx.GraphModule, node: fx.Node) -> bool:
+    """If this norm alone reads a convolution's channels, take their mean out of its weights. Returns whether."""
+    source = node.all_input_nodes[0]
+    if source.target is not aten.permute.default or source.args[1] != [0, 2, 3, 1] or only_reader(source) is not node:
+        return False
+    conv = module_at(model, maker := source.all_input_nodes[0])
+    if done := isinstance(conv, nn.Conv2d) and conv.groups == 1 and only_reader(maker) is source:
+        for parameter in conv.parameters():
+            parameter.sub_(parameter.mean(0))
+    return done
 
 
 def _permute(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -118,7 +131,8 @@ def delegable(model: fx.GraphModule, *, own_layout: bool = True) -> None:
         after = module_at(model, only_reader(node))
         if folds := isinstance(after, nn.Linear) and norm.weight.ndim == 1:
             absorb(after, norm.weight, norm.bias)
-        model.set_submodule(str(node.target), _LayerNorm(norm, affine=not folds))
+        centred = norm.weight.ndim == 1 and _centre_ahead(model, node)
+        model.set_submodule(str(node.target), _LayerNorm(norm, centred, affine=not folds))
     plain_operators(model)
     for node in list(model.graph.nodes):
         if node.target in spellings:
