@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,13 @@ def case(name):
     return json.loads((Path(__file__).parent / "parity" / f"{name}.json").read_text())
 
 
-def tensors(name):
+@lru_cache(8)
+def _tensors(name):
     return synthetic.state_dict(case(name)["layout"], case(name)["seed"])
+
+
+def tensors(name):
+    return {key: value.clone() for key, value in _tensors(name).items()}
 
 
 def as_easycv(name):

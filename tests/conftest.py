@@ -22,6 +22,8 @@ from timm_hybrids.weights.fetch import hub_file
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# In the workers, glibc would hand every large tensor's pages back to the system, and fault them in again.
+os.environ |= {"MALLOC_TRIM_THRESHOLD_": "2000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
 ROOT = Path(__file__).parent.parent
 
 

@@ -1,6 +1,9 @@
+import gc
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +15,42 @@ NANOS = ["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
 
 
 def python(code, *options, **kwargs):
-    return subprocess.run([sys.executable, *options, "-c", code], capture_output=True, text=True, **kwargs)
+    command = [sys.executable, *options, "-c", f"import gc; gc.disable()\n{code}"]
+    return subprocess.run(command, capture_output=True, text=True, **kwargs)
+
+
+# A fork has these loaded already. None of them imports timm or huggingface_hub, which reads its settings on import.
+START_METHOD = "spawn" if sys.platform == "win32" else "forkserver"
+PRELOADED = ["torchvision", "sklearn.linear_model", "sklearn.metrics", "scipy.stats", "matplotlib.figure", "helpers"]
+multiprocessing.set_forkserver_preload(PRELOADED)
+
+
+def _run_forked(code, cwd, env, logs):
+    assert not {"timm", "huggingface_hub"} & set(sys.modules)
+    gc.disable()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for number in (1, 2):
+        os.dup2(os.open(Path(logs, str(number)), os.O_WRONLY | os.O_CREAT), number)
+    exec(code, {"__name__": "__main__"})
+
+
+def forked_python(code, cwd=".", env=None):
+    """As `python`, without importing torch again."""
+    with tempfile.TemporaryDirectory() as logs:
+        given = code, Path(cwd).resolve(), dict(env or os.environ), logs
+        process = multiprocessing.get_context(START_METHOD).Process(target=_run_forked, args=given)
+        process.start()
+        process.join()
+        return subprocess.CompletedProcess(code, process.exitcode, *(Path(logs, name).read_text() for name in "12"))
 
 
 def python_with_own_hub(code, folder, **variables):
-    """With an empty cache, for code that starts a stand-in: huggingface_hub reads its address on import."""
+    """With an empty cache, for code that uses a stand-in: huggingface_hub reads its address on import."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
     env |= {"HF_HOME": str(folder / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [env.get("PYTHONPATH")])])
-    return python(code, cwd=folder, env=env)
+    return forked_python(code, folder, env)
 
 
 def scrambled(model):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import python, scrambled, write_folders
+from helpers import forked_python, scrambled, write_folders
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
@@ -125,7 +125,9 @@ def test_a_notebook_gets_a_bar(model, digits, capsys, monkeypatch):
 
 
 def test_a_function_may_be_used_before_timm_is_imported():
-    done = python("from timm_hybrids import predict", "-W", "error::RuntimeWarning")
+    done = forked_python(
+        "import warnings; warnings.simplefilter('error', RuntimeWarning); from timm_hybrids import predict"
+    )
     assert done.returncode == 0, done.stderr
 
 

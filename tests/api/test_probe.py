@@ -1,10 +1,9 @@
 """`probe`: one level of one backbone."""
 
 import json
-import os
 
 import numpy as np
-from helpers import python
+from helpers import python_with_own_hub
 from huggingface_hub import ModelCard
 
 from timm_hybrids import contract
@@ -31,12 +30,11 @@ def test_probe_writes_a_folder_that_reloads_offline(digits, resnet18, tmp_path, 
     card = ModelCard.load(tmp_path / "out/README.md").data
     assert (card.base_model, card.license) == ("timm/resnet18.a1_in1k", "unknown")
     assert contract(tmp_path / "out").parent_license == "apache-2.0"
-    offline = os.environ | {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
     code = """if True:
         import timm, torch, transformers
         x, model = torch.rand(2, 1, 24, 24), timm.create_model("local-dir:out", pretrained=True).eval()
         wrapped = transformers.AutoModelForImageClassification.from_pretrained("out")
         torch.testing.assert_close(wrapped(x).logits, model(x))
     """
-    done = python(code, cwd=tmp_path, env=offline)
+    done = python_with_own_hub(code, tmp_path, HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr

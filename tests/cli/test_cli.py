@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from helpers import python, write_folders
+from helpers import forked_python, python, python_with_own_hub, write_folders
 
 import timm_hybrids
 from timm_hybrids.cli.main import main
@@ -99,7 +99,7 @@ def test_a_kill_while_writing_leaves_the_old_folder(tmp_path):
         folder.write_json = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
         folder.save(timm.create_model("plain_cnn_24"), "out", force=True)
     """
-    assert python(code, cwd=tmp_path).returncode == -signal.SIGKILL
+    assert forked_python(code, cwd=tmp_path).returncode == -signal.SIGKILL
     assert timm_hybrids.contract(timm.create_model(f"local-dir:{folder}", pretrained=True)).status == "trained"
 
 
@@ -134,7 +134,7 @@ def test_no_network(tmp_path):
             assert main(["predict", model, "digits"]) == 2
         assert main(["list"]) == main(["sheet", "hybrid_vit_r18_224"]) == 0
     """
-    done = python(code, env=os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    done = python_with_own_hub(code, tmp_path, HF_HUB_OFFLINE="1")
     assert done.returncode == 0 and [line[:6] for line in done.stderr.splitlines()] == ["error:"] * 3, done.stderr
     assert done.stderr.count("network") + done.stderr.count("connection") >= 3
 

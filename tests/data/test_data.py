@@ -283,7 +283,8 @@ def test_augmentation_shifts_a_little_and_flips_only_when_asked():
     assert columns(False) == {3, 4, 5, 6, 7} and columns(True) - columns(False) == {16, 17, 18, 19, 20}
 
 
-def test_glyphs_are_seeded_split_by_scene_and_round_trip(tmp_path, cli):
+def test_glyphs_are_seeded_split_by_scene_and_round_trip(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("timm_hybrids.data.glyphs.SCENES", {"train": 150, "val": 25, "test": 50})
     cli.json("glyphs", "--out", tmp_path / "glyphs")
     written, built_in = read_data(str(tmp_path / "glyphs")), read_data("glyphs")
     assert (written.labels, written.groups) == (built_in.labels, built_in.groups)

@@ -1,13 +1,12 @@
 """What a visitor reads on a card, and what must never be on it."""
 
-import os
 import re
 from dataclasses import replace
 
 import make_cards
 import pytest
 import timm
-from helpers import python
+from helpers import python_with_own_hub
 from huggingface_hub import ModelCard
 from PIL import Image
 from servers import hub_server
@@ -67,8 +66,7 @@ for snippet in re.findall(r"```python\\n(.*?)```", text, re.DOTALL):
     exec(snippet)
 """
     with hub_server({}) as address:
-        own = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_OFFLINE": "0"}
-        done = python(program, env=os.environ | own | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        done = python_with_own_hub(program, tmp_path, HF_ENDPOINT=address)
     assert done.returncode == 0, done.stderr
     label, probability, again = done.stdout.split()
     assert label == again and label in "abcdefghij" and 0.1 < float(probability) <= 1

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shutil
 from dataclasses import replace
@@ -11,7 +10,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import NANOS, python, same_weights, scrambled
+from helpers import NANOS, python_with_own_hub, same_weights, scrambled
 from huggingface_hub import ModelCard
 from PIL import Image
 from servers import hub_server
@@ -254,8 +253,7 @@ assert main(["predict", "hf-hub:team/absent", "digits"]) == 2
 def test_push_and_pull(tmp_path):
     repos, old = {}, shutil.copytree(FIXTURES / "format2", tmp_path / "format2")
     with hub_server(repos) as address:
-        own = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_OFFLINE": "0"}
-        done = python(PUSH, cwd=tmp_path, env=os.environ | own | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        done = python_with_own_hub(PUSH, tmp_path, HF_ENDPOINT=address)
     assert done.returncode == 0, done.stderr
     assert (repos["team/closed"]["private"], repos["team/open"]["private"]) == (True, False)
     assert b"'hf-hub:team/closed'" in repos["team/closed"]["files"]["README.md"]

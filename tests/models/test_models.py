@@ -1,5 +1,6 @@
 import copy
 import math
+import os
 import random
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import NANOS, scrambled
+from helpers import NANOS, START_METHOD, scrambled
 from timm.layers import set_fused_attn
 from timm.models import create_feature_extractor, get_graph_node_names
 from timm.optim import param_groups_layer_decay
@@ -210,6 +211,7 @@ def test_timms_own_save_for_hf(name, tmp_path):
 
 
 def _distributed_steps(rank, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     torch.manual_seed(rank)
     for name in NANOS:
@@ -229,6 +231,5 @@ def _distributed_steps(rank, rendezvous):
     torch.distributed.destroy_process_group()
 
 
-def test_two_process_distributed_training(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(_distributed_steps, (tmp_path / "rendezvous",), nprocs=2)
+def test_two_process_distributed_training(tmp_path):
+    torch.multiprocessing.start_processes(_distributed_steps, (tmp_path / "rendezvous",), 2, start_method=START_METHOD)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from helpers import python
+from helpers import forked_python, python
 
 CREATE = "import timm; timm.create_model('edgevit_xs')"
 
@@ -41,15 +41,17 @@ def test_the_hook_can_be_turned_off():
 
 
 def test_a_failed_registration_warns():
-    done = python("import sys; sys.modules['timm_hybrids.models'] = None; import timm; timm.create_model('resnet18')")
+    done = forked_python(
+        "import sys; sys.modules['timm_hybrids.models'] = None; import timm; timm.create_model('resnet18')"
+    )
     assert done.returncode == 0 and "could not register" in done.stderr
 
 
 def test_spawned_workers_find_the_models():
     code = """if True:
-        import multiprocessing, timm
+        import multiprocessing
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            assert pool.apply(timm.is_model, ["ceit_nano_24"])
+            assert pool.apply(eval, ["__import__('timm').is_model('ceit_nano_24')"])
     """
     succeeds(python(code))
 
@@ -69,7 +71,7 @@ def test_any_module_may_be_imported_first():
         "estimators",
     ]
     code = f"""if True:
-        import importlib, os, warnings, torchvision, huggingface_hub.hf_api
+        import importlib, os, warnings, huggingface_hub.hf_api
         for name in {below}:
             if not os.fork():
                 warnings.filterwarnings("error", "timm_hybrids")
@@ -78,7 +80,7 @@ def test_any_module_may_be_imported_first():
                 os._exit(0)
             assert os.wait()[1] == 0, name
     """
-    succeeds(python(code))
+    succeeds(forked_python(code))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX venv layout")

@@ -62,7 +62,7 @@ def export(
         progress: Show a bar in a terminal or notebook.
 
     Example:
-        >>> export("ceit_nano_24", "ceit.onnx", preprocess=True).runtime
+        >>> export("hybrid_vit_nano_24", "fashion.onnx", normalize=True).runtime
         'ONNX Runtime'
     """
     built_in: BuiltIn = "everything" if preprocess else "normalization" if normalize else "nothing"

@@ -17,6 +17,7 @@ from ..weights.fetch import cache_entry, local_file, store
 from ..weights.folders import Weights
 from ..weights.load_state import load_into
 from ..weights.registry import Record, imagenet_labels
+from .skeleton import shapes_only
 
 # The package and path of each photograph, and the ImageNet classes that would be a fair answer.
 _PHOTOGRAPHS = {
@@ -72,7 +73,7 @@ def check_first_use(record: Record, checksum: str, weights_for: Callable[[nn.Mod
     """
     misses = _recorded_misses(record, checksum)
     if misses is None:
-        with torch.device("meta"):  # So that the caller's random numbers are left alone.
+        with shapes_only():  # So that the caller's random numbers are left alone.
             model = timm.create_model(record.summary.architecture).float().eval()
         with torch.device("cpu"), torch.no_grad():
             for tensor in model.to_empty(device="cpu").state_dict().values():

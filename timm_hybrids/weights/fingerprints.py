@@ -34,16 +34,20 @@ class Fingerprint(NamedTuple):
 
 
 def _digest(tensors: list[Tensor], whole: bool) -> Digest:
-    hashes = {dtype: hashlib.sha256() for dtype in (torch.float32, torch.float16, torch.bfloat16)}
-    total = 0
+    total, samples, counts = 0, [np.empty(0, np.float32)], [np.empty(0, bool)]
     for tensor in tensors:
-        values = tensor.detach().to("cpu", torch.float32).flatten().contiguous()
-        total += int(values.numpy().view(np.uint32).sum(dtype=np.uint32))
-        sample = values if whole else values[:: len(values) // _SAMPLED | 1]  # An odd step meets every column.
-        for dtype, running in hashes.items():
-            rounded = sample.to(dtype).float() if tensor.is_floating_point() else sample
-            running.update(rounded.contiguous().numpy().data)
-    return Digest(total, *(running.hexdigest()[:16] for running in hashes.values()))
+        values = tensor.detach().to("cpu", torch.float32).numpy().ravel()
+        total += int(values.view(np.uint32).sum(dtype=np.uint32))
+        # An odd step meets every column.
+        samples.append(values if whole else values[:: len(values) // _SAMPLED | 1].copy())
+        counts.append(np.full(len(samples[-1]), not tensor.is_floating_point()))
+    sample, is_count = np.concatenate(samples), np.concatenate(counts)
+    hashes = []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        rounded = torch.from_numpy(sample).to(dtype).float().numpy()
+        rounded[is_count] = sample[is_count]
+        hashes.append(hashlib.sha256(rounded.data).hexdigest()[:16])
+    return Digest(total, *hashes)
 
 
 def fingerprint_of(state: Mapping[str, Any], cfg: Mapping[str, Any]) -> Fingerprint | None:

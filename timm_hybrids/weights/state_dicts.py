@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import HybridsError, option, some
@@ -32,7 +33,9 @@ class Checkpoint:
 
 def require_finite(tensors: Mapping[str, Any]) -> None:
     stored = {key: value for key, value in tensors.items() if isinstance(value, Tensor) and not value.is_meta}
-    if broken := [key for key, tensor in stored.items() if not tensor.isfinite().all()]:
+    # A finite sum clears a tensor several times sooner than a look at each value.
+    doubtful = (key for key, tensor in stored.items() if tensor.dtype != torch.float32 or not tensor.sum().isfinite())
+    if broken := [key for key in doubtful if not stored[key].isfinite().all()]:
         raise HybridsError(f"NaN or infinite weights in {some(broken)}; use a checkpoint from before the divergence.")
 
 

@@ -16,6 +16,7 @@ from ...errors import HybridsError, option
 from ...inference.process import torch_defaults
 from ...models import ARCHITECTURES
 from ...models.builder import load_weights
+from ...models.skeleton import shapes_only
 from ...weights.alterations import layer_names, mismatch, replaced_head
 from ...weights.checkpoint import load_file, parts_of
 from ...weights.filenames import CONFIG, WEIGHT_SUFFIXES, WEIGHTS
@@ -68,7 +69,7 @@ def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
 
 
 def _skeleton(name: str, args: Mapping[str, Any]) -> Any:
-    with torch.device("meta"):
+    with shapes_only():
         return create(name, **args)
 
 
