@@ -41,11 +41,16 @@ def test_optimized_parity(name):
     assert cases.error(optimize(model), name) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["edgevit_xxs", "ceit_tiny_patch16_224"])
+@pytest.mark.parametrize(
+    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 1, 1, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
+)
 @pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
-def test_onnx_parity_and_odd_sizes(name, size, tmp_path):
+def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
     overlay = {"state_dict": cases.tensors(name)}
     model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, img_size=size).eval()
+    if size != (224, 224):  # The other blocks repeat these, and the exporter's time grows with each.
+        tensors, model = model.state_dict(), timm.create_model(name, img_size=size, **shallow).eval()
+        model.load_state_dict({key: tensors[key] for key in model.state_dict()})
     x = cases.images(name)[..., : size[0], : size[1]].contiguous()
     export(model, tmp_path / "model.onnx")
     with torch.no_grad():
@@ -80,12 +85,14 @@ def test_reparameterize_model_fuses_and_fused_models_are_not_saved(name, tmp_pat
     assert_close(torch.compile(optimize(model), fullgraph=True, backend="eager")(X), model(X), atol=1e-4, rtol=0)
 
 
-def test_the_adapter_optimizes_and_exports(tmp_path):
+def test_the_adapter_optimizes_and_exports_without_local_paths(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.fx.config.do_not_emit_stack_traces", False)
     adapter = adapt(scrambled(timm.create_model("resnet18")), 3, size=56)
     fast = optimize(adapter)
     assert batch_norms(fast) == 0
     assert_close(fast(X), adapter(X), atol=1e-4, rtol=0)
     assert export(adapter, tmp_path / "adapter.onnx", untrained=True).max_error < 1e-4
+    assert b"site-packages" not in (tmp_path / "adapter.onnx").read_bytes()
 
 
 @pytest.fixture(scope="module", params=NANOS)
@@ -100,7 +107,6 @@ def test_export_carries_the_contract_and_can_normalise(shipped_file):
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])["mean"] == [0]
     assert json.loads(metadata["contract"])["license"] == "apache-2.0"
-    assert b"site-packages" not in path.read_bytes()
     assert_close(Runtime(path)(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
 
 
