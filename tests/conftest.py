@@ -6,6 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 os.environ |= {"OMP_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# The tests start many interpreters, each of which would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # In the workers, glibc would hand every large tensor's pages back to the system, and fault them in again.
 os.environ |= {"MALLOC_TRIM_THRESHOLD_": "2000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
 
@@ -19,5 +21,5 @@ def pytest_collection(session):
 def pytest_collection_finish():
     """The collector would spend a fifth of an export's time walking over the libraries' objects."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
     gc.enable()

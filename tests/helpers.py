@@ -15,7 +15,8 @@ NANOS = ["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
 
 
 def python(code, *options, **kwargs):
-    command = [sys.executable, *options, "-c", f"import gc; gc.disable()\n{code}"]
+    # The collector takes a third of an import of torch, and more at exit.
+    command = [sys.executable, *options, "-c", f"import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n{code}"]
     return subprocess.run(command, capture_output=True, text=True, **kwargs)
 
 

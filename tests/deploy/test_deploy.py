@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 from helpers import NANOS, same_weights, scrambled
+from parity import synthetic
 from timm.utils import reparameterize_model
 from torch import nn
 from torch.testing import assert_close
@@ -46,13 +47,11 @@ def test_optimized_parity(name):
 )
 @pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
-    overlay = {"state_dict": cases.tensors(name)}
-    model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, img_size=size).eval()
-    if size != (224, 224):  # The other blocks repeat these, and the exporter's time grows with each.
-        tensors, model = model.state_dict(), timm.create_model(name, img_size=size, **shallow).eval()
-        model.load_state_dict({key: tensors[key] for key in model.state_dict()})
+    # At the odd size without the blocks that repeat others, since the exporter's time grows with each.
+    model = timm.create_model(name, img_size=size, **({} if size == (224, 224) else shallow)).eval()
+    model.load_state_dict(synthetic.state_dict({key: value.shape for key, value in model.state_dict().items()}, 0))
     x = cases.images(name)[..., : size[0], : size[1]].contiguous()
-    export(model, tmp_path / "model.onnx")
+    export(model, tmp_path / "model.onnx", untrained=True)
     with torch.no_grad():
         for actual in (optimize(model)(x), Runtime(tmp_path / "model.onnx")(x)[0]):
             assert_close(actual, model(x), atol=1e-4, rtol=0)

@@ -101,7 +101,7 @@ def test_the_wheel_installs_works_and_uninstalls(tmp_path):
     pip = [inner, "-m", "pip", "-q"]
     run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", wheel)
     code = f"""if True:
-        import os; os.environ["HF_HUB_OFFLINE"] = "1"
+        import gc, os; gc.disable(); os.environ["HF_HUB_OFFLINE"] = "1"
         {CREATE}
         timm.create_model("ceit_nano_24", pretrained=True), timm.create_model("hybrid_vit_micro_24", pretrained=True)
         import timm_hybrids; print(timm_hybrids.__file__)
@@ -114,4 +114,4 @@ def test_the_wheel_installs_works_and_uninstalls(tmp_path):
     succeeds(python(code, "-S", cwd=site))
     assert run(tmp_path / "env/bin/timm-hybrids", "--version").stdout.startswith("timm-hybrids 0.")
     run(*pip, "uninstall", "-y", "timm-hybrids")
-    succeeds(run(inner, "-c", "import timm; assert not timm.is_model('edgevit_xs')"))
+    succeeds(run(inner, "-c", "import gc; gc.disable(); import timm; assert not timm.is_model('edgevit_xs')"))

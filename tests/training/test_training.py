@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import functools
 import io
 import json
 import re
@@ -26,7 +27,7 @@ def test_the_first_command(tmp_path, cli):
 
 def test_a_nano_model_learns_digits_from_scratch(tmp_path, cli):
     model = ["--model", "hybrid_vit_nano_24", "--no-pretrained"]
-    report = cli.json("fit", "digits", *model, "--epochs", 10, "--out", tmp_path / "out")
+    report = cli.json("fit", "digits", *model, "--epochs", 7, "--out", tmp_path / "out")
     assert report["test_accuracy"] >= 0.97
     known = contract(timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True))
     assert (known.status, known.labels, known.license) == ("trained", tuple("0123456789"), "unknown")
@@ -35,14 +36,25 @@ def test_a_nano_model_learns_digits_from_scratch(tmp_path, cli):
     assert {path.name for path in (tmp_path / "out").glob("*.png")} == {"learning_curve.png", "confusion_matrix.png"}
 
 
-@pytest.mark.parametrize("name", NANOS)
-def test_shipped_weights_through_timms_stock_transform(name, fashion):
-    model = timm.create_model(name, pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+@pytest.fixture(scope="module")
+def transformed(fashion):
+    """The test rows and their images, once for each of timm's data configs."""
     rows = [row for row, split in enumerate(fashion.splits) if split == "test"]
-    with torch.no_grad():
-        batches = torch.stack([transform(fashion.image(row, "white")) for row in rows]).split(100)
-        guesses = torch.cat([model(batch).argmax(1) for batch in batches])
+
+    @functools.cache
+    def images(**config):
+        transform = timm.data.create_transform(**config)
+        return rows, torch.stack([transform(fashion.image(row, "white")) for row in rows])
+
+    return images
+
+
+@pytest.mark.parametrize("name", NANOS)
+def test_shipped_weights_through_timms_stock_transform(name, fashion, transformed):
+    model = timm.create_model(name, pretrained=True).eval()
+    rows, images = transformed(**timm.data.resolve_model_data_config(model))
+    with torch.inference_mode():
+        guesses = torch.cat([model(batch).argmax(1) for batch in images.split(100)])
     labels = model.pretrained_cfg["label_names"]
     accuracy = np.mean([labels[guess] == fashion.labels[row] for guess, row in zip(guesses, rows, strict=True)])
     assert len(rows) == 10_000 and accuracy >= (0.935 if name == "hybrid_vit_nano_24" else 0.92)

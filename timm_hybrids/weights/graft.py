@@ -1,15 +1,23 @@
 """Weights that make a ResNet hybrid the exact function of its pretrained CNN."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import HybridsError
 from .checkpoint import read_checkpoint
 from .folders import Weights
 from .key_maps import Tensors
 from .registry import Record
+
+
+@lru_cache(2)  # It takes seconds, and the first-use check asks for it too.
+def _basis(classifier: bytes, classes: int) -> Tensor:
+    """The first rows span the classifier's row space, so projecting the tokens loses nothing that it reads."""
+    matrix = torch.frombuffer(bytearray(classifier), dtype=torch.float64).view(classes, -1)
+    return torch.linalg.svd(matrix, full_matrices=True).Vh
 
 
 def graft(model: nn.Module, record: Record, file: Path) -> Weights:
@@ -24,8 +32,7 @@ def graft(model: nn.Module, record: Record, file: Path) -> Weights:
             "no class token and no final norm; leave those arguments out, or pass pretrained=False."
         )
 
-    # These rows span the classifier's row space, so projecting the tokens loses nothing that it reads.
-    projection = torch.linalg.svd(classifier, full_matrices=True).Vh[:width]
+    projection = _basis(classifier.numpy().tobytes(), len(classifier))[:width].clone()
     silent = (".attn.proj.", ".mlp.fc2.", "pos_embed")
     tensors: Tensors = {
         key: torch.zeros_like(value) if any(part in key for part in silent) else value
