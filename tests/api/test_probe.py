@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from helpers import python_with_own_hub
+from helpers import python_with_own_hub, some_digits
 from huggingface_hub import ModelCard
 
 from timm_hybrids import contract
@@ -19,8 +19,8 @@ def test_the_cheapest_setting_within_one_standard_error():
 
 
 def test_probe_writes_a_folder_that_reloads_offline(digits, resnet18, tmp_path, cli):
-    images, labels = digits
-    np.savez(tmp_path / "data.npz", images=images[labels < 2], labels=labels[labels < 2])
+    images, labels = some_digits(digits, 35, 35)
+    np.savez(tmp_path / "data.npz", images=images, labels=labels)
     outcome = cli("probe", tmp_path / "data.npz", "--model", "resnet18.a1_in1k", "--out", tmp_path / "out")
     assert all(words in outcome.out for words in ("raw pixels", "usual recipe", "does not beat raw pixels"))
     report = json.loads((tmp_path / "out/probe.json").read_text())

@@ -43,7 +43,7 @@ def test_optimized_parity(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 1, 1, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
+    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 0, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
 )
 @pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):

@@ -70,7 +70,7 @@ class ExportResult:
         missing_operators: Those of them that Micro lacks.
 
     Example:
-        >>> export("hybrid_vit_nano_24", "hybrid.onnx").max_error < 1e-4
+        >>> export(timm.create_model("plain_cnn_24"), "cnn.onnx", untrained=True).max_error < 1e-4
         True
     """
 

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
+import jinja2
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..contracts import BALANCED, RECALL, UNKNOWN, Branch, Contract, Metric, Preprocessing
@@ -167,6 +169,11 @@ def _python(caller: Callable[[], str]) -> str:
     return code(caller().strip(), "python")
 
 
+@cache
+def _template() -> jinja2.Template:
+    return jinja2.Template(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
+
+
 def card(
     contract: Contract, name: str, pretrained: bool = True, pictures: Sequence[str] = (), samples: Sequence[str] = ()
 ) -> ModelCard:
@@ -174,9 +181,8 @@ def card(
     contract = without_paths(contract)
     known, title = contract.preprocessing, _title(contract)
     scores = [score for metric in contract.metrics for score in (metric, *metric.details)]
-    filled = ModelCard.from_template(
-        _header(contract, contract.name if contract.tag else title),
-        str(Path(__file__).with_name("card.md.jinja")),
+    filled = _template().render(
+        card_data=_header(contract, contract.name if contract.tag else title).to_yaml(),
         contract=contract,
         name=name,
         pretrained=pretrained,
@@ -203,4 +209,4 @@ def card(
         literal=repr,
     )
     # Each branch of the template that is not taken leaves empty lines.
-    return ModelCard(re.sub(r"\n{3,}", "\n\n", str(filled)).rstrip() + "\n")
+    return ModelCard(re.sub(r"\n{3,}", "\n\n", filled).rstrip() + "\n")
