@@ -23,7 +23,7 @@ from timm_hybrids.deploy import micro
 from timm_hybrids.output.markup import table
 
 SHIPPED = ("edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24")
-DRAWS = 2
+DRAWS = 3
 
 
 def steel(folder: Path, draw: int = 0, **options) -> tuple:

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
@@ -179,6 +180,10 @@ def test_a_file_with_preprocessing_takes_any_image(tmp_path, cli):
     cli.json("export", tmp_path / "model", "--out", tmp_path / "a.onnx", "--preprocess")
     runtime, how = onnx_file.Runtime(tmp_path / "a.onnx"), contract(tmp_path / "model").preprocessing
     assert json.loads(runtime.session.get_modelmeta().custom_metadata_map["input"]) is None
+    nodes = onnx.load(tmp_path / "a.onnx").graph.node
+    transposed = {node.output[0] for node in nodes if node.op_type == "Transpose"}
+    # ONNX Runtime 1.17 would not open the file.
+    assert not any(transposed & set(node.input) for node in nodes if node.op_type == "MatMul")
     draw = np.random.RandomState(0)
     for pixels in [np.full((1, 1, 1), 90, np.uint8), *(random_image(draw) for _ in range(50))]:
         expected = model(normalize(as_predict_sees(pixels, how), how).expand(2, -1, -1, -1))

@@ -99,24 +99,28 @@ class Resize(nn.Module):
             return (scaled * sides / sides.min()).floor()
         return (sides / (sides / scaled).min()).round()
 
-    def _matrix(self, given: int, resized: Tensor, kept: int) -> tuple[Tensor, Tensor]:
-        """The given × kept weights along one axis, and which of the kept cells are inside the image."""
+    def _matrix(self, given: int, resized: Tensor, kept: int, axis: int) -> tuple[Tensor, Tensor]:
+        """The weights along one side, with the given cells on `axis`, and which kept cells are inside the image.
+
+        ONNX Runtime 1.17 would fuse a transpose into the product, and then lack that kernel in float64.
+        """
         spare = resized - kept
         cells = torch.arange(kept).double() + torch.where(spare < 0, (spare / 2).ceil(), (spare / 2).round())
         inside = (cells >= 0) & (cells < resized)
         scale = torch.scalar_tensor(given, dtype=torch.float64) / resized
-        centres = (torch.minimum(cells.clamp(min=0), resized - 1) + 0.5) * scale
-        sources = torch.arange(given).double()[:, None]
+        centres = ((torch.minimum(cells.clamp(min=0), resized - 1) + 0.5) * scale).unsqueeze(axis)
+        sources = torch.arange(given).double().unsqueeze(1 - axis)
         weights = _FILTERS[self.preprocessing.interpolation]((sources - centres + 0.5) * (1 / scale.clamp(min=1)))
-        return (weights / weights.sum(0) * _ONE).round() / _ONE, inside
+        return (weights / weights.sum(axis, keepdim=True) * _ONE).round() / _ONE, inside
 
     def forward(self, images: Tensor) -> Tensor:
         sides = torch.stack([torch.scalar_tensor(side, dtype=torch.float64) for side in images.shape[1:3]])
         resized, size = self._resized(sides), self.preprocessing.size
-        (down, rows), (across, columns) = (self._matrix(images.shape[1 + i], resized[i], size[i]) for i in (0, 1))
+        down, rows = self._matrix(images.shape[1], resized[0], size[0], axis=1)
+        across, columns = self._matrix(images.shape[2], resized[1], size[1], axis=0)
         x = self._colours(images).permute(0, 3, 1, 2).double()
-        y = self._rounded(down.T @ self._rounded(x @ across))
+        y = self._rounded(down @ self._rounded(x @ across))
         if self.reorders:
             lost = sides - resized
-            y = torch.where(lost[0] > 2 * lost[1].clamp(min=0), self._rounded(self._rounded(down.T @ x) @ across), y)
+            y = torch.where(lost[0] > 2 * lost[1].clamp(min=0), self._rounded(self._rounded(down @ x) @ across), y)
         return torch.where(rows[:, None] & columns, y.float().clamp(0, 255), self.fill) / 255
