@@ -105,6 +105,13 @@ def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkey
     assert not out.exists()
 
 
+def test_a_damaged_image_is_found_before_the_model_is_exported(tmp_path, monkeypatch):
+    (tmp_path / "bad.png").write_bytes(b"words")
+    monkeypatch.setattr(onnx_file, "write", lambda *_: pytest.fail("the export began"))
+    with pytest.raises(HybridsError, match="bad.png"):
+        export(small(), tmp_path / "a.onnx", data=tmp_path / "bad.png")
+
+
 def test_a_model_without_a_classifier_gives_its_embedding(tmp_path):
     taps = (Tap(0, 5), Tap(2, 1, 0.5))
     model = small(num_classes=0, embedding=taps)

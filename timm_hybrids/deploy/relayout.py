@@ -29,7 +29,7 @@ def _averaged(model: fx.GraphModule, node: fx.Node, dims: list[int], reader: fx.
     if node.target is aten.permute.default:
         inner = [arguments(node)[1][dim] % 4 for dim in dims]
     elif node.target is aten.add.Tensor:
-        sources = sources if all(source.meta["sides"] == node.meta["sides"] for source in sources) else []
+        sources = sources if all(one.meta.get("sides") == node.meta["sides"] for one in sources) else []
     else:
         is_linear = isinstance(module_at(model, node), nn.Linear) and 3 not in dims
         is_norm = node.target is aten.batch_norm.default and 1 not in dims and not arguments(node)[5]
