@@ -23,9 +23,10 @@ from timm_hybrids.deploy.child import Child
 from timm_hybrids.deploy.equalize import equalize
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
-from timm_hybrids.deploy.int8 import Int8Skip, candidates, graph_of, quantize
+from timm_hybrids.deploy.int8 import candidates, graph_of, quantize
 from timm_hybrids.deploy.onnx_file import Runtime
 from timm_hybrids.deploy.rounding import Inputs, round_ahead, round_weights
+from timm_hybrids.deploy.skips import Int8Skip
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 

@@ -1,6 +1,5 @@
 """Calibrated int8, decided and simulated in PyTorch. Each back end then spells these layers in its own operators."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,10 @@ from .ranges import Grid, Ranges
 from .relayout import pool_early, unfold_skips
 from .rounding import Inputs, round_weights
 from .sensitivity import keep_within_budget
+from .skips import add_skips
 
 GELU_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
 GATE = Grid(1 / 256, 0)  # The sigmoid's bytes.
-_MACS_A_SUM = 40  # What a sum in float costs more than one in bytes, for each value.
 
 
 def geometry(conv: Any) -> tuple[Any, ...]:
@@ -53,34 +52,6 @@ class Int8Layer(nn.Module):
         return x * GATE.snap((GELU_SLOPE * x).sigmoid()) if self.gelu else x
 
 
-class Int8Skip(nn.Module):
-    """A skip connection that carries the bytes which `reader` takes, so that the sum needs no floats."""
-
-    def __init__(self, reader: Int8Layer) -> None:
-        super().__init__()
-        self.reader, self.active = reader, True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.reader.grid_in.snap(x) if self.active else x
-
-
-def _add_skips(model: fx.GraphModule) -> dict[nn.Module, float]:
-    """Put an `Int8Skip` on each side of the sums that lie between int8 layers. Returns the work that each saves."""
-    layers = dict(nodes_of(model, Int8Layer))
-    readers = {node.all_input_nodes[0]: layer for node, layer in layers.items()}
-    sums = [node for node in readers if node.target is aten.add.Tensor]
-    sums = [node for node in sums if node.args[0] in readers and node.args[1] in layers]
-    work: dict[nn.Module, float] = {}
-    for node in dict.fromkeys(end for one in sums for end in (one.all_input_nodes[0], one)):
-        model.add_module(f"{node.name}_skip", skip := Int8Skip(readers[node]))
-        with model.graph.inserting_after(node):
-            added = model.graph.call_module(f"{node.name}_skip")
-        node.replace_all_uses_with(added, propagate_meta=True)
-        added.args = (node,)
-        work[skip] = _MACS_A_SUM * math.prod(node.meta["sides"])
-    return work
-
-
 def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
     """Every convolution and linear layer that lies between two others."""
     layers = dict(nodes_of(model, nn.Conv2d | nn.Linear))
@@ -111,7 +82,7 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         inputs[layer].add(x)
 
     scores = run_watched(model, images, ranges, observe)
-    work: dict[nn.Module, float] = {}
+    work = {}
     for node, layer in chosen:
         rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated)
         model.set_submodule(str(node.target), rounded)
@@ -119,17 +90,18 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
         if activation := ranges[layer].gelu if rounded.gelu else ranges[layer].relu:
             activation.replace_all_uses_with(node)
             model.graph.erase_node(activation)
-    skips = _add_skips(model) if gated else {}
     model.recompile()
     if max_disagreement is not None:
-        keep_within_budget(model, work | skips, images, scores, max_disagreement)
-    for _, skip in nodes_of(model, Int8Skip):
-        skip.active = skip.reader.fed_bytes = skip.active and skip.reader.active
+        skips = add_skips(model, dict(nodes_of(model, Int8Layer)), images[:256]) if gated else []
+        keep_within_budget(model, work, skips, images, scores, max_disagreement)
+        for skip in skips:
+            if skip.active and skip.reader:
+                skip.reader.fed_bytes = True
     for node, layer in nodes_of(model, Int8Layer):
         after = module_at(model, only_reader(node))
         if layer.active and not layer.gelu and isinstance(after, Int8Layer) and after.active:
             after.fed_bytes = after.grid_in == layer.grid_out
-    return sum(layer.active for _, layer in nodes_of(model, Int8Layer))
+    return sum(layer.active for layer in work)
 
 
 def graph_of(job: Job) -> fx.GraphModule:

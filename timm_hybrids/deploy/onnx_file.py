@@ -1,21 +1,23 @@
 """The ONNX back end."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..errors import HybridsError
 from .backend import Job, Outputs, Written
 from .graph import aten, nodes_of
-from .int8 import GATE, GELU_SLOPE, Int8Layer, Int8Skip, geometry, lowered
+from .int8 import GATE, GELU_SLOPE, Int8Layer, geometry, lowered
 from .ranges import Grid
 from .relayout import plain_operators
 from .resize import pixel_dtype
+from .skips import Int8Skip
 
 NAME, EXTRA, PACKAGES = "ONNX Runtime", "export", ("onnx", "onnxscript", "onnxruntime")
 OPSET = 20  # The first with GELU, and the last that ONNX Runtime 1.17 reads.
@@ -37,9 +39,9 @@ def _operator(name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attri
     return torch.onnx.ops.symbolic(name, (x, *inputs), attributes, dtype=dtype, shape=x.shape)
 
 
-def _snap(x: Tensor, *grid: Any) -> Tensor:
+def _snap(x: Tensor, *grid: Any, order: Sequence[int] | None = None) -> Tensor:
     as_bytes = _operator("QuantizeLinear", x, *grid, dtype=torch.uint8)
-    return _operator("DequantizeLinear", as_bytes, *grid, dtype=torch.float32)
+    return _operator("DequantizeLinear", as_bytes.permute(*order) if order else as_bytes, *grid, dtype=torch.float32)
 
 
 class _Snap(nn.Module):
@@ -47,8 +49,19 @@ class _Snap(nn.Module):
         super().__init__()
         self.step, self.zero = nn.Buffer(torch.tensor(grid.step)), nn.Buffer(torch.tensor(grid.zero, dtype=torch.uint8))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _snap(x, self.step, self.zero)
+    def forward(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        return _snap(x, self.step, self.zero, order=order)
+
+
+def _spell_skips(graph: fx.GraphModule) -> None:
+    """A transpose after one moves onto its bytes, or ONNX Runtime would go through floats there."""
+    for call, skip in nodes_of(graph, Int8Skip):
+        graph.set_submodule(str(call.target), _Snap(skip.grid) if skip.active else nn.Identity())
+        if skip.active and len(call.users) == 1 and (reader := next(iter(call.users))).target is aten.permute.default:
+            call.args += reader.args[1:]
+            call.meta = reader.meta
+            reader.replace_all_uses_with(call)
+            graph.graph.erase_node(reader)
 
 
 class _Int8Conv(nn.Module):
@@ -115,8 +128,7 @@ def write(job: Job, path: Path) -> Written:
     from .onnx_shapes import drop_shape_arithmetic
 
     graph, written = lowered(job, _in_operators, for_onnx=True)
-    for call, skip in nodes_of(graph, Int8Skip):
-        graph.set_submodule(str(call.target), _Snap(skip.reader.grid_in) if skip.active else nn.Identity())
+    _spell_skips(graph)
     for call in graph.graph.nodes:
         if call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
             call.target = _add_tiny
