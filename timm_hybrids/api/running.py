@@ -16,6 +16,7 @@ from ..models.folding import is_fused
 
 # From here on, the time saved pays for making the copy.
 FEWEST_TO_OPTIMIZE = 1000
+_LARGEST_KEPT_BLOCK = 2**25 - 2**16
 
 
 def with_background(contract: Contract, background: str | None) -> Preprocessing:
@@ -34,6 +35,8 @@ def fast_for(model: nn.Module, images: int) -> nn.Module:
     like = next(model.parameters())
     if images < FEWEST_TO_OPTIMIZE or not like.is_cpu or like.dtype != torch.float32 or is_fused(model):
         return model
+    # glibc keeps up to twice the largest block that was freed. With less, every batch faults its maps in again.
+    torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8)
     return optimize(model)
 
 

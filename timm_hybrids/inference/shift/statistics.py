@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.preprocess import unit
+from ...data.preprocess import batch_size, unit
 
 FEWEST_IMAGES, MOST_IMAGES, MOST_OUTPUTS = 16, 1000, 32
 
@@ -55,7 +55,7 @@ def grey_statistics(grey: Tensor) -> dict[str, Tensor]:
 
 
 def pixel_statistics(images: Tensor) -> dict[str, Tensor]:
-    batches = [grey_statistics(unit(batch).mean(1).double()) for batch in images.split(128)]
+    batches = [grey_statistics(unit(batch).mean(1).double()) for batch in images.split(batch_size(images.shape[1:]))]
     # Rounded, so that equal values tie on every machine.
     return {name: torch.cat([batch[name] for batch in batches]).round(decimals=6).float() for name in batches[0]}
 
