@@ -34,8 +34,12 @@ class Bank(nn.Module):
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             closest = F.linear(cells, self.patches, offsets).amax(2)
         else:  # A whole batch's distances would take gigabytes.
-            parts = cells.flatten(0, 1).split(_CELLS_AT_ONCE)
-            closest = torch.cat([F.linear(part, self.patches, offsets).amax(1) for part in parts]).view(len(grid), -1)
+            rows = cells.flatten(0, 1)
+            closest = rows.new_empty(len(rows))  # Results that were kept one by one would fragment the heap.
+            for start in range(0, len(rows), _CELLS_AT_ONCE):
+                part = slice(start, start + _CELLS_AT_ONCE)
+                closest[part] = F.linear(rows[part], self.patches, offsets).amax(1)
+            closest = closest.view(len(grid), -1)
         squares = (cells * cells).sum(2) - 2 * closest
         return (squares / self.unit).unflatten(1, (1, grid.shape[2], grid.shape[3]))
 
