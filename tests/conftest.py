@@ -21,5 +21,5 @@ def pytest_collection(session):
 def pytest_collection_finish():
     """The collector would spend a fifth of an export's time walking over the libraries' objects."""
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(20_000)
     gc.enable()

@@ -44,7 +44,7 @@ def test_optimized_parity(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 0, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
+    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 1, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
 )
 @pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
@@ -107,6 +107,7 @@ def test_export_carries_the_contract_and_can_normalise(shipped_file):
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])["mean"] == [0]
     assert json.loads(metadata["contract"])["license"] == "apache-2.0"
+    assert b"site-packages" not in path.read_bytes()
     assert_close(Runtime(path)(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
 
 

@@ -190,7 +190,7 @@ def write_verified(
         )
     calibrating = (1024 if max(how.size) <= 64 else 128) if int8 else 0
     calibration, measured = _choose_rows(data, calibrating) if data else (np.arange(0),) * 2
-    if data:  # So that a damaged image is found before the slow part.
+    if data:  # So that data that is no image at all is refused before the slow part.
         decode(data, measured[:1], how, warn=False)
     exact = frozen_copy(model).cpu().float()
     job = _job(exact, origin, plan, decode(data, calibration, how) if data and int8 else None)

@@ -54,6 +54,6 @@ def add_skips(model: fx.GraphModule, layers: Mapping[fx.Node, Any], images: Tens
         node.replace_all_uses_with(added, propagate_meta=True)
         added.args = (node,)
     model.recompile()
-    if skips:
-        run_watched(model, images, skips, _observe)
+    if unread := [skip for skip in skips if not skip.reader]:
+        run_watched(model, images, unread, _observe)
     return skips
