@@ -22,7 +22,9 @@ MODELS = {
 
 def markdown(thing: Any) -> str:
     """A docstring whose sections are indented under headings such as `Args:`."""
-    parts = re.split(r"^(\w+):\n((?:(?: {4}.*)?\n)+)", inspect.cleandoc(thing.__doc__) + "\n", flags=re.MULTILINE)
+    parts = re.split(
+        r"^(\w+):\n((?:(?: {4}.*)?\n)+)", inspect.cleandoc(thing.__doc__) + "\n", flags=re.MULTILINE
+    )
     blocks = [parts[0]]
     for title, body, after in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         body = textwrap.dedent(body).strip()
@@ -36,7 +38,11 @@ def markdown(thing: Any) -> str:
 
 def call(name: str, thing: Any) -> str:
     signature = inspect.signature(thing)
-    bare = [one.replace(annotation=one.empty) for one in signature.parameters.values() if one.name != "self"]
+    bare = [
+        one.replace(annotation=one.empty)
+        for one in signature.parameters.values()
+        if one.name != "self"
+    ]
     line = name + str(signature.replace(parameters=bare, return_annotation=signature.empty))
     return "```text\n" + textwrap.fill(line, 116, subsequent_indent="    ") + "\n```"
 
@@ -53,18 +59,33 @@ def reference() -> str:
     public = {name: getattr(timm_hybrids, name) for name in timm_hybrids.__all__}
     sections: dict[str, list[str]] = {"Functions": [], "Estimators": [], "Results and errors": []}
     for name, thing in public.items():
-        title = "Functions" if inspect.isfunction(thing) else "Estimators" if hasattr(thing, "get_params") else None
+        title = (
+            "Functions"
+            if inspect.isfunction(thing)
+            else "Estimators"
+            if hasattr(thing, "get_params")
+            else None
+        )
         sections[title or "Results and errors"].append(entry(name, thing))
     sections["Model arguments"] = [
         "Pass these to `timm.create_model`. The defaults are the class's; a model's name sets some of its own.",
-        *(f"### {names}\n\n{call(cls.__name__, cls)}\n\n{markdown(cls)}" for names, cls in MODELS.items()),
+        *(
+            f"### {names}\n\n{call(cls.__name__, cls)}\n\n{markdown(cls)}"
+            for names, cls in MODELS.items()
+        ),
     ]
     head = (
         "# API reference\n\nEvery public name of `timm_hybrids`; `scripts/make_api_reference.py` writes this page. "
         "The examples assume\n`import timm` and `from timm_hybrids import *`."
     )
     return (
-        "\n\n".join([head, *(f"## {title}\n\n" + "\n\n".join(entries) for title, entries in sections.items())]) + "\n"
+        "\n\n".join(
+            [
+                head,
+                *(f"## {title}\n\n" + "\n\n".join(entries) for title, entries in sections.items()),
+            ]
+        )
+        + "\n"
     )
 
 

@@ -12,7 +12,11 @@ FOLDER = Path(__file__).parent.parent / "MODEL_CARDS"
 
 def pictures(tag: str | None) -> list[str]:
     """What a tag was trained on, if the manual has a picture named after it."""
-    return [f"../docs/images/{tag}.png"] if (FOLDER.parent / f"docs/images/{tag}.png").is_file() else []
+    return (
+        [f"../docs/images/{tag}.png"]
+        if (FOLDER.parent / f"docs/images/{tag}.png").is_file()
+        else []
+    )
 
 
 def cards() -> dict[str, str]:
@@ -22,7 +26,9 @@ def cards() -> dict[str, str]:
         for known in [record.contract for record in records_of(name)] or [contract(name)]
     ]
     return {
-        f"{known.name}.md": str(card(known, known.name, bool(known.tag), samples=pictures(known.tag)))
+        f"{known.name}.md": str(
+            card(known, known.name, bool(known.tag), samples=pictures(known.tag))
+        )
         for known in contracts
     }
 

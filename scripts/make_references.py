@@ -15,8 +15,13 @@ if __name__ == "__main__":
     data = read_data("fashion-mnist")
     rows = make_splits(data, seed=0).rows
     for folder in sorted(SHIPPED.glob("*.fashion_mnist")):
-        model, preprocessing = timm.create_model(folder.name, pretrained=True), contract(folder.name).preprocessing
-        reference = make_reference(model, data, preprocessing, learnt=rows["train"], held_out=rows["val"])
+        model, preprocessing = (
+            timm.create_model(folder.name, pretrained=True),
+            contract(folder.name).preprocessing,
+        )
+        reference = make_reference(
+            model, data, preprocessing, learnt=rows["train"], held_out=rows["val"]
+        )
         with staged_file(folder / REFERENCE, force=True) as draft:
             write_tensors(draft, reference)
         print(f"{folder.name}: {(folder / REFERENCE).stat().st_size:,} bytes")

@@ -22,14 +22,20 @@ from timm_hybrids.weights.registry import GREY_24
 
 def scores(run: Pretraining, folder: Path | None) -> dict[tuple[str, int], float]:
     def embed(images: np.ndarray) -> np.ndarray:
-        return embeddings(run.model, torch.from_numpy(images)[:, None], GREY_24, run.recipe.embedding).numpy()
+        return embeddings(
+            run.model, torch.from_numpy(images)[:, None], GREY_24, run.recipe.embedding
+        ).numpy()
 
     return development(embed, folder) if folder else {}
 
 
 def described(recipe: Stage, path: Path, measured: dict[tuple[str, int], float]) -> Contract:
     images = 2 * sum(recipe.mixture.values()) * recipe.steps
-    goal = f"to give the similarities of {recipe.teacher}" if recipe.teacher else "to match two views of one thing"
+    goal = (
+        f"to give the similarities of {recipe.teacher}"
+        if recipe.teacher
+        else "to match two views of one thing"
+    )
     earlier = contract(recipe.start).notes[0] + " Then trained" if recipe.start else "Trained"
     return Contract(
         recipe.model,
@@ -58,7 +64,9 @@ def described(recipe: Stage, path: Path, measured: dict[tuple[str, int], float])
 
 def draw_samples(recipe: Stage, bank: GlyphBank, path: Path) -> None:
     """Two rows for each kind: 16 things, and below them their other views."""
-    rows = [generate({kind: 16}, bank, recipe.seed, 0).view(2, 16, 24, 24) for kind in recipe.mixture]
+    rows = [
+        generate({kind: 16}, bank, recipe.seed, 0).view(2, 16, 24, 24) for kind in recipe.mixture
+    ]
     tiles = torch.nn.functional.pad(torch.cat(rows), (1, 1, 1, 1), value=128)
     sheet = Image.fromarray(tiles.permute(0, 2, 1, 3).flatten(2).flatten(0, 1).numpy())
     sheet.resize((2 * sheet.width, 2 * sheet.height), Image.Resampling.NEAREST).save(path)
@@ -67,7 +75,12 @@ def draw_samples(recipe: Stage, bank: GlyphBank, path: Path) -> None:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", type=Path)
-    parser.add_argument("--out", type=Path, required=True, help="for the checkpoint, log.jsonl, samples.png and model")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        help="for the checkpoint, log.jsonl, samples.png and model",
+    )
     parser.add_argument("--transfer", type=Path, help=f"log the development scores: {FOLDER}")
     parser.add_argument("--fonts", type=Path, default=Path("/usr/share/fonts"))
     parser.add_argument("--device", default="auto")
@@ -76,11 +89,16 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     recipe = Stage.read(args.recipe)
     bank = load_bank(args.recipe.with_name("fonts.yaml"), args.fonts, args.out)
-    run, losses = Pretraining(recipe, bank, args.out / "checkpoint.pt", pick_device(args.device)), []
+    run, losses = (
+        Pretraining(recipe, bank, args.out / "checkpoint.pt", pick_device(args.device)),
+        [],
+    )
     draw_samples(recipe, bank, args.out / "samples.png")
 
     def log(entry: dict[str, float], measured: dict[tuple[str, int], float]) -> None:
-        entry |= {f"{task} {shots}": round(100 * value, 1) for (task, shots), value in measured.items()}
+        entry |= {
+            f"{task} {shots}": round(100 * value, 1) for (task, shots), value in measured.items()
+        }
         with (args.out / "log.jsonl").open("a", encoding="utf-8") as file:
             for stream in (file, sys.stdout):
                 print(json.dumps({"step": run.step, **entry}), file=stream, flush=True)
@@ -90,10 +108,15 @@ def main(argv: list[str]) -> None:
         scoring = run.step % args.score_every == 0 and run.step < recipe.steps
         if run.step % args.save_every == 0 or run.step == recipe.steps or scoring:
             run.save()
-            log({"loss": round(float(np.mean(losses)), 4)}, scores(run, args.transfer) if scoring else {})
+            log(
+                {"loss": round(float(np.mean(losses)), 4)},
+                scores(run, args.transfer) if scoring else {},
+            )
             losses.clear()
     log({}, measured := scores(run, args.transfer))
-    write_folder(run.model.eval(), args.out / "model", described(recipe, args.recipe, measured), force=True)
+    write_folder(
+        run.model.eval(), args.out / "model", described(recipe, args.recipe, measured), force=True
+    )
 
 
 if __name__ == "__main__":

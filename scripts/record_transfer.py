@@ -27,12 +27,28 @@ def measure(name: str, folder: Path) -> Scores:
 def recorded(contract: th.Contract, own: Scores, others: dict[str, Scores]) -> th.Contract:
     def metric(task: str, shots: int) -> th.Metric:
         details = tuple(
-            th.Metric(f"the same for {TITLES[name]}", round(scores[task, shots], 4), TASKS[task], "measured")
+            th.Metric(
+                f"the same for {TITLES[name]}",
+                round(scores[task, shots], 4),
+                TASKS[task],
+                "measured",
+            )
             for name, scores in others.items()
         )
-        return th.Metric(f"accuracy, {shots}-shot", round(own[task, shots], 4), TASKS[task], "measured", None, details)
+        return th.Metric(
+            f"accuracy, {shots}-shot",
+            round(own[task, shots], 4),
+            TASKS[task],
+            "measured",
+            None,
+            details,
+        )
 
-    behind = [f"{task} ({shots}-shot)" for (task, shots), value in own.items() if value < others[RESNET][task, shots]]
+    behind = [
+        f"{task} ({shots}-shot)"
+        for (task, shots), value in own.items()
+        if value < others[RESNET][task, shots]
+    ]
     notes = [note for note in contract.notes if not note.startswith(LOSES)]
     notes += [f"{LOSES}{', '.join(behind)}."] if behind else []
     return replace(contract, metrics=tuple(metric(*key) for key in own), notes=tuple(notes))
@@ -46,7 +62,11 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", th.DomainShiftWarning)
     scores = {name: measure(name, args.folder) for name in (PIXELS, RESNET, *args.names)}
     for name in args.names:
-        contract = recorded(th.contract(name), scores[name], {other: scores[other] for other in TITLES})
+        contract = recorded(
+            th.contract(name), scores[name], {other: scores[other] for other in TITLES}
+        )
         write_json(SHIPPED / name / CONTRACT, contract.to_dict())
-    rows = [[name, *(f"{100 * value:.1f}" for value in own.values())] for name, own in scores.items()]
+    rows = [
+        [name, *(f"{100 * value:.1f}" for value in own.values())] for name, own in scores.items()
+    ]
     print(table(["Features", *(f"{task} {shots}" for task, shots in scores[PIXELS])], rows))

@@ -31,14 +31,20 @@ def is_ours(name: str) -> bool:
     return name.partition(".")[0] in CHOSEN
 
 
-def list_our_models(filter: Any = "", module: Any = "", exclude_filters: Any = "", **kwargs: Any) -> list[str]:
+def list_our_models(
+    filter: Any = "", module: Any = "", exclude_filters: Any = "", **kwargs: Any
+) -> list[str]:
     """timm's tests pick models by module and by name, and so leave a plugin out without a word."""
     # "vit_*" marks the list of token models.
     filter = [*filter, *TOKEN_MODELS] if isinstance(filter, list) and "vit_*" in filter else filter
-    exclude_filters = [*exclude_filters, *TOKEN_MODELS] if "vit_*" in exclude_filters else exclude_filters
+    exclude_filters = (
+        [*exclude_filters, *TOKEN_MODELS] if "vit_*" in exclude_filters else exclude_filters
+    )
     return [
         name
-        for name in list_every_model(filter, module and MODULES, exclude_filters=exclude_filters, **kwargs)
+        for name in list_every_model(
+            filter, module and MODULES, exclude_filters=exclude_filters, **kwargs
+        )
         if is_ours(name)
     ]
 
@@ -53,7 +59,11 @@ class OurModelsOnly:
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         items[:] = self._chosen(items)
-        missing = {PRUNING_TEST, "test_model_forward_intermediates", "test_model_default_cfgs_non_std"}
+        missing = {
+            PRUNING_TEST,
+            "test_model_forward_intermediates",
+            "test_model_default_cfgs_non_std",
+        }
         if missing := missing - {item.originalname for item in items}:
             raise pytest.UsageError(f"Not collected: {missing}")
 

@@ -36,13 +36,19 @@ def ridge(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
 
 def few_labels(features: np.ndarray, names: np.ndarray, shots: int) -> float:
     """Mean accuracy on all other images, over draws of `shots` images a class."""
-    vectors, labels, scores = torch.from_numpy(features), torch.from_numpy(np.unique(names, return_inverse=True)[1]), []
+    vectors, labels, scores = (
+        torch.from_numpy(features),
+        torch.from_numpy(np.unique(names, return_inverse=True)[1]),
+        [],
+    )
     for seed in range(DRAWS):
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
         known = torch.zeros(len(labels), dtype=torch.bool)
         for label in labels.unique():
             known[order[labels[order] == label][:shots]] = True
-        scores.append((ridge(vectors[known], labels[known], vectors[~known]) == labels[~known]).float().mean())
+        scores.append(
+            (ridge(vectors[known], labels[known], vectors[~known]) == labels[~known]).float().mean()
+        )
     return float(np.mean(scores))
 
 
@@ -51,7 +57,10 @@ def by_alphabet(embed: Embed, folder: Path, shots: tuple[int, ...]) -> dict[int,
     vectors, names = embed(data["images"]), data["labels"]
     alphabets = np.char.partition(names, "/")[:, 0]
     masks = {str(alphabet): alphabets == alphabet for alphabet in np.unique(alphabets)}
-    return {k: {name: few_labels(vectors[mask], names[mask], k) for name, mask in masks.items()} for k in shots}
+    return {
+        k: {name: few_labels(vectors[mask], names[mask], k) for name, mask in masks.items()}
+        for k in shots
+    }
 
 
 def development(embed: Embed, folder: Path) -> dict[tuple[str, int], float]:
@@ -68,23 +77,37 @@ def development(embed: Embed, folder: Path) -> dict[tuple[str, int], float]:
 def one_shot_runs(embed: Embed, folder: Path) -> float:
     """Omniglot's 20 published runs, 20-way and one-shot. A test: choose nothing by it."""
     data = np.load(folder / "one_shot_runs.npz")
-    support, query = (embed(data[name].reshape(-1, 24, 24)).reshape(20, 20, -1) for name in ("support", "query"))
+    support, query = (
+        embed(data[name].reshape(-1, 24, 24)).reshape(20, 20, -1) for name in ("support", "query")
+    )
     runs = zip(torch.from_numpy(support), torch.from_numpy(query), data["answers"], strict=True)
-    return float(np.mean([ridge(known, torch.arange(20), asked).numpy() == right for known, asked, right in runs]))
+    return float(
+        np.mean(
+            [ridge(known, torch.arange(20), asked).numpy() == right for known, asked, right in runs]
+        )
+    )
 
 
 def embedder(name: str) -> Embed:
     if name == "pixels":
         return lambda images: images.reshape(len(images), -1).astype(np.float32) / 255
-    return partial(th.embed, name if th.contract(name).preprocessing.channels == 1 else th.adapt(name))
+    return partial(
+        th.embed, name if th.contract(name).preprocessing.channels == 1 else th.adapt(name)
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help=FOLDER)
-    parser.add_argument("models", nargs="+", help="models, or pixels; an RGB model goes through the adapter")
-    parser.add_argument("--test", action="store_true", help="also the one-shot runs: for final weights only")
-    parser.add_argument("--alphabets", action="store_true", help="instead, each alphabet with one label a letter")
+    parser.add_argument(
+        "models", nargs="+", help="models, or pixels; an RGB model goes through the adapter"
+    )
+    parser.add_argument(
+        "--test", action="store_true", help="also the one-shot runs: for final weights only"
+    )
+    parser.add_argument(
+        "--alphabets", action="store_true", help="instead, each alphabet with one label a letter"
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore", th.DomainShiftWarning)
     rows = []
@@ -93,7 +116,9 @@ if __name__ == "__main__":
         if args.alphabets:
             row = by_alphabet(embed, args.folder, (1,))[1]
         else:
-            row = {f"{task} {k}": value for (task, k), value in development(embed, args.folder).items()}
+            row = {
+                f"{task} {k}": value for (task, k), value in development(embed, args.folder).items()
+            }
         if args.test:
             row["one-shot runs"] = one_shot_runs(embed, args.folder)
         rows.append([name, *(f"{100 * value:.1f}" for value in row.values())])

@@ -18,7 +18,9 @@ if __name__ == "__main__":
     parser.add_argument("--half", action="store_true", help="store matrices and kernels in float16")
     parser.add_argument("--force", action="store_true", help="replace the tag if it exists")
     args = parser.parse_args()
-    contract = replace(read_contract(args.folder / CONTRACT), tag=args.tag, source="shipped with timm_hybrids")
+    contract = replace(
+        read_contract(args.folder / CONTRACT), tag=args.tag, source="shipped with timm_hybrids"
+    )
     tensors = read_checkpoint(args.folder / WEIGHTS).tensors
     if args.half:
         # Vectors are few, and BatchNorm's variances may not fit float16's range.

@@ -12,7 +12,8 @@ from parity import synthetic
 
 NAMES = sorted(path.stem for path in (Path(__file__).parent / "parity").glob("*.json"))
 BY_SIZE = [
-    pytest.param(name, marks=pytest.mark.large) if name.startswith(("ceit_s", "ceit_b")) else name for name in NAMES
+    pytest.param(name, marks=pytest.mark.large) if name.startswith(("ceit_s", "ceit_b")) else name
+    for name in NAMES
 ]
 
 
@@ -32,7 +33,10 @@ def tensors(name):
 
 def as_easycv(name):
     """The authors' EdgeViT case under EasyCV's keys."""
-    return {f"backbone.{key}".replace("backbone.head", "head_0.fc_cls"): value for key, value in tensors(name).items()}
+    return {
+        f"backbone.{key}".replace("backbone.head", "head_0.fc_cls"): value
+        for key, value in tensors(name).items()
+    }
 
 
 def images(name):
@@ -44,23 +48,36 @@ def error(model, name, mode="eval"):
     dtype = next(model.parameters()).dtype
     with torch.no_grad():
         logits = model.train(mode == "train")(images(name).to(dtype))
-    return (logits[:, :16].double() - torch.tensor(case(name)[f"{mode}_logits"], dtype=torch.float64)).abs().max()
+    return (
+        (logits[:, :16].double() - torch.tensor(case(name)[f"{mode}_logits"], dtype=torch.float64))
+        .abs()
+        .max()
+    )
 
 
 BIRDER = {
     "class_to_idx": {f"bird {index}": index for index in reversed(range(371))},
     "rgb_stats": {"mean": (0.52, 0.51, 0.46), "std": (0.2, 0.21, 0.24)},
-    "signature": {"inputs": [{"data_shape": [0, 3, 256, 256]}], "outputs": [{"data_shape": [0, 371]}]},
+    "signature": {
+        "inputs": [{"data_shape": [0, 3, 256, 256]}],
+        "outputs": [{"data_shape": [0, 371]}],
+    },
 }
 
 
 def publish(name, path):
     if name.startswith("easycv"):
-        stored = {"meta": {"epoch": 300, "top1": np.float64(77.6)}, "state_dict": tensors(name), "optimizer": {}}
+        stored = {
+            "meta": {"epoch": 300, "top1": np.float64(77.6)},
+            "state_dict": tensors(name),
+            "optimizer": {},
+        }
     elif name.startswith("birder"):
         stored = {"state": tensors(name), **BIRDER}
     else:
-        args = argparse.Namespace(model=case(name)["model"], output_dir=Path("out"), input_size=224, lr=5e-4)
+        args = argparse.Namespace(
+            model=case(name)["model"], output_dir=Path("out"), input_size=224, lr=5e-4
+        )
         stored = {"model": tensors(name), "optimizer": {}, "epoch": 299, "args": args}
     torch.save(stored, path)
     return path

@@ -16,13 +16,25 @@ NANOS = ["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
 
 def python(code, *options, **kwargs):
     # The collector takes a third of an import of torch, and more at exit.
-    command = [sys.executable, *options, "-c", f"import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n{code}"]
+    command = [
+        sys.executable,
+        *options,
+        "-c",
+        f"import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n{code}",
+    ]
     return subprocess.run(command, capture_output=True, text=True, **kwargs)
 
 
 # A fork has these loaded already. None of them imports timm or huggingface_hub, which reads its settings on import.
 START_METHOD = "spawn" if sys.platform == "win32" else "forkserver"
-PRELOADED = ["torchvision", "sklearn.linear_model", "sklearn.metrics", "scipy.stats", "matplotlib.figure", "helpers"]
+PRELOADED = [
+    "torchvision",
+    "sklearn.linear_model",
+    "sklearn.metrics",
+    "scipy.stats",
+    "matplotlib.figure",
+    "helpers",
+]
 multiprocessing.set_forkserver_preload(PRELOADED)
 
 
@@ -44,12 +56,16 @@ def forked_python(code, cwd=".", env=None):
         process = multiprocessing.get_context(START_METHOD).Process(target=_run_forked, args=given)
         process.start()
         process.join()
-        return subprocess.CompletedProcess(code, process.exitcode, *(Path(logs, name).read_text() for name in "12"))
+        return subprocess.CompletedProcess(
+            code, process.exitcode, *(Path(logs, name).read_text() for name in "12")
+        )
 
 
 def python_with_own_hub(code, folder, **variables):
     """With an empty cache, for code that uses a stand-in: huggingface_hub reads its address on import."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith("HF_")
+    } | variables
     env |= {"HF_HOME": str(folder / "hf"), "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_TELEMETRY": "1"}
     return forked_python(code, folder, env)
 
@@ -68,7 +84,9 @@ def scrambled(model):
 
 
 def some_digits(digits, *counts):
-    rows = np.concatenate([np.flatnonzero(digits[1] == digit)[:count] for digit, count in enumerate(counts)])
+    rows = np.concatenate(
+        [np.flatnonzero(digits[1] == digit)[:count] for digit, count in enumerate(counts)]
+    )
     return digits[0][rows], digits[1][rows]
 
 

@@ -48,14 +48,20 @@ def write_jsonl(path, records):
 
 
 def write_idx(path, array):
-    content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+    content = (
+        struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+        + array.astype(np.uint8).tobytes()
+    )
     place(path).write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
 
 def write_parquet(path, rows, names=None, **columns):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     columns = columns or {"label": LABELS[rows]}
-    features = {"img": {"_type": "Image"}, **{name: {"names": names, "_type": "ClassLabel"} for name in columns}}
+    features = {
+        "img": {"_type": "Image"},
+        **{name: {"names": names, "_type": "ClassLabel"} for name in columns},
+    }
     table = arrow.table(
         {"img": [{"bytes": png(IMAGES[row]), "path": None} for row in rows], **columns},
         metadata={"huggingface": json.dumps({"info": {"features": features}})},
@@ -87,13 +93,19 @@ def image_folder_metadata(root):
 
 def json_lines_in_splits(root):
     for split, rows in SPLITS.items():
-        write_jsonl(root / split / "metadata.jsonl", [{"file_name": a, "label": b} for a, b in named(rows=rows[::-1])])
+        write_jsonl(
+            root / split / "metadata.jsonl",
+            [{"file_name": a, "label": b} for a, b in named(rows=rows[::-1])],
+        )
     return write_images(root, "{split}/s{row}.png")
 
 
 def same_ids_in_each_split(root):
     for split, rows in SPLITS.items():
-        write_csv(root / f"{split}.csv", [["Id", "Category"], *([row - rows[0], LABELS[row]] for row in rows)])
+        write_csv(
+            root / f"{split}.csv",
+            [["Id", "Category"], *([row - rows[0], LABELS[row]] for row in rows)],
+        )
         for row in rows:
             place(root / f"{split}_images/{row - rows[0]:03d}.png").write_bytes(png(IMAGES[row]))
     write_csv(root / "sample_submission.csv", [["Id", "Category"], *([row, 0] for row in range(4))])
@@ -108,7 +120,9 @@ def unzipped_twice(root):
 
 def windows_paths(root):
     write_images(root, "scans/s{row}.png")
-    return write_csv(root / "labels.tsv", [["Bild", "Klasse"], *named(".\\Scans\\S{}.PNG")], delimiter="\t")
+    return write_csv(
+        root / "labels.tsv", [["Bild", "Klasse"], *named(".\\Scans\\S{}.PNG")], delimiter="\t"
+    )
 
 
 def names_without_headings(root):
@@ -145,8 +159,13 @@ def pixel_columns_sorted_as_text(root):
 
 
 def pixels_with_decimal_commas(root):
-    rows = ([label, *(f"{value / 255:.4f}".replace(".", ",") for value in pixels)] for label, *pixels in flat())
-    return write_csv(root / "pixels.csv", [["My scans"], [], ["Label", *range(36)], *rows], delimiter=";")
+    rows = (
+        [label, *(f"{value / 255:.4f}".replace(".", ",") for value in pixels)]
+        for label, *pixels in flat()
+    )
+    return write_csv(
+        root / "pixels.csv", [["My scans"], [], ["Label", *range(36)], *rows], delimiter=";"
+    )
 
 
 def pixels_without_headings(root):
@@ -164,12 +183,18 @@ def spaced_pixels(root):
 
 
 def pixels_in_json_lines(root):
-    records = [{"image": image.tolist(), "label": int(label)} for image, label in zip(IMAGES, LABELS, strict=True)]
+    records = [
+        {"image": image.tolist(), "label": int(label)}
+        for image, label in zip(IMAGES, LABELS, strict=True)
+    ]
     return write_jsonl(root / "pixels.jsonl", records)
 
 
 def emnist_csv(root):
-    return write_csv(root / "emnist-digits-train.csv", ([LABELS[row], *IMAGES[row].T.ravel()] for row in range(12)))
+    return write_csv(
+        root / "emnist-digits-train.csv",
+        ([LABELS[row], *IMAGES[row].T.ravel()] for row in range(12)),
+    )
 
 
 def parquet_shards(root):
@@ -218,13 +243,32 @@ def emnist_idx(root):
 
 
 WITH_SPLITS = [
-    *(wrapped_splits, json_lines_in_splits, same_ids_in_each_split, pixel_columns_in_splits, parquet_shards),
+    *(
+        wrapped_splits,
+        json_lines_in_splits,
+        same_ids_in_each_split,
+        pixel_columns_in_splits,
+        parquet_shards,
+    ),
     *(npy_pairs, idx_in_folders, unzipped_twice),
 ]
 LAYOUTS = [
     *WITH_SPLITS,
     *(class_folders, image_folder_metadata, windows_paths, names_without_headings, pixel_columns),
-    *(pixel_columns_sorted_as_text, pixels_with_decimal_commas, pixels_without_headings, pixels_from_savetxt),
-    *(spaced_pixels, pixels_in_json_lines, emnist_csv, flat_npz, npy_with_metadata, npz_pair, emnist_idx),
+    *(
+        pixel_columns_sorted_as_text,
+        pixels_with_decimal_commas,
+        pixels_without_headings,
+        pixels_from_savetxt,
+    ),
+    *(
+        spaced_pixels,
+        pixels_in_json_lines,
+        emnist_csv,
+        flat_npz,
+        npy_with_metadata,
+        npz_pair,
+        emnist_idx,
+    ),
     *(one_hot_table, one_hot_npz),
 ]

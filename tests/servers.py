@@ -42,10 +42,18 @@ def hub_server(repos, faults=None):
             if fault in ("drop", "stall"):
                 return
             if isinstance(fault, int):
-                content, status, headers = {"error": "Out of quota"}, fault, {"X-Error-Message": "Out of quota"}
+                content, status, headers = (
+                    {"error": "Out of quota"},
+                    fault,
+                    {"X-Error-Message": "Out of quota"},
+                )
             body = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), "X-Repo-Commit": "a" * 40, **dict(headers)}.items():
+            for name, value in {
+                "Content-Length": len(body),
+                "X-Repo-Commit": "a" * 40,
+                **dict(headers),
+            }.items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
@@ -67,17 +75,26 @@ def hub_server(repos, faults=None):
             if "preupload" in parts:
                 files = json.loads(body)["files"]
                 return self.reply(
-                    {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
+                    {
+                        "files": [
+                            file | {"uploadMode": "regular", "shouldIgnore": False}
+                            for file in files
+                        ]
+                    }
                 )
             if "commit" not in parts:
                 return self.reply({})
             name = "/".join(parts[3:5])
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    repos[name]["files"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    repos[name]["files"][line["value"]["path"]] = base64.b64decode(
+                        line["value"]["content"]
+                    )
                 elif line["key"] == "deletedFile":
                     del repos[name]["files"][line["value"]["path"]]
-            return self.reply({"commitUrl": f"{address}/{name}/commit/{'a' * 40}", "commitOid": "a" * 40})
+            return self.reply(
+                {"commitUrl": f"{address}/{name}/commit/{'a' * 40}", "commitOid": "a" * 40}
+            )
 
         def do_GET(self):
             parts = self.path.partition("?")[0].split("/")

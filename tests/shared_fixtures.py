@@ -43,7 +43,9 @@ class Cli:
 
     def __call__(self, *argv):
         self.capsys.readouterr()
-        with warnings.catch_warnings():  # As in a new process, a warning that was shown before is shown again.
+        with (
+            warnings.catch_warnings()
+        ):  # As in a new process, a warning that was shown before is shown again.
             status = main([str(word) for word in argv])
         return Outcome(status, *self.capsys.readouterr())
 
@@ -70,7 +72,9 @@ def cli(capsys):
 def digits():
     """600 real digits as 24×24 bytes, and their labels."""
     data = read_data("digits")
-    images = [np.asarray(data.image(row, "white").resize((24, 24), Image.BICUBIC)) for row in range(600)]
+    images = [
+        np.asarray(data.image(row, "white").resize((24, 24), Image.BICUBIC)) for row in range(600)
+    ]
     return np.stack(images), np.array(data.labels[:600], int)
 
 
@@ -116,7 +120,11 @@ def timm_script():
         script = [] if argv[0] == "-c" else [str(Path(checkout, argv[0]))]
         command = [sys.executable, *script, *map(str, argv[len(script) :])]
         done = subprocess.run(
-            command, cwd=cwd, env=os.environ | {"PYTHONPATH": checkout}, capture_output=True, text=True
+            command,
+            cwd=cwd,
+            env=os.environ | {"PYTHONPATH": checkout},
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout + done.stderr

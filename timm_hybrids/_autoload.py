@@ -15,7 +15,9 @@ def _register() -> None:
     except Exception as error:  # A broken plugin must not take timm down with it.
         import warnings
 
-        warnings.warn(f"timm_hybrids could not register its models: {error!r}", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"timm_hybrids could not register its models: {error!r}", RuntimeWarning, stacklevel=2
+        )
 
 
 class _Loader:

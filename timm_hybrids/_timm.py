@@ -10,7 +10,12 @@ from timm.models._features import FeatureGetterNet, feature_take_indices
 from timm.models._hub import load_model_config_from_path
 from torch import nn
 
-__all__ = ["FeatureGetterNet", "feature_take_indices", "load_model_config_from_path", "note_model_args"]
+__all__ = [
+    "FeatureGetterNet",
+    "feature_take_indices",
+    "load_model_config_from_path",
+    "note_model_args",
+]
 
 
 def note_model_args(model: nn.Module, **args: Any) -> None:

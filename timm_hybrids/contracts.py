@@ -26,7 +26,11 @@ PixelType = Literal["8-bit", "integer", "float"]
 
 
 def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
-    return tuple(values) if len(values) == channels else (round(sum(values) / len(values), 6),) * channels
+    return (
+        tuple(values)
+        if len(values) == channels
+        else (round(sum(values) / len(values), 6),) * channels
+    )
 
 
 @dataclass(frozen=True)
@@ -69,9 +73,13 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if not len(self.mean) == len(self.std) == self.channels:
-            raise HybridsError(f"mean {self.mean} and std {self.std} need {self.channels} value(s) each.")
+            raise HybridsError(
+                f"mean {self.mean} and std {self.std} need {self.channels} value(s) each."
+            )
         if not all(map(math.isfinite, (*self.mean, *self.std))) or min(self.std) <= 0:
-            raise HybridsError(f"mean {self.mean} and std {self.std} must be finite, and std above 0.")
+            raise HybridsError(
+                f"mean {self.mean} and std {self.std} must be finite, and std above 0."
+            )
         if self.levels and not -math.inf < self.levels[0] < self.levels[1] < math.inf:
             raise HybridsError(f"levels {self.levels} must be finite, with black below white.")
 
@@ -98,7 +106,10 @@ class Preprocessing:
         given = {name: cfg[name] for name in CFG_FIELDS if cfg.get(name)}
         assumed = self.assumed and not {"mean", "std"} <= given.keys()
         channels, height, width = given.pop("input_size", self.input_size)
-        given |= {name: _per_channel(given.get(name, getattr(self, name)), channels) for name in ("mean", "std")}
+        given |= {
+            name: _per_channel(given.get(name, getattr(self, name)), channels)
+            for name in ("mean", "std")
+        }
         return replace(self, channels=channels, size=(height, width), assumed=assumed, **given)
 
 
@@ -244,10 +255,14 @@ class Contract:
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != self.num_classes:
-            raise HybridsError(f"{len(self.labels)} labels were given for a head of {self.num_classes} classes.")
+            raise HybridsError(
+                f"{len(self.labels)} labels were given for a head of {self.num_classes} classes."
+            )
         if not self.labels:
             object.__setattr__(self, "label_type", "text")
-        elif self.label_type == "integer" and not all(re.fullmatch(r"-?[0-9]+", label) for label in self.labels):
+        elif self.label_type == "integer" and not all(
+            re.fullmatch(r"-?[0-9]+", label) for label in self.labels
+        ):
             raise HybridsError("label_type is integer, but some labels are no whole numbers.")
 
     @property
@@ -264,15 +279,21 @@ def _lineage_licence(contract: Contract) -> str:
     """The licences of these weights and of those before them, since each may bind what is made from them."""
     earlier = [] if contract.parent_license == UNKNOWN else contract.parent_license.split(_EARLIER)
     # Where these weights become the named parent, an earlier licence must not pass for theirs.
-    stated = contract.license != UNKNOWN or (contract.source.startswith("hf-hub:") and contract.status != "unknown")
-    return _EARLIER.join(dict.fromkeys([contract.license, *earlier] if stated else earlier)) or UNKNOWN
+    stated = contract.license != UNKNOWN or (
+        contract.source.startswith("hf-hub:") and contract.status != "unknown"
+    )
+    return (
+        _EARLIER.join(dict.fromkeys([contract.license, *earlier] if stated else earlier)) or UNKNOWN
+    )
 
 
 def derive(contract: Contract, **changes: Any) -> Contract:
     """The contract of other weights made from these. They have no tag, score or licence: that is the parent's."""
     on_hub = contract.source.startswith("hf-hub:")
     fresh: dict[str, Any] = {
-        "parent": contract.source if on_hub else contract.parent or (contract.name if contract.tag else None),
+        "parent": contract.source
+        if on_hub
+        else contract.parent or (contract.name if contract.tag else None),
         "parent_license": _lineage_licence(contract),
         "notes": tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),
         **dict.fromkeys(("tag", "command")),
@@ -286,7 +307,11 @@ def untagged(contract: Contract, **changes: Any) -> Contract:
     """The contract of the same weights in another form, which their tag and scores do not describe."""
     kept = {name: getattr(contract, name) for name in ("license", "embedding", "settings")}
     other = derive(contract, **(kept | changes))
-    return replace(other, parent_license=contract.parent_license) if other.parent == contract.parent else other
+    return (
+        replace(other, parent_license=contract.parent_license)
+        if other.parent == contract.parent
+        else other
+    )
 
 
 def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:
@@ -298,24 +323,37 @@ def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Cont
     return changed if same_input(contract, changed) else untagged(changed, notes=contract.notes)
 
 
-def with_labels(contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text") -> Contract:
+def with_labels(
+    contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text"
+) -> Contract:
     """The contract with other names for its classes, and no score that uses the old ones."""
     metrics = contract.metrics
     if labels != contract.labels:
         metrics = tuple(
-            replace(metric, details=tuple(detail for detail in metric.details if not detail.name.startswith(RECALL)))
+            replace(
+                metric,
+                details=tuple(
+                    detail for detail in metric.details if not detail.name.startswith(RECALL)
+                ),
+            )
             for metric in metrics
         )
     return replace(contract, labels=labels, label_type=label_type, metrics=metrics)
 
 
 def same_input(first: Contract, second: Contract) -> bool:
-    return replace(first.preprocessing, assumed=False) == replace(second.preprocessing, assumed=False)
+    return replace(first.preprocessing, assumed=False) == replace(
+        second.preprocessing, assumed=False
+    )
 
 
 def parent_terms(parent: Contract) -> tuple[str, ...]:
     """Terms of the pretraining data may bind whatever is trained from those weights."""
-    own = [] if parent.data_terms == UNKNOWN else [f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}."]
+    own = (
+        []
+        if parent.data_terms == UNKNOWN
+        else [f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}."]
+    )
     return tuple(dict.fromkeys([*own, *derive(parent).notes]))
 
 
@@ -353,11 +391,22 @@ def _parsed(kind: Any, stored: Any, name: str) -> Any:
         return kind(**{field: _parsed(hint, stored[field], field) for field, hint in hints.items()})
     if form in (UnionType, Union):
         return None if stored is None else _parsed(parts[0], stored, name)
-    if form is tuple and isinstance(stored, list | tuple) and (... in parts or len(stored) == len(parts)):
+    if (
+        form is tuple
+        and isinstance(stored, list | tuple)
+        and (... in parts or len(stored) == len(parts))
+    ):
         return tuple(_parsed(parts[0], item, name) for item in stored)
-    if kind is str and type(stored) in (int, float):  # Release 0.1 stored whatever `save` was given.
+    if kind is str and type(stored) in (
+        int,
+        float,
+    ):  # Release 0.1 stored whatever `save` was given.
         return str(stored)
-    if (form is Literal and stored in parts) or type(stored) is kind or (kind is float and type(stored) is int):
+    if (
+        (form is Literal and stored in parts)
+        or type(stored) is kind
+        or (kind is float and type(stored) is int)
+    ):
         return stored
     raise TypeError(f"{name} cannot be {stored!r:.40}")
 
@@ -368,7 +417,9 @@ def parse_contract(stored: Any, origin: object) -> Contract:
         if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
             return _parsed(Contract, stored, "the contract")
     except (ValueError, KeyError, TypeError) as error:
-        raise HybridsError(f"{origin} is not a valid contract ({error}); restore it from its source.") from error
+        raise HybridsError(
+            f"{origin} is not a valid contract ({error}); restore it from its source."
+        ) from error
     raise HybridsError(
         f"{origin} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
         "upgrade timm_hybrids."
@@ -379,5 +430,7 @@ def read_contract(path: Path) -> Contract:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
-        raise HybridsError(f"{path} is not a valid contract ({error}); restore it from its source.") from error
+        raise HybridsError(
+            f"{path} is not a valid contract ({error}); restore it from its source."
+        ) from error
     return parse_contract(stored, path)

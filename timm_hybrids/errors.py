@@ -8,7 +8,12 @@ from difflib import get_close_matches
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 QUIET_LOADING = ContextVar("quiet_loading", default=False)
-_FLAGS = {"balance": "--no-balance", "private": "--public", "model_args": "--model-kwargs", "label_column": "--label"}
+_FLAGS = {
+    "balance": "--no-balance",
+    "private": "--public",
+    "model_args": "--model-kwargs",
+    "label_column": "--label",
+}
 
 
 class HybridsError(ValueError, RuntimeError):

@@ -10,10 +10,20 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
-from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d, validate_data
+from sklearn.utils.validation import (
+    check_is_fitted,
+    check_non_negative,
+    column_or_1d,
+    validate_data,
+)
 from torch import Tensor, nn
 
 from .api.embed import embed
@@ -35,7 +45,16 @@ from .inference.run import Device, sample_images
 from .inference.scores import ClassScores, Scores
 
 _USUAL_WHITES = (1, 16, 255)
-_AS_IN_FIT = ("model", "pretrained", "method", "backbones", "max_parameters", "epochs", "lr", "balance")
+_AS_IN_FIT = (
+    "model",
+    "pretrained",
+    "method",
+    "backbones",
+    "max_parameters",
+    "epochs",
+    "lr",
+    "balance",
+)
 
 
 def _is_table(X: Any) -> bool:
@@ -47,7 +66,9 @@ def _is_table(X: Any) -> bool:
         return True
     if isinstance(items[0], Image.Image | str | os.PathLike):
         return False
-    return not isinstance(items[0], np.ndarray | Tensor) or (items is X and len({np.shape(one) for one in items}) == 1)
+    return not isinstance(items[0], np.ndarray | Tensor) or (
+        items is X and len({np.shape(one) for one in items}) == 1
+    )
 
 
 def _packed(result: FitResult) -> dict[str, Any]:
@@ -58,13 +79,24 @@ def _packed(result: FitResult) -> dict[str, Any]:
 def _unpacked(stored: Any) -> FitResult:
     """From what `_packed` gave, or from the object that release 0.2.0 pickled."""
     if not isinstance(stored, dict):
-        return FitResult(**{own.name: vars(stored)[own.name] for own in fields(FitResult) if own.name in vars(stored)})
+        return FitResult(
+            **{
+                own.name: vars(stored)[own.name]
+                for own in fields(FitResult)
+                if own.name in vars(stored)
+            }
+        )
     scores = {
-        split: Scores(**own | {"per_class": {name: ClassScores(**one) for name, one in own["per_class"].items()}})
+        split: Scores(
+            **own
+            | {"per_class": {name: ClassScores(**one) for name, one in own["per_class"].items()}}
+        )
         for split, own in stored["scores"].items()
     }
     branches = tuple(Branch(**branch) for branch in stored["branches"])
-    return replace(FitResult(**stored), model=from_bytes(stored["model"]), scores=scores, branches=branches)
+    return replace(
+        FitResult(**stored), model=from_bytes(stored["model"]), scores=scores, branches=branches
+    )
 
 
 class _ImageEstimator(BaseEstimator):
@@ -86,8 +118,12 @@ class _ImageEstimator(BaseEstimator):
         except (ValueError, TypeError):
             images = np.empty((0,) * 4)
         if images.shape[3] not in (1, 3):
-            wanted = f"images of image_shape={self.image_shape}" if self.image_shape else "square images"
-            raise HybridsError(f"Rows of {rows.shape[1]} feature(s) are no {wanted}; set image_shape.")
+            wanted = (
+                f"images of image_shape={self.image_shape}" if self.image_shape else "square images"
+            )
+            raise HybridsError(
+                f"Rows of {rows.shape[1]} feature(s) are no {wanted}; set image_shape."
+            )
         source, nothing = ArrayImages([images], np.array([0, len(rows)])), [None] * len(rows)
         return Dataset(TITLE, [str(row) for row in range(len(rows))], source, nothing, nothing)
 
@@ -96,7 +132,9 @@ class _ImageEstimator(BaseEstimator):
         if not _is_table(X):
             return as_dataset(X)
         pixels = validate_data(self, X, reset=fitting, allow_nd=True)
-        check_non_negative(pixels, f"{type(self).__name__}, which takes pixel values from 0 to white")
+        check_non_negative(
+            pixels, f"{type(self).__name__}, which takes pixel values from 0 to white"
+        )
         if fitting:
             self._floats = pixels.dtype.kind == "f"
         pixels = pixels.astype(np.float32) if self._floats else pixels
@@ -106,7 +144,9 @@ class _ImageEstimator(BaseEstimator):
         self.white_, self._black = self.white, 0.0
         if self.white is not None and not self.white > 0:
             raise HybridsError(f"white={self.white} must be above 0.")
-        if self.white is None and isinstance(data.image, ArrayImages):  # Pictures state their own range.
+        if self.white is None and isinstance(
+            data.image, ArrayImages
+        ):  # Pictures state their own range.
             brightest = max(float(array.max()) for array in data.image.arrays)
             self.white_ = next((usual for usual in _USUAL_WHITES if brightest <= usual), brightest)
             if (levels := measure_spec(data, np.arange(len(data))).levels) and levels[0] > 0:
@@ -121,12 +161,19 @@ class _ImageEstimator(BaseEstimator):
             return replace(data, levels=(black, white))
         if (brightest := max(float(array.max()) for array in arrays)) > white + (white - black) / 4:
             message = f"range: pixel values reach {brightest:g}, but white is {white:g}, so they are clipped."
-            warnings.warn(f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=4)
-        scaled = [((array.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1) for array in arrays]
+            warnings.warn(
+                f"{message} Scale all images alike, or set white.", DomainShiftWarning, stacklevel=4
+            )
+        scaled = [
+            ((array.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
+            for array in arrays
+        ]
         return replace(data, image=replace(data.image, arrays=scaled), levels=(0, 1))
 
     def _for(self, model: nn.Module, X: Any) -> Dataset:
-        return self._leveled(self._data(X, fitting=False), raw=bool(contract(model).preprocessing.levels))
+        return self._leveled(
+            self._data(X, fitting=False), raw=bool(contract(model).preprocessing.levels)
+        )
 
 
 class ImageClassifier(ClassifierMixin, _ImageEstimator):
@@ -200,7 +247,9 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2 or self.method == "one-class":
-            raise HybridsError("A classifier needs two classes or more; for one class, use timm_hybrids.fit.")
+            raise HybridsError(
+                "A classifier needs two classes or more; for one class, use timm_hybrids.fit."
+            )
         # To scikit-learn every value is a class, even one that a table would mean as "unlabelled".
         names = [str(label) for label in self.classes_.tolist()]
         data = replace(
@@ -210,10 +259,19 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
             label_type="integer" if self.classes_.dtype.kind in "iu" else "text",
         )
         state = self.random_state
-        seed = int(state) if isinstance(state, Integral) else int(check_random_state(state).randint(2**31))
+        seed = (
+            int(state)
+            if isinstance(state, Integral)
+            else int(check_random_state(state).randint(2**31))
+        )
         options = {name: getattr(self, name) for name in _AS_IN_FIT}
         result = fit(
-            data, sample_weight=sample_weight, seed=seed, device=self.device or "auto", progress=False, **options
+            data,
+            sample_weight=sample_weight,
+            seed=seed,
+            device=self.device or "auto",
+            progress=False,
+            **options,
         )
         if result.interrupted:  # A search over many fits must stop, not go on with half a model.
             raise KeyboardInterrupt
@@ -226,7 +284,9 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
         model = self.result_.model
         found = predict(model, self._for(model, X), device=self.device, progress=False)
         probabilities = np.zeros((len(found.names), len(self.classes_)))
-        names = [str(label) for label in self.classes_.tolist()]  # A class whose weights were all 0 was not learnt.
+        names = [
+            str(label) for label in self.classes_.tolist()
+        ]  # A class whose weights were all 0 was not learnt.
         probabilities[:, [names.index(name) for name in self.result_.labels]] = found.probabilities
         return probabilities / probabilities.sum(1, keepdims=True)
 
@@ -241,7 +301,9 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"backbones": None, "max_parameters": None} | state
-        super().__setstate__(state | {"result_": _unpacked(state["result_"])} if "result_" in state else state)
+        super().__setstate__(
+            state | {"result_": _unpacked(state["result_"])} if "result_" in state else state
+        )
 
 
 class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEstimator):
@@ -283,7 +345,9 @@ class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEst
         self.model_ = as_model(FOUNDATION if self.model is None else self.model)
         known = contract(self.model_)
         sample = sample_images(known.preprocessing)
-        self._n_features_out = embeddings(self.model_, sample, known.preprocessing, known.embedding).shape[1]
+        self._n_features_out = embeddings(
+            self.model_, sample, known.preprocessing, known.embedding
+        ).shape[1]
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -293,9 +357,13 @@ class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEst
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        opened = "model_" in state and not isinstance(self.model, nn.Module)  # A live model is the caller's own.
+        opened = "model_" in state and not isinstance(
+            self.model, nn.Module
+        )  # A live model is the caller's own.
         return state | {"model_": to_bytes(self.model_)} if opened else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored = state.get("model_")
-        super().__setstate__(state | {"model_": from_bytes(stored)} if isinstance(stored, bytes) else state)
+        super().__setstate__(
+            state | {"model_": from_bytes(stored)} if isinstance(stored, bytes) else state
+        )

@@ -18,7 +18,9 @@ BACKBONES = ["resnet18.a1_in1k"]
 LABELS, TESTED = 500, 1000
 
 
-def ridge_accuracy(known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, answers: np.ndarray) -> float:
+def ridge_accuracy(
+    known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, answers: np.ndarray
+) -> float:
     return (
         make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 4, 9)))
         .fit(known, labels)
@@ -38,11 +40,18 @@ if __name__ == "__main__":
     (known, labels), (unseen, answers) = (
         (decode(data, rows, GREY_24).numpy(), np.take(data.labels, rows)) for rows in parts
     )
-    print(f"Raw pixels: {ridge_accuracy(known.reshape(LABELS, -1), labels, unseen.reshape(TESTED, -1), answers):.1%}\n")
+    print(
+        f"Raw pixels: {ridge_accuracy(known.reshape(LABELS, -1), labels, unseen.reshape(TESTED, -1), answers):.1%}\n"
+    )
     print("| Backbone | Usual recipe | probe | Fewer MACs |\n| --- | --- | --- | --- |")
     for name in parser.parse_args().models:
         found = probe(known, labels, model=name)
-        usual = adapt(name, size=found.usual_recipe.size, depth=found.usual_recipe.depth, pool="model")
+        usual = adapt(
+            name, size=found.usual_recipe.size, depth=found.usual_recipe.depth, pool="model"
+        )
         before = ridge_accuracy(embed(usual, known), labels, embed(usual, unseen), answers)
-        after, ratio = predict(found.model, unseen, answers).accuracy, found.usual_recipe.macs / found.chosen.macs
+        after, ratio = (
+            predict(found.model, unseen, answers).accuracy,
+            found.usual_recipe.macs / found.chosen.macs,
+        )
         print(f"| {name} | {before:.1%} | {after:.1%} | {ratio:.0f}× |", flush=True)

@@ -31,20 +31,33 @@ def steel(folder: Path, draw: int = 0, **options) -> tuple:
     with np.load(folder / "steel.npz") as data:
         order = np.random.RandomState(draw).permutation(len(data["labels"]))
         images, labels = data["images"][order], data["labels"][order]
-    return th.fit(images[:300], labels[:300], **options).model, images[:300], images[300:], labels[300:]
+    return (
+        th.fit(images[:300], labels[:300], **options).model,
+        images[:300],
+        images[300:],
+        labels[300:],
+    )
 
 
 def shipped(name: str) -> tuple:
     data, rows = read_data("fashion-mnist"), [*range(1000), *range(60_000, 62_000)]
     model = timm.create_model(name, pretrained=True)
-    images, labels = decode(data, rows, th.contract(model).preprocessing)[:, 0].numpy(), np.array(data.labels)[rows]
+    images, labels = (
+        decode(data, rows, th.contract(model).preprocessing)[:, 0].numpy(),
+        np.array(data.labels)[rows],
+    )
     return model, images[:1000], images[1000:], labels[1000:]
 
 
 def bottles(folder: Path) -> tuple:
     with np.load(folder / "bottles.npz") as data:
         good, others = data["good"], data["images"]
-    return th.fit(good[:60], method="one-class").model, good[:60], np.concatenate([good[60:], others]), None
+    return (
+        th.fit(good[:60], method="one-class").model,
+        good[:60],
+        np.concatenate([good[60:], others]),
+        None,
+    )
 
 
 def as_stated(given: dict, images: np.ndarray) -> np.ndarray:
@@ -54,9 +67,16 @@ def as_stated(given: dict, images: np.ndarray) -> np.ndarray:
 
 
 def flags(folder: Path, scratch: Path) -> Iterator[list[str]]:
-    cases = {"`fit` on steel": steel(folder), SHIPPED[2]: shipped(SHIPPED[2]), "a detector of bottles": bottles(folder)}
+    cases = {
+        "`fit` on steel": steel(folder),
+        SHIPPED[2]: shipped(SHIPPED[2]),
+        "a detector of bottles": bottles(folder),
+    }
     for name, (model, known, images, _) in cases.items():
-        draw, shape = np.random.RandomState(1), (len(images := images[:1000]) // 10, *images.shape[1:])
+        draw, shape = (
+            np.random.RandomState(1),
+            (len(images := images[:1000]) // 10, *images.shape[1:]),
+        )
         blank = np.broadcast_to(draw.randint(0, 256, shape[0]), shape[::-1]).T
         mix = np.concatenate([images, draw.randint(0, 256, shape), blank]).astype(np.uint8)
         expected, cells = th.predict(model, mix).unfamiliar, []
@@ -65,7 +85,9 @@ def flags(folder: Path, scratch: Path) -> Iterator[list[str]]:
                 th.export(model, scratch / "model.onnx", novelty=True, force=True, **options).out
             )
             x = as_stated(json.loads(session.get_modelmeta().custom_metadata_map["input"]), mix)
-            found = np.concatenate([session.run(["unfamiliar"], {"images": one[None]})[0] for one in x])
+            found = np.concatenate(
+                [session.run(["unfamiliar"], {"images": one[None]})[0] for one in x]
+            )
             cells.append(f"{np.mean(found == expected):.1%}")
         yield [name, f"{len(mix):,}", f"{np.mean(expected):.0%}", *cells]
 
@@ -73,9 +95,18 @@ def flags(folder: Path, scratch: Path) -> Iterator[list[str]]:
 def in_micro(folder: Path, scratch: Path) -> Iterator[list[str]]:
     cases = {name: shipped(name) for name in SHIPPED}
     for most, draw in product((300_000, 80_000), range(DRAWS)):
-        cases[f"steel, {most:,} parameters, draw {draw + 1}"] = steel(folder, draw, max_parameters=most)
+        cases[f"steel, {most:,} parameters, draw {draw + 1}"] = steel(
+            folder, draw, max_parameters=most
+        )
     for name, (model, known, images, labels) in cases.items():
-        done = th.export(model, scratch / "model.tflite", precision="int8", data=known, normalize=True, force=True)
+        done = th.export(
+            model,
+            scratch / "model.tflite",
+            precision="int8",
+            data=known,
+            normalize=True,
+            force=True,
+        )
         (logits,), arena = micro.run(done.out, torch.tensor(images[:, None] / 255).float())
         before, after = th.predict(model, images).probabilities.argmax(1), logits.argmax(1).numpy()
         classes, labels = np.array(th.contract(model).labels), labels.astype(str)

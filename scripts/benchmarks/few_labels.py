@@ -60,22 +60,33 @@ def load(source: str, folder: Path) -> tuple[Labelled, Labelled | None]:
     data = read_data(source)
     labels = np.array([list(data.class_order or ()).index(str(label)) for label in data.labels])
     train, test = (select_rows(data, split) for split in ("train", "test"))
-    return (decode(data, train, GREY_24).numpy(), labels[train]), (decode(data, test, GREY_24).numpy(), labels[test])
+    return (decode(data, train, GREY_24).numpy(), labels[train]), (
+        decode(data, test, GREY_24).numpy(),
+        labels[test],
+    )
 
 
 def draw(task: Task, folder: Path, seed: int) -> tuple[Labelled, Labelled]:
     (images, labels), test = load(task.source, folder)
     random, counts = np.random.RandomState(seed), np.broadcast_to(task.counts, labels.max() + 1)
     order = random.permutation(len(labels))
-    taken = np.concatenate([order[labels[order] == label][:count] for label, count in enumerate(counts)])
+    taken = np.concatenate(
+        [order[labels[order] == label][:count] for label, count in enumerate(counts)]
+    )
     unseen, answers = test or (np.delete(images, taken, 0), np.delete(labels, taken))
-    given, known = random.permutation(labels[taken]) if task.shuffled else labels[taken], counts[answers] > 0
+    given, known = (
+        random.permutation(labels[taken]) if task.shuffled else labels[taken],
+        counts[answers] > 0,
+    )
     return (images[taken], given), (unseen[known], answers[known])
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
     """Expected calibration error, in 15 bins of equal width."""
-    return float(np.abs(np.bincount((15 * confidence).astype(int).clip(max=14), confidence - right)).sum() / len(right))
+    return float(
+        np.abs(np.bincount((15 * confidence).astype(int).clip(max=14), confidence - right)).sum()
+        / len(right)
+    )
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,10 @@ def run_fit(known: Labelled, unseen: Labelled, seed: int, method: str) -> Run:
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = fit(*known, seed=seed, method=method)
     seconds, found = time.perf_counter() - start, predict(result.model, unseen[0])
-    recalls, scores = recall_score(unseen[1], found.labels, average=None), result.scores[str(main_split(result.scores))]
+    recalls, scores = (
+        recall_score(unseen[1], found.labels, average=None),
+        result.scores[str(main_split(result.scores))],
+    )
     return Run(
         recalls,
         scores.balanced_accuracy,
@@ -104,29 +118,41 @@ def run_fit(known: Labelled, unseen: Labelled, seed: int, method: str) -> Run:
         calibration_error(found.probabilities.max(1), found.labels == unseen[1]),
         result.method,
         seconds,
-        any(str(warning.message).startswith(("Too few", "The model is not clearly")) for warning in caught),
+        any(
+            str(warning.message).startswith(("Too few", "The model is not clearly"))
+            for warning in caught
+        ),
     )
 
 
 def run_baseline(learner: str, known: Labelled, unseen: Labelled, seed: int) -> np.ndarray:
     if learner == "probe":
-        guesses = predict(probe(*known, model="resnet18.a1_in1k", seed=seed).model, unseen[0]).labels
+        guesses = predict(
+            probe(*known, model="resnet18.a1_in1k", seed=seed).model, unseen[0]
+        ).labels
     else:
         svm = SVC(C=10, class_weight="balanced").fit(known[0].reshape(len(known[0]), -1), known[1])
         guesses = svm.predict(unseen[0].reshape(len(unseen[0]), -1))
     return recall_score(unseen[1], guesses, average=None)
 
 
-def measure(task: Task, folder: Path, seeds: Sequence[int], learners: Sequence[str], method: str) -> list[str]:
+def measure(
+    task: Task, folder: Path, seeds: Sequence[int], learners: Sequence[str], method: str
+) -> list[str]:
     draws = [(*draw(task, folder, seed), seed) for seed in seeds]
     counts = np.unique(draws[0][0][1], return_counts=True)[1]
 
     def cell(recalls: Sequence[np.ndarray]) -> str:
         mean = np.mean(recalls, 0)
-        rare = f" ({mean[counts == counts.min()].mean():.1%})" if counts.min() < counts.max() else ""
+        rare = (
+            f" ({mean[counts == counts.min()].mean():.1%})" if counts.min() < counts.max() else ""
+        )
         return f"{mean.mean():.1%}{rare}"
 
-    baselines = [cell([run_baseline(name, *one) for one in draws]) if name in learners else "" for name in LEARNERS[1:]]
+    baselines = [
+        cell([run_baseline(name, *one) for one in draws]) if name in learners else ""
+        for name in LEARNERS[1:]
+    ]
     if "fit" not in learners:
         return [task.title, "", *baselines, *[""] * 6]
     runs = [run_fit(*one, method) for one in draws]
@@ -148,13 +174,22 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds letters.npz, steel.npz and clothes.npz")
     parser.add_argument("--rows", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--first-draw", type=int, default=0, help="the defaults were developed on draws from 100")
+    parser.add_argument(
+        "--first-draw", type=int, default=0, help="the defaults were developed on draws from 100"
+    )
     parser.add_argument("--learners", nargs="+", choices=LEARNERS, default=LEARNERS)
     parser.add_argument("--method", default="auto", help="fit's")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    print("| Labels | fit | probe | SVM | Reported | Interval held | Warned | Calibration error | Chose | Slowest, s |")
+    print(
+        "| Labels | fit | probe | SVM | Reported | Interval held | Warned | Calibration error | Chose | Slowest, s |"
+    )
     print("| --- " * 10 + "|")
     seeds = range(args.first_draw, args.first_draw + args.draws)
     for row in args.rows:
-        print("|", " | ".join(measure(TASKS[row], args.folder, seeds, args.learners, args.method)), "|", flush=True)
+        print(
+            "|",
+            " | ".join(measure(TASKS[row], args.folder, seeds, args.learners, args.method)),
+            "|",
+            flush=True,
+        )

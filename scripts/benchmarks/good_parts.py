@@ -19,20 +19,32 @@ def half_the_groups(groups: np.ndarray, seed: int) -> np.ndarray:
 
 
 def measure(folder: Path, backbones: list[str] | None) -> dict[str, float]:
-    bottles, tiles, shares = dict(np.load(folder / "bottles.npz")), dict(np.load(folder / "tiles.npz")), {}
+    bottles, tiles, shares = (
+        dict(np.load(folder / "bottles.npz")),
+        dict(np.load(folder / "tiles.npz")),
+        {},
+    )
     for count in (8, 100):
         found = predict(
-            fit(bottles["good"][:count], method="one-class", backbones=backbones).model, bottles["images"], maps=True
+            fit(bottles["good"][:count], method="one-class", backbones=backbones).model,
+            bottles["images"],
+            maps=True,
         )
         shares[f"{count} bottles"] = roc_auc_score(bottles["labels"] != "good", found.novelty)
-        shares[f"{count} bottles, by pixel"] = roc_auc_score(bottles["masks"].ravel() > 0, found.maps.ravel())
+        shares[f"{count} bottles, by pixel"] = roc_auc_score(
+            bottles["masks"].ravel() > 0, found.maps.ravel()
+        )
     images, groups, free, alarms = tiles["images"], tiles["groups"], tiles["labels"] == "Free", []
     for seed in range(SPLITS):
         learnt = half_the_groups(groups, seed)
         detector = fit(images[learnt & free], method="one-class", backbones=backbones).model
-        alarms.append(predict(detector, images[~learnt & free], false_alarm_rate=RATE).unfamiliar.mean())
+        alarms.append(
+            predict(detector, images[~learnt & free], false_alarm_rate=RATE).unfamiliar.mean()
+        )
         if seed == 0:  # The defaults were chosen on the other splits.
-            shares["tiles"] = roc_auc_score(~free[~learnt], predict(detector, images[~learnt]).novelty)
+            shares["tiles"] = roc_auc_score(
+                ~free[~learnt], predict(detector, images[~learnt]).novelty
+            )
     return shares | {f"good tiles flagged at a rate of {RATE:.0%}": np.mean(alarms)}
 
 
@@ -42,4 +54,9 @@ if __name__ == "__main__":
     folder = parser.parse_args().folder
     warnings.simplefilter("ignore")
     columns = [measure(folder, backbones) for backbones in SETTINGS.values()]
-    print(table(("", *SETTINGS), ([row, *(f"{100 * own[row]:.1f}" for own in columns)] for row in columns[0])))
+    print(
+        table(
+            ("", *SETTINGS),
+            ([row, *(f"{100 * own[row]:.1f}" for own in columns)] for row in columns[0]),
+        )
+    )

@@ -28,9 +28,13 @@ def usual_recipe(images: np.ndarray, labels: np.ndarray, new: np.ndarray) -> np.
 
     def features(pixels: np.ndarray) -> np.ndarray:
         batches = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255).split(16)
-        return torch.cat([model((F.interpolate(x, 224, mode="bicubic") - mean) / std) for x in batches]).numpy()
+        return torch.cat(
+            [model((F.interpolate(x, 224, mode="bicubic") - mean) / std) for x in batches]
+        ).numpy()
 
-    head = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(features(images), labels)
+    head = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(
+        features(images), labels
+    )
     return head.predict(features(new))
 
 
@@ -45,4 +49,6 @@ if __name__ == "__main__":
         learner(task.images[labelled], task.labels[labelled], task.images[np.resize(test, 1000)])
         seconds.append(time.perf_counter() - start)
     first, second = seconds
-    print(f"fit and predict: {first:.1f} s; the usual recipe: {second:.1f} s; ratio {first / second:.2f}")
+    print(
+        f"fit and predict: {first:.1f} s; the usual recipe: {second:.1f} s; ratio {first / second:.2f}"
+    )

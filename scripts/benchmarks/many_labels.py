@@ -12,4 +12,7 @@ if __name__ == "__main__":
         start = time.perf_counter()
         result = fit("fashion-mnist", method=method, max_labels=MANY_LABELS)
         minutes = (time.perf_counter() - start) / 60
-        print(f"{result.method}: {result.test_accuracy:.1%} on the test set, in {minutes:.1f} minutes", flush=True)
+        print(
+            f"{result.method}: {result.test_accuracy:.1%} on the test set, in {minutes:.1f} minutes",
+            flush=True,
+        )

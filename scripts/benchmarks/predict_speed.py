@@ -16,7 +16,10 @@ from timm_hybrids.output.markup import table
 
 def contenders(name: str, images: torch.Tensor) -> dict[str, Callable[[], object]]:
     model = timm.create_model(name, pretrained=True).eval()
-    inputs, arrays = normalize(images, timm_hybrids.contract(model).preprocessing), images[:, 0].numpy()
+    inputs, arrays = (
+        normalize(images, timm_hybrids.contract(model).preprocessing),
+        images[:, 0].numpy(),
+    )
     return {
         "eager": torch.no_grad()(lambda: [model(batch) for batch in inputs.split(256)]),
         "predict": lambda: timm_hybrids.predict(model, arrays, progress=False),
@@ -25,10 +28,14 @@ def contenders(name: str, images: torch.Tensor) -> dict[str, Callable[[], object
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"])
+    parser.add_argument(
+        "models", nargs="*", default=["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
+    )
     parser.add_argument("--images", type=int, default=50_000)
     parser.add_argument("--repeats", type=int, default=1, help="the fastest counts")
-    parser.add_argument("--cpu-time", action="store_true", help="in place of wall time, on a busy machine")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="in place of wall time, on a busy machine"
+    )
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter
     warnings.simplefilter("ignore")

@@ -51,15 +51,23 @@ def alarms(watch: Watch, images: int, trials: int) -> float:
     """What `check` says of random batches of 64, without running the model again for each."""
     random = np.random.RandomState(0)
     return np.mean(
-        [compare_batch(watch, random.choice(images, 64, replace=False), 0.01).shifted for _ in range(trials)]
+        [
+            compare_batch(watch, random.choice(images, 64, replace=False), 0.01).shifted
+            for _ in range(trials)
+        ]
     )
 
 
 def shipped_tables(transfer: Path | None, trials: int) -> None:
     data = read_data("fashion-mnist")
     rows = select_rows(data, "test")
-    clean, validation = decode(data, rows, GREY_24), decode(data, make_splits(data, 0).rows["val"][::2], GREY_24)
-    sets = {name: shift(clean if name == "none" else clean[:SAMPLE]) for name, shift in SHIFTS.items()}
+    clean, validation = (
+        decode(data, rows, GREY_24),
+        decode(data, make_splits(data, 0).rows["val"][::2], GREY_24),
+    )
+    sets = {
+        name: shift(clean if name == "none" else clean[:SAMPLE]) for name, shift in SHIFTS.items()
+    }
     sets["digits"] = read_all("digits")
     if transfer:
         sets |= {name: read_all(str(transfer / f"{name}.npz")) for name in ("steel", "photos")}
@@ -69,12 +77,17 @@ def shipped_tables(transfer: Path | None, trials: int) -> None:
     for name in MODELS:
         model = timm.create_model(name, pretrained=True).eval()
         origin, fast = origin_of(model), timm_hybrids.optimize(model)
-        targets = torch.tensor([origin.contract.labels.index(data.labels[row]) for row in rows[:SAMPLE]])
+        targets = torch.tensor(
+            [origin.contract.labels.index(data.labels[row]) for row in rows[:SAMPLE]]
+        )
         sureness = logits(fast, validation, GREY_24).softmax(1).amax(1)
         for shift, images in sets.items():
             watch = Watch(fast, GREY_24, origin.reference)
             outputs = torch.cat([watch(batch) for batch in images.split(128)])
-            for row, rate in [(shift, RATE), *([("none, at the default rate", 0.01)] if shift == "none" else [])]:
+            for row, rate in [
+                (shift, RATE),
+                *([("none, at the default rate", 0.01)] if shift == "none" else []),
+            ]:
                 flagged = watch.unfamiliar(rate).float().mean()
                 unsure = (outputs.softmax(1).amax(1) < sureness.quantile(rate)).float().mean()
                 single[row].append(f"{100 * flagged:.1f} ({100 * unsure:.1f})")
@@ -85,7 +98,11 @@ def shipped_tables(transfer: Path | None, trials: int) -> None:
                 cell += f" ({100 * (accuracy(outputs, targets) - base):+.1f})"
             batches[shift].append(cell)
     del single["a tenth inverted"]
-    print(table(("Images", *MODELS), single.values()), table(("Shift", *MODELS), batches.values()), sep="\n\n")
+    print(
+        table(("Images", *MODELS), single.values()),
+        table(("Shift", *MODELS), batches.values()),
+        sep="\n\n",
+    )
 
 
 def letters_table(transfer: Path, draws: int = 3) -> None:
@@ -97,21 +114,34 @@ def letters_table(transfer: Path, draws: int = 3) -> None:
     for seed in range(draws):
         random = np.random.RandomState(seed)
         learnt = np.concatenate(
-            [random.permutation(np.flatnonzero(labels == name))[:10] for name in np.unique(labels[latin])]
+            [
+                random.permutation(np.flatnonzero(labels == name))[:10]
+                for name in np.unique(labels[latin])
+            ]
         )
         model = timm_hybrids.fit(images[learnt], labels[learnt], seed=seed).model
         others = np.setdiff1d(np.flatnonzero(latin), learnt)
-        found = [timm_hybrids.predict(model, images[part], false_alarm_rate=RATE) for part in (others, korean)]
+        found = [
+            timm_hybrids.predict(model, images[part], false_alarm_rate=RATE)
+            for part in (others, korean)
+        ]
         threshold = np.quantile(found[0].probabilities.max(1), RATE)
-        shares = [*(part.unfamiliar.mean() for part in found), (found[1].probabilities.max(1) < threshold).mean()]
+        shares = [
+            *(part.unfamiliar.mean() for part in found),
+            (found[1].probabilities.max(1) < threshold).mean(),
+        ]
         rows.append([seed, *(f"{share:.1%}" for share in shares)])
     print(table(("Draw", "other Latin", "Korean", "Korean, by softmax"), rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("transfer", type=Path, nargs="?", help="a folder with steel.npz, photos.npz and letters.npz")
-    parser.add_argument("--trials", type=int, default=100, help="for each shift; five times as many without one")
+    parser.add_argument(
+        "transfer", type=Path, nargs="?", help="a folder with steel.npz, photos.npz and letters.npz"
+    )
+    parser.add_argument(
+        "--trials", type=int, default=100, help="for each shift; five times as many without one"
+    )
     parser.add_argument("--only", choices=("shipped", "letters"))
     args = parser.parse_args()
     warnings.simplefilter("ignore", timm_hybrids.DomainShiftWarning)

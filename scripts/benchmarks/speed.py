@@ -42,7 +42,11 @@ MODES = {
 USUAL = ("eager", "optimize", "onnx")
 RIVALS = (("onnx", BIRDER), ("litert", BIRDER), ("onnx-int8", STACK))
 PEERS = ("mobilenetv3_large_100", "efficientnet_b0")
-SPECIAL = {BIRDER: ("eager", "onnx", "litert", "executorch"), EDGEVIT: tuple(MODES), STACK: ("onnx-int8",)}
+SPECIAL = {
+    BIRDER: ("eager", "onnx", "litert", "executorch"),
+    EDGEVIT: tuple(MODES),
+    STACK: ("onnx-int8",),
+}
 
 
 def bare_stack() -> nn.Module:
@@ -72,7 +76,9 @@ def build(name: str) -> nn.Module:
 def write_stock(model: nn.Module, example: Tensor, path: Path) -> None:
     """With each runtime's own exporter, and none of our rewrites."""
     if path.suffix == ".onnx":
-        torch.onnx.export(model, (example[:1],), path, input_names=["images"], external_data=False, verbose=False)
+        torch.onnx.export(
+            model, (example[:1],), path, input_names=["images"], external_data=False, verbose=False
+        )
     elif path.suffix == ".tflite":
         tflite_file.convert(model, Job(model, example), path)
     else:
@@ -129,19 +135,44 @@ def report(times: dict[tuple[str, str], float], names: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[*SPECIAL, *PEERS], help="birder, stack or any of timm's names")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES)[:6], help="default: not ExecuTorch")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the files; empty it when the code changes")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[*SPECIAL, *PEERS],
+        help="birder, stack or any of timm's names",
+    )
+    parser.add_argument(
+        "--modes", nargs="+", choices=MODES, default=list(MODES)[:6], help="default: not ExecuTorch"
+    )
+    parser.add_argument(
+        "--cache", type=Path, help="a folder that keeps the files; empty it when the code changes"
+    )
     parser.add_argument("--rounds", type=int, default=20, help="of four timed calls each")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         (cache := args.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        keys = [(name, mode) for name in args.models for mode in args.modes if mode in SPECIAL.get(name, USUAL)]
+        keys = [
+            (name, mode)
+            for name in args.models
+            for mode in args.modes
+            if mode in SPECIAL.get(name, USUAL)
+        ]
         quartiles = interleave({key: runner(*key, cache) for key in keys}, IMAGE, args.rounds)
     times = {key: median for key, (_, median, _) in quartiles.items()}
-    packages = {"eager": "torch", "onnx": "onnxruntime", "litert": "ai-edge-litert", "executorch": "executorch"}
-    used = [f"{name} {version(name)}" for mode, name in packages.items() if any(mode in one for one in args.modes)]
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads; {', '.join(used)}\n\n{report(times, args.models)}")
+    packages = {
+        "eager": "torch",
+        "onnx": "onnxruntime",
+        "litert": "ai-edge-litert",
+        "executorch": "executorch",
+    }
+    used = [
+        f"{name} {version(name)}"
+        for mode, name in packages.items()
+        if any(mode in one for one in args.modes)
+    ]
+    print(
+        f"{platform.machine()}, {torch.get_num_threads()} threads; {', '.join(used)}\n\n{report(times, args.models)}"
+    )
     for mode, rival in RIVALS:
         if (EDGEVIT, mode) in times and (rival, mode) in times:
             ratio = times[EDGEVIT, mode] / times[rival, mode]

@@ -40,15 +40,25 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds each task's .npz file")
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="the defaults were chosen on others")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[0, 1, 2], help="the defaults were chosen on others"
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in ("steel", "latin"):
-        hits, wrong, listed, clean = np.mean([planted(Task.load(args.folder, name), seed) for seed in args.seeds], 0)
-        print(f"{name}: recall {hits / wrong:.0%}, precision {hits / listed:.0%}, {clean:.1f} listed of clean labels")
+        hits, wrong, listed, clean = np.mean(
+            [planted(Task.load(args.folder, name), seed) for seed in args.seeds], 0
+        )
+        print(
+            f"{name}: recall {hits / wrong:.0%}, precision {hits / listed:.0%}, {clean:.1f} listed of clean labels"
+        )
     rows = []
     for name in args.tasks:
-        rows.append(np.mean([random_and_suggested(Task.load(args.folder, name), seed) for seed in args.seeds], 0))
+        rows.append(
+            np.mean(
+                [random_and_suggested(Task.load(args.folder, name), seed) for seed in args.seeds], 0
+            )
+        )
         print("{}: {:.1f} at random, {:.1f} suggested".format(name, *rows[-1]), flush=True)
     if rows:
         print("mean: {:.1f} at random, {:.1f} suggested".format(*np.mean(rows, 0)))

@@ -23,7 +23,9 @@ class Task:
     @classmethod
     def load(cls, folder: Path, name: str) -> "Task":
         data = np.load(folder / f"{'letters' if name == 'latin' else name}.npz")
-        rows = np.flatnonzero(np.char.startswith(data["labels"].astype(str), "Latin" if name == "latin" else ""))
+        rows = np.flatnonzero(
+            np.char.startswith(data["labels"].astype(str), "Latin" if name == "latin" else "")
+        )
         if name in ("latin", "steel", "clothes"):
             rows = rows[np.random.RandomState(0).permutation(len(rows))[:MOST_IMAGES]]
         groups = data["groups"][rows] if "groups" in data else np.arange(len(rows))
@@ -37,10 +39,14 @@ class Task:
             candidates = random.permutation(np.unique(self.groups[self.labels == label]))
             in_test |= np.isin(self.groups, candidates[: round(TEST_SHARE * len(candidates))])
         pool = random.permutation(np.flatnonzero(~in_test))
-        labelled = np.concatenate([pool[self.labels[pool] == label][:labels_a_class] for label in classes])
+        labelled = np.concatenate(
+            [pool[self.labels[pool] == label][:labels_a_class] for label in classes]
+        )
         return labelled, pool, np.flatnonzero(in_test)
 
     def score(self, labelled: np.ndarray, test: np.ndarray, **options: object) -> float:
         """The balanced accuracy, in percent, of `fit` on these rows."""
         model = fit(self.images[labelled], self.labels[labelled], **options).model
-        return 100 * balanced_accuracy_score(self.labels[test], predict(model, self.images[test]).labels)
+        return 100 * balanced_accuracy_score(
+            self.labels[test], predict(model, self.images[test]).labels
+        )

@@ -25,12 +25,19 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds each task's .npz file")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="the defaults were chosen on others")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[0, 1, 2], help="the defaults were chosen on others"
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     print("| Task |", " | ".join(args.settings), "|\n" + "| --- " * (1 + len(args.settings)) + "|")
     rows = []
     for name in args.tasks:
-        rows.append([mean_score(Task.load(args.folder, name), args.seeds, SETTINGS[own]) for own in args.settings])
+        rows.append(
+            [
+                mean_score(Task.load(args.folder, name), args.seeds, SETTINGS[own])
+                for own in args.settings
+            ]
+        )
         print(f"| {name} |", " | ".join(f"{cell:.1f}" for cell in rows[-1]), "|", flush=True)
     print("| mean |", " | ".join(f"{cell:.1f}" for cell in np.mean(rows, 0)), "|")

@@ -11,12 +11,16 @@ Key = TypeVar("Key")
 Job = Callable[[Tensor], object]
 
 
-def interleave(jobs: Mapping[Key, Job], x: Tensor, rounds: int, burst: int = 5) -> dict[Key, np.ndarray]:
+def interleave(
+    jobs: Mapping[Key, Job], x: Tensor, rounds: int, burst: int = 5
+) -> dict[Key, np.ndarray]:
     """Quartiles in milliseconds. The first round, and the first call of a burst, only warm up."""
     times: dict[Key, list[float]] = {key: [] for key in jobs}
     for number in range(rounds + 1):
         for key, job in jobs.items():
-            time.sleep(0.03)  # The last runtime's threads spin for a while, and would take a core from this one.
+            time.sleep(
+                0.03
+            )  # The last runtime's threads spin for a while, and would take a core from this one.
             for call in range(burst):
                 start = time.perf_counter()
                 job(x)

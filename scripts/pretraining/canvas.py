@@ -36,7 +36,11 @@ class Chance:
         return (self.uniform(0, 1, *bounds.shape) * bounds).long().minimum(bounds - 1)
 
     def pick(self, weights: Tensor | list[float], *shape: int) -> Tensor:
-        drawn = torch.as_tensor(weights).float().multinomial(math.prod(shape), True, generator=self.generator)
+        drawn = (
+            torch.as_tensor(weights)
+            .float()
+            .multinomial(math.prod(shape), True, generator=self.generator)
+        )
         return drawn.view(shape)
 
 
@@ -57,7 +61,9 @@ def grid(side: int = SIDE) -> Tensor:
 
 
 def rotation(angle: Tensor) -> Tensor:
-    return torch.stack([angle.cos(), angle.sin(), -angle.sin(), angle.cos()], -1).unflatten(-1, (2, 2))
+    return torch.stack([angle.cos(), angle.sin(), -angle.sin(), angle.cos()], -1).unflatten(
+        -1, (2, 2)
+    )
 
 
 def distort(chance: Chance, points: Tensor, strength: float) -> Tensor:
@@ -65,23 +71,38 @@ def distort(chance: Chance, points: Tensor, strength: float) -> Tensor:
     count = len(points)
     amount = strength * chance.uniform(0.5, 1.3, count, 1, 1)
     frequencies = chance.normal(1, count, 2, 6) * torch.tensor([1.5, 1.5, 1.5, 3.5, 3.5, 7])
-    heights = chance.normal(1, count, 6, 2) * torch.tensor([0.07, 0.07, 0.07, 0.03, 0.03, 0.012])[:, None]
-    points = points + amount * (points @ frequencies + chance.uniform(0, 2 * math.pi, count, 1, 6)).sin() @ heights
-    stretch = torch.eye(2) + amount * chance.normal(1, count, 2, 2) * torch.tensor([[0.13, 0.04], [0.12, 0.13]])
+    heights = (
+        chance.normal(1, count, 6, 2) * torch.tensor([0.07, 0.07, 0.07, 0.03, 0.03, 0.012])[:, None]
+    )
+    points = (
+        points
+        + amount
+        * (points @ frequencies + chance.uniform(0, 2 * math.pi, count, 1, 6)).sin()
+        @ heights
+    )
+    stretch = torch.eye(2) + amount * chance.normal(1, count, 2, 2) * torch.tensor(
+        [[0.13, 0.04], [0.12, 0.13]]
+    )
     return points @ stretch @ rotation(amount[:, 0, 0] * chance.normal(0.1, count))
 
 
 def resample(images: Tensor, points: Tensor, padding: str = "zeros") -> Tensor:
     """N×C×H×W images at N×side²×2 points, as N×C×side×side."""
     side = math.isqrt(points.shape[1])
-    return F.grid_sample(images, points.view(-1, side, side, 2), padding_mode=padding, align_corners=False)
+    return F.grid_sample(
+        images, points.view(-1, side, side, 2), padding_mode=padding, align_corners=False
+    )
 
 
 def distance_to(points: Tensor) -> Tensor:
     """For each pixel, the distance in pixels to the nearest of N×P×2 points."""
     pixels = grid()
-    squares = torch.baddbmm(points.square().sum(2, keepdim=True), points, pixels.T.expand(len(points), 2, -1), alpha=-2)
-    return ((squares.amin(1) + pixels.square().sum(1)).clamp(min=0).sqrt() * SIDE / 2).view(-1, SIDE, SIDE)
+    squares = torch.baddbmm(
+        points.square().sum(2, keepdim=True), points, pixels.T.expand(len(points), 2, -1), alpha=-2
+    )
+    return ((squares.amin(1) + pixels.square().sum(1)).clamp(min=0).sqrt() * SIDE / 2).view(
+        -1, SIDE, SIDE
+    )
 
 
 def standardize(fields: Tensor) -> Tensor:

@@ -15,7 +15,10 @@ from .shapes import objects, pictures, scenes
 from .textures import textures
 from .writing import handwritten, printed, strokes
 
-KINDS = {kind.__name__: kind for kind in (strokes, handwritten, printed, textures, objects, pictures, scenes)}
+KINDS = {
+    kind.__name__: kind
+    for kind in (strokes, handwritten, printed, textures, objects, pictures, scenes)
+}
 
 
 def _sense(chance: Chance, images: Tensor) -> Tensor:
@@ -32,7 +35,9 @@ def _sense(chance: Chance, images: Tensor) -> Tensor:
     images = images * (1 + sometimes(0.25, 0, 0.2) * ramp(chance, count)[:, None])
     images = images.lerp(images.mean((2, 3), keepdim=True), sometimes(0.15, 0, 0.6))
     images = images.clamp(0, 1) ** sometimes(0.4, -0.4, 0.4).exp()
-    images = images + sometimes(0.3, 0, 0.2) * images.std((2, 3), keepdim=True) * chance.normal(1, *images.shape)
+    images = images + sometimes(0.3, 0, 0.2) * images.std((2, 3), keepdim=True) * chance.normal(
+        1, *images.shape
+    )
     return (255 * images.clamp(0, 1)).round().byte()
 
 
@@ -43,7 +48,11 @@ def generate(mixture: Mapping[str, int], bank: GlyphBank, seed: int, step: int) 
     """
     for kind, count in mixture.items():
         if kind not in KINDS or count <= 0 or count % FAMILY:
-            raise HybridsError(f"The mixture has {count} {kind}; it takes multiples of {FAMILY} of {', '.join(KINDS)}.")
+            raise HybridsError(
+                f"The mixture has {count} {kind}; it takes multiples of {FAMILY} of {', '.join(KINDS)}."
+            )
     chance = Chance(int(np.random.SeedSequence([seed, step]).generate_state(1)[0]))
-    views = [KINDS[kind](chance, count, bank).unflatten(0, (2, count)) for kind, count in mixture.items()]
+    views = [
+        KINDS[kind](chance, count, bank).unflatten(0, (2, count)) for kind, count in mixture.items()
+    ]
     return _sense(chance, torch.cat(views, 1).flatten(0, 1))

@@ -48,7 +48,8 @@ class Stage:
         try:
             recipe: Any = cls(**yaml.safe_load(path.read_bytes()))
             taps = {
-                name: tuple(Tap(**tap) for tap in getattr(recipe, name)) for name in ("trained", "embedding", "taught")
+                name: tuple(Tap(**tap) for tap in getattr(recipe, name))
+                for name in ("trained", "embedding", "taught")
             }
             return replace(recipe, **taps, lr=float(recipe.lr))
         except (TypeError, ValueError, yaml.YAMLError) as error:
@@ -56,30 +57,54 @@ class Stage:
 
     def rate(self, step: int) -> float:
         """Warm up, hold, then fall in a line to zero."""
-        return self.lr * min((step + 1) / self.warmup_steps, 1, (1 - step / self.steps) / self.decay_share)
+        return self.lr * min(
+            (step + 1) / self.warmup_steps, 1, (1 - step / self.steps) / self.decay_share
+        )
 
 
 def _similarities(features: Tensor, temperature: float) -> Tensor:
     """Logits for which other image of the batch each one is like. Centred, as a linear head would see them."""
     unit = F.normalize(features - features.mean(0), dim=1)
-    return (unit @ unit.T / temperature).masked_fill(torch.eye(len(unit), dtype=torch.bool, device=unit.device), -1e4)
+    return (unit @ unit.T / temperature).masked_fill(
+        torch.eye(len(unit), dtype=torch.bool, device=unit.device), -1e4
+    )
 
 
 class Pretraining:
     """A run that continues from `checkpoint` if that file exists, exactly as if it had never stopped."""
 
-    def __init__(self, recipe: Stage, bank: GlyphBank, checkpoint: Path, device: torch.device) -> None:
-        self.recipe, self.bank, self.checkpoint, self.device, self.step = recipe, bank, checkpoint, device, 0
+    def __init__(
+        self, recipe: Stage, bank: GlyphBank, checkpoint: Path, device: torch.device
+    ) -> None:
+        self.recipe, self.bank, self.checkpoint, self.device, self.step = (
+            recipe,
+            bank,
+            checkpoint,
+            device,
+            0,
+        )
         with seeded(recipe.seed):
-            self.model = open_model(recipe.start or recipe.model, recipe.start is not None, num_classes=0)
+            self.model = open_model(
+                recipe.start or recipe.model, recipe.start is not None, num_classes=0
+            )
             self.teacher = open_model(recipe.teacher).to(device) if recipe.teacher else None
         self.model.to(device, memory_format=torch.channels_last)
         weights = dict(self.model.named_parameters())
         # Depthwise kernels, the first layer and the positions are no maps between hidden features.
-        hidden = {name for name, weight in weights.items() if weight.ndim in (2, 4) and weight.shape[1] > 1}
+        hidden = {
+            name
+            for name, weight in weights.items()
+            if weight.ndim in (2, 4) and weight.shape[1] > 1
+        }
         self.optimizers = [
-            Muon([weights[name] for name in weights if name in hidden], recipe.lr, recipe.weight_decay),
-            torch.optim.AdamW([weights[name] for name in weights if name not in hidden], recipe.lr, weight_decay=0),
+            Muon(
+                [weights[name] for name in weights if name in hidden],
+                recipe.lr,
+                recipe.weight_decay,
+            ),
+            torch.optim.AdamW(
+                [weights[name] for name in weights if name not in hidden], recipe.lr, weight_decay=0
+            ),
         ]
         if checkpoint.is_file():
             self._resume()
@@ -90,7 +115,9 @@ class Pretraining:
     def _resume(self) -> None:
         state = torch.load(self.checkpoint, "cpu", weights_only=True)
         if state["recipe"] != self._settings():
-            raise HybridsError(f"{self.checkpoint} belongs to another recipe; choose another folder for this run.")
+            raise HybridsError(
+                f"{self.checkpoint} belongs to another recipe; choose another folder for this run."
+            )
         self.step = state["step"]
         self.model.load_state_dict(state["weights"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
@@ -99,7 +126,10 @@ class Pretraining:
     def save(self) -> None:
         state = {"recipe": self._settings(), "step": self.step, "weights": self.model.state_dict()}
         with staged_file(self.checkpoint, force=True) as draft:
-            torch.save(state | {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}, draft)
+            torch.save(
+                state | {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]},
+                draft,
+            )
 
     def _loss(self, images: Tensor) -> Tensor:
         """On the pooled maps themselves: behind a projection head, they serve a linear head less well."""
@@ -113,7 +143,9 @@ class Pretraining:
         widths = [self.model.feature_info[tap.level]["num_chs"] * tap.pool**2 for tap in taps]
         parts = forward_embedding(self.model, images, taps).split(widths, 1)
         losses = [F.cross_entropy(_similarities(part, temperature), targets) for part in parts]
-        return torch.stack([tap.weight * loss for tap, loss in zip(taps, losses, strict=True)]).sum()
+        return torch.stack(
+            [tap.weight * loss for tap, loss in zip(taps, losses, strict=True)]
+        ).sum()
 
     def train(self) -> Iterator[float]:
         """Takes the remaining steps, and yields the loss after each."""
@@ -122,7 +154,9 @@ class Pretraining:
             self.model.train().zero_grad()
             loss = self._loss(normalize(images.to(self.device), GREY_24))
             if not loss.isfinite():
-                raise HybridsError(f"Pretraining diverged at step {self.step}; lower lr from {self.recipe.lr:g}.")
+                raise HybridsError(
+                    f"Pretraining diverged at step {self.step}; lower lr from {self.recipe.lr:g}."
+                )
             loss.backward()
             for optimizer in self.optimizers:
                 optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step)

@@ -15,7 +15,9 @@ def _on_paper(chance: Chance, ink: Tensor) -> Tensor:
     """Either polarity; half of them clean, and the others faint on uneven paper."""
     count = len(ink)
     contrast = chance.uniform(0.3, 0.9, count, 1, 1)
-    paper = (1 - contrast) * chance.uniform(0, 1, count, 1, 1) + contrast * 0.08 * clouds(chance, count)
+    paper = (1 - contrast) * chance.uniform(0, 1, count, 1, 1) + contrast * 0.08 * clouds(
+        chance, count
+    )
     images = torch.where(chance.coin(0.65, count, 1, 1), ink, paper + contrast * ink)
     return torch.where(chance.coin(0.5, count, 1, 1), images, 1 - images)
 
@@ -59,12 +61,20 @@ def _trace(knots: Tensor, roundness: Tensor, used: Tensor) -> Tensor:
     padded = torch.cat([knots[:, :, :1], knots, knots[:, :, -1:]], 2)
     handles = roundness * (padded[:, :, 2:] - padded[:, :, :-2]) / 3
     controls = torch.stack(
-        [knots[:, :, :-1], (knots + handles)[:, :, :-1], (knots - handles)[:, :, 1:], knots[:, :, 1:]]
+        [
+            knots[:, :, :-1],
+            (knots + handles)[:, :, :-1],
+            (knots - handles)[:, :, 1:],
+            knots[:, :, 1:],
+        ]
     )
     t = torch.linspace(0, 1, 7)[:, None]
     basis = torch.cat([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3], 1)
     curves = torch.einsum("tc,cnskd->nsktd", basis, controls)
-    starts, steps = curves[:, :, :, :-1].flatten(1, 3), (curves.diff(dim=3) * used[..., None, None, None]).flatten(1, 3)
+    starts, steps = (
+        curves[:, :, :, :-1].flatten(1, 3),
+        (curves.diff(dim=3) * used[..., None, None, None]).flatten(1, 3),
+    )
     lengths = steps.norm(dim=2) + 1e-9
     ends = lengths.cumsum(1)
     places = torch.linspace(0.001, 0.999, LINE_POINTS) * ends[:, -1:]
@@ -84,18 +94,24 @@ def strokes(chance: Chance, count: int, bank: GlyphBank) -> Tensor:
     turn = torch.stack([-torch.ones(count), chance.sign(count)], 1)
     knots = twice(glyphs[..., :2] * torch.where(turned, turn, 1)[:, None, None])
     moving = F.pad(knots.diff(dim=2).abs().sum(3) > 0, (1, 0), value=True)
-    tremble = (chance.normal(0.06, *knots.shape) * knots.std(2, keepdim=True).amax(3, keepdim=True) / 0.6).gather(
+    tremble = (
+        chance.normal(0.06, *knots.shape) * knots.std(2, keepdim=True).amax(3, keepdim=True) / 0.6
+    ).gather(
         2, (moving * torch.arange(KNOTS)).cummax(2).values[..., None].expand_as(knots)
     )  # Knots that coincide stay together.
     knots = knots + tremble + chance.normal(0.05, 2 * count, STROKES, 1, 2)
     roundness = twice(glyphs[..., 2:]) * chance.uniform(0.7, 1.3, 2 * count, STROKES, 1, 1)
-    return _write(chance, _trace(knots, roundness, twice((torch.arange(STROKES) < number) | changed)))
+    return _write(
+        chance, _trace(knots, roundness, twice((torch.arange(STROKES) < number) | changed))
+    )
 
 
 def _turn(chance: Chance, points: Tensor, share: float) -> Tensor:
     """Mirror or turn some whole families, alike in both views: a font then gives eight times as many glyphs."""
     families = len(points) // (2 * FAMILY)
-    axes = torch.where(chance.coin(0.5, families, 1, 1), torch.eye(2), 1 - torch.eye(2)) * chance.sign(families, 1, 2)
+    axes = torch.where(
+        chance.coin(0.5, families, 1, 1), torch.eye(2), 1 - torch.eye(2)
+    ) * chance.sign(families, 1, 2)
     axes = torch.where(chance.coin(share, families, 1, 1), axes, torch.eye(2))
     return points @ twice(axes.repeat_interleave(FAMILY, 0))
 
@@ -104,7 +120,9 @@ def handwritten(chance: Chance, count: int, bank: GlyphBank) -> Tensor:
     """The centre lines of printed glyphs, with each piece between junctions a little out of place."""
     lines = bank.lines[bank.draw(chance, count)]
     points = (lines[..., :2] + 0.5) * 2 / BITMAP - 1
-    shifts = chance.normal(0.025, 2 * count, 16, 2).gather(1, (lines[..., 2:].long() % 16).expand_as(points))
+    shifts = chance.normal(0.025, 2 * count, 16, 2).gather(
+        1, (lines[..., 2:].long() % 16).expand_as(points)
+    )
     return _write(chance, _turn(chance, points + shifts, 0.4))
 
 

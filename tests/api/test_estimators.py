@@ -25,7 +25,9 @@ X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
 # They fit some ninety times, hence the small model.
 @parametrize_with_checks(
     [
-        th.ImageClassifier("plain_cnn_24", pretrained=False, epochs=6, lr=0.01, image_shape=(1, -1)),
+        th.ImageClassifier(
+            "plain_cnn_24", pretrained=False, epochs=6, lr=0.01, image_shape=(1, -1)
+        ),
         th.ImageEmbedder(image_shape=(1, -1)),
     ],
     expected_failed_checks=lambda _: {
@@ -39,7 +41,9 @@ def test_scikit_learns_checks(estimator, check):
 @pytest.mark.parametrize("names", [[10, -1, 2], ["b", "NA", "B"], [2.0, 1.0, 10.0]], ids=str)
 def test_classes_are_scikit_learns_and_the_saved_model_keeps_them(names, tmp_path):
     y = np.array(names)[Y]
-    fitted = pickle.loads(pickle.dumps(th.ImageClassifier(max_parameters=100_000).fit(X[:30], y[:30])))
+    fitted = pickle.loads(
+        pickle.dumps(th.ImageClassifier(max_parameters=100_000).fit(X[:30], y[:30]))
+    )
     assert fitted.classes_.tolist() == sorted(names) and fitted.predict(X[30:]).dtype == y.dtype
     assert fitted.score(X[30:], y[30:]) > 0.9
     fitted.result_.save(tmp_path / "model")
@@ -61,13 +65,18 @@ def test_every_form_and_scale_gives_the_same_embedding():
     expected = th.embed("hybrid_vit_micro_24", images)
     for form, white in zip(forms, (16, 255, 1, 255, 255, None), strict=True):
         embedder = th.ImageEmbedder()
-        assert np.allclose(embedder.fit_transform(form), expected, atol=1e-5) and embedder.white_ == white
+        assert (
+            np.allclose(embedder.fit_transform(form), expected, atol=1e-5)
+            and embedder.white_ == white
+        )
     assert len(embedder.get_feature_names_out()) == expected.shape[1]
 
 
 def test_white_is_kept_from_fit_and_another_scale_is_no_secret():
     embedder = th.ImageEmbedder().fit(X)
-    assert np.array_equal(embedder.transform(X[:2] / 4), th.ImageEmbedder(white=64).fit_transform(X[:2]))
+    assert np.array_equal(
+        embedder.transform(X[:2] / 4), th.ImageEmbedder(white=64).fit_transform(X[:2])
+    )
     with pytest.warns(th.DomainShiftWarning, match="white is 16"):
         embedder.transform(X[:2] * 15)
     with pytest.raises(th.HybridsError, match="63 feature.*image_shape"):
@@ -80,7 +89,9 @@ def test_a_dark_image_is_read_on_the_same_scale_as_the_others(white):
     images[0] /= 1.5 * white
     fitted = th.ImageClassifier(max_parameters=30_000).fit(images, Y[:12])
     assert fitted.white_ == white and fitted.score(images[1:], Y[1:12]) == 1
-    assert fitted.predict_proba(images[:1]) == pytest.approx(fitted.predict_proba(images)[:1], abs=1e-5)
+    assert fitted.predict_proba(images[:1]) == pytest.approx(
+        fitted.predict_proba(images)[:1], abs=1e-5
+    )
 
 
 def test_a_narrow_band_keeps_its_levels_in_the_saved_model(tmp_path):
@@ -91,17 +102,24 @@ def test_a_narrow_band_keeps_its_levels_in_the_saved_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "estimator", [th.ImageClassifier(max_parameters=30_000), th.ImageClassifier("plain_cnn_24", epochs=20)], ids=str
+    "estimator",
+    [th.ImageClassifier(max_parameters=30_000), th.ImageClassifier("plain_cnn_24", epochs=20)],
+    ids=str,
 )
 def test_sample_weight_settles_labels_that_disagree(estimator):
     images, y = X[Y < 2][:20], Y[Y < 2][:20]
     for weights, wanted in (([1, 0.02], y), ([0.02, 1], 1 - y)):
-        estimator.fit(np.tile(images, (2, 1)), np.r_[y, 1 - y], sample_weight=np.repeat(weights, 20))
+        estimator.fit(
+            np.tile(images, (2, 1)), np.r_[y, 1 - y], sample_weight=np.repeat(weights, 20)
+        )
         assert estimator.score(images, wanted) > 0.9
 
 
 def test_model_selection_in_two_processes_and_pipelines():
-    assert cross_val_score(th.ImageClassifier(max_parameters=100_000), X, Y, cv=2, n_jobs=2).min() > 0.85
+    assert (
+        cross_val_score(th.ImageClassifier(max_parameters=100_000), X, Y, cv=2, n_jobs=2).min()
+        > 0.85
+    )
     pipeline = make_pipeline(th.ImageEmbedder(), RidgeClassifier())
     search = GridSearchCV(pipeline, {"imageembedder__white": [10_000, 16]}, cv=2).fit(X, Y)
     assert search.best_params_ == {"imageembedder__white": 16} and search.best_score_ > 0.85
@@ -111,23 +129,44 @@ def test_a_live_model_is_cloned_and_left_as_it_was():
     model = timm.create_model("ceit_nano_24", pretrained=True)
     before = th.contract(model)
     fitted = clone(th.ImageClassifier(model, epochs=1)).fit(X, Y)
-    assert fitted.predict_proba(X[:2]).shape == (2, 3) and th.contract(model) == before and model.training
+    assert (
+        fitted.predict_proba(X[:2]).shape == (2, 3)
+        and th.contract(model) == before
+        and model.training
+    )
 
 
 def test_a_pickle_names_no_private_class():
     for estimator in (th.ImageClassifier(max_parameters=30_000), th.ImageEmbedder("ceit_nano_24")):
-        words = [word for _, word, _ in pickletools.genops(pickle.dumps(estimator.fit(X[:6], Y[:6])))]
-        modules = {word for word in words if isinstance(word, str) and word.startswith("timm_hybrids.")}
+        words = [
+            word for _, word, _ in pickletools.genops(pickle.dumps(estimator.fit(X[:6], Y[:6])))
+        ]
+        modules = {
+            word for word in words if isinstance(word, str) and word.startswith("timm_hybrids.")
+        }
         assert modules == {"timm_hybrids.estimators"}
 
 
 def test_the_pickles_of_release_0_2_predict_as_before(tmp_path):
-    folder, images = Path(__file__).parents[1] / "fixtures/pickles_0.2.0", X[18:24].reshape(6, 8, 8).astype(np.uint8)
-    expected = {name: np.array(own) for name, own in json.loads((folder / "expected.json").read_bytes()).items()}
-    old = [pickle.loads((folder / f"{name}.pickle").read_bytes()) for name in ("classifier", "embedder")]
+    folder, images = (
+        Path(__file__).parents[1] / "fixtures/pickles_0.2.0",
+        X[18:24].reshape(6, 8, 8).astype(np.uint8),
+    )
+    expected = {
+        name: np.array(own)
+        for name, own in json.loads((folder / "expected.json").read_bytes()).items()
+    }
+    old = [
+        pickle.loads((folder / f"{name}.pickle").read_bytes())
+        for name in ("classifier", "embedder")
+    ]
     for classifier, embedder in (old, pickle.loads(pickle.dumps(old))):
-        assert classifier.predict_proba(images) == pytest.approx(expected["probabilities"], abs=1e-4)
-        assert embedder.transform(images[:2])[:, :8] == pytest.approx(expected["embeddings"], abs=1e-4)
+        assert classifier.predict_proba(images) == pytest.approx(
+            expected["probabilities"], abs=1e-4
+        )
+        assert embedder.transform(images[:2])[:, :8] == pytest.approx(
+            expected["embeddings"], abs=1e-4
+        )
     saved = th.predict(old[0].result_.save(tmp_path / "out"), images / 16)
     assert saved.probabilities == pytest.approx(expected["probabilities"], abs=1e-4)
     assert clone(old[0]).fit(X[:6], Y[:6]).score(X[:6], Y[:6]) == 1

@@ -23,12 +23,17 @@ from timm_hybrids.training.loop import Recipe, contiguous_norms, train
 from timm_hybrids.training.outputs import MOST_RIVALS, Outputs, fold_temperature
 from timm_hybrids.weights.registry import GREY_24
 
-pytestmark = pytest.mark.filterwarnings("ignore:Too few|The model is not clearly|There is no score|Unfamiliar images")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Too few|The model is not clearly|There is no score|Unfamiliar images"
+)
 QUICK = {"model": "plain_cnn_24", "epochs": 1}
 
 
 def without_times(document):
-    return document | {"out": None, "epochs": [row | {"seconds": 0} for row in document.get("epochs", [])]}
+    return document | {
+        "out": None,
+        "epochs": [row | {"seconds": 0} for row in document.get("epochs", [])],
+    }
 
 
 def test_fit_leaves_no_trace_and_its_result_keeps(digits, tmp_path, capfd, monkeypatch):
@@ -52,7 +57,16 @@ def test_fit_leaves_no_trace_and_its_result_keeps(digits, tmp_path, capfd, monke
 def test_the_command_is_the_function(digits, tmp_path, cli):
     images, labels = some_digits(digits, 30, 30, 12)
     np.savez(tmp_path / "data.npz", images=images, labels=labels)
-    report = cli.json("fit", tmp_path / "data.npz", "--model", "plain_cnn_24", "--epochs", 1, "--out", tmp_path / "out")
+    report = cli.json(
+        "fit",
+        tmp_path / "data.npz",
+        "--model",
+        "plain_cnn_24",
+        "--epochs",
+        1,
+        "--out",
+        tmp_path / "out",
+    )
     assert without_times(report) == without_times(to_document(fit(images, labels, **QUICK)))
     assert report["balanced"] and "same weight" in (tmp_path / "out/README.md").read_text()
     assert not fit(images, labels, **QUICK, balance=False).balanced
@@ -69,7 +83,13 @@ def test_a_live_model_is_left_as_it_was(digits):
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"epochs": 0}, {"lr": float("nan")}, {"precision": "fp16"}, {"img_size": (1, 2, 3)}, {"device": "abacus"}],
+    [
+        {"epochs": 0},
+        {"lr": float("nan")},
+        {"precision": "fp16"},
+        {"img_size": (1, 2, 3)},
+        {"device": "abacus"},
+    ],
     ids=str,
 )
 def test_a_bad_keyword_is_named_as_python_spells_it(keywords, digits):
@@ -99,7 +119,9 @@ def test_batch_norm_gets_contiguous_input_as_mps_needs():
     model, layouts = timm.create_model("hybrid_vit_nano_24"), []
     with contiguous_norms(model):
         for norm in (part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)):
-            norm.register_forward_hook(lambda _, inputs, __: layouts.append(inputs[0].is_contiguous()))
+            norm.register_forward_hook(
+                lambda _, inputs, __: layouts.append(inputs[0].is_contiguous())
+            )
         model.to(memory_format=torch.channels_last)(torch.zeros(2, 1, 24, 24))
     assert all(layouts)
     model(torch.zeros(2, 1, 24, 24))
@@ -110,7 +132,11 @@ def test_a_short_run_from_scratch_has_settled_batch_norms(digits):
     images, labels = some_digits(digits, 50, 50)
     result = fit(images // 8 + 120, labels, model="plain_cnn_24", epochs=5, lr=0.01)
     assert result.epochs[-1]["val_accuracy"] > 0.9
-    assert {layer.momentum for layer in result.model.modules() if isinstance(layer, torch.nn.BatchNorm2d)} == {0.1}
+    assert {
+        layer.momentum
+        for layer in result.model.modules()
+        if isinstance(layer, torch.nn.BatchNorm2d)
+    } == {0.1}
 
 
 def test_the_temperature_is_found_and_stays_sane():
@@ -120,10 +146,17 @@ def test_the_temperature_is_found_and_stays_sane():
     for count in (2, 20, 2000):
         right = torch.eye(2).repeat(count // 2, 1)
         temperature = Outputs.of(right, right.argmax(1)).temperature(False)
-        assert (right / temperature).softmax(1).min().item() == pytest.approx(1 / (count + 2), rel=0.2)
+        assert (right / temperature).softmax(1).min().item() == pytest.approx(
+            1 / (count + 2), rel=0.2
+        )
     # One hopeless image among right ones, of which some are close, must not make the model certain.
     margins = torch.tensor([-3.0] + [0.3] * 3 + [3.0] * 15)
-    assert Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).temperature(False) > 0.3
+    assert (
+        Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).temperature(
+            False
+        )
+        > 0.3
+    )
     assert 0 < Outputs.of(scores, scores.argmin(1)).temperature(True) < 1e3
 
 
@@ -147,7 +180,9 @@ def test_a_head_that_cannot_take_a_temperature_is_left_alone():
 def test_nothing_grows_with_the_square_of_the_classes():
     assert Outputs.of(torch.randn(8, 5000), torch.arange(8)).margins.shape == (8, MOST_RIVALS)
     targets = np.arange(5000)
-    canvas = plots.confusion_matrix(targets, np.where(targets == 77, 0, targets), list(map(str, targets)), "test")
+    canvas = plots.confusion_matrix(
+        targets, np.where(targets == 77, 0, targets), list(map(str, targets)), "test"
+    )
     assert canvas.axes[0].images[0].get_array().shape == (30, 30)
     assert "77" in [label.get_text() for label in canvas.axes[0].get_yticklabels()]
 
@@ -162,7 +197,9 @@ def test_no_fold_or_sample_loses_a_class(seed):
     for fold in range(folds.max() + 1):
         assert (folds == fold).any() and len(set(targets[folds != fold])) == 6
     labels = list(map(str, targets))
-    taken = sample(Dataset("few", labels, None, labels, [None] * len(labels)), np.arange(len(labels)), 8, seed)
+    taken = sample(
+        Dataset("few", labels, None, labels, [None] * len(labels)), np.arange(len(labels)), 8, seed
+    )
     assert len(taken) <= 8 and len(set(targets[taken])) == 6
 
 
@@ -175,7 +212,10 @@ def test_one_image_a_class_trains_without_a_score(digits, tmp_path):
 
 
 def test_a_test_split_without_the_rare_class_has_no_headline(digits):
-    with pytest.warns(UserWarning, match="not clearly better"), pytest.warns(UserWarning, match=r"Too few.*1 \(0\)"):
+    with (
+        pytest.warns(UserWarning, match="not clearly better"),
+        pytest.warns(UserWarning, match=r"Too few.*1 \(0\)"),
+    ):
         result = fit(*some_digits(digits, 60, 1), **QUICK)
     assert "no balanced accuracy" in repr(result) and result.scores["test"].interval[0] < 0.5
 
@@ -183,19 +223,27 @@ def test_a_test_split_without_the_rare_class_has_no_headline(digits):
 def test_copies_stay_in_one_split_or_are_scored_apart(digits, tmp_path):
     images, labels = some_digits(digits, 10, 10)
     result = fit(images.repeat(4, 0), labels.repeat(4), **QUICK)
-    assert list(result.scores) == ["val", "test"] and all(size % 4 == 0 for size in result.images_by_split.values())
+    assert list(result.scores) == ["val", "test"] and all(
+        size % 4 == 0 for size in result.images_by_split.values()
+    )
     splits = {"train": slice(2, 18), "val": [1, 18], "test": [0, 19, 5, 6, 15]}
     for name, rows in splits.items():
         write_folders(tmp_path / name, images[rows], labels[rows])
     scores = fit(tmp_path, **QUICK).scores
-    assert {name: own.images for name, own in scores.items()} == {"val": 2, "test": 2, "test, seen in training": 3}
+    assert {name: own.images for name, own in scores.items()} == {
+        "val": 2,
+        "test": 2,
+        "test, seen in training": 3,
+    }
 
 
 def test_probe_keeps_a_rare_class_and_saves_its_report(digits, tmp_path):
     result = probe(*some_digits(digits, 12, 6, 2, 1), model="hybrid_vit_nano_24")
     assert result.balanced and result.val_accuracy == result.chosen.cv_accuracy
     report = json.loads((result.save(tmp_path / "out") / "probe.json").read_text())
-    assert report | {"out": str(tmp_path / "out")} == to_document(pickle.loads(pickle.dumps(result)))
+    assert report | {"out": str(tmp_path / "out")} == to_document(
+        pickle.loads(pickle.dumps(result))
+    )
     assert set(predict(result.model, some_digits(digits, 12, 6, 2, 1)[0]).labels) == {0, 1, 2, 3}
 
 
@@ -208,7 +256,9 @@ def test_ctrl_c_after_training_still_saves(digits_npz, tmp_path, cli, monkeypatc
     monkeypatch.setattr(Figure, "savefig", interrupted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        outcome = cli("fit", digits_npz, "--model", "plain_cnn_24", "--epochs", 1, "--out", tmp_path / "out")
+        outcome = cli(
+            "fit", digits_npz, "--model", "plain_cnn_24", "--epochs", 1, "--out", tmp_path / "out"
+        )
     finally:
         signal.signal(signal.SIGINT, before)
     assert outcome.status == 130 and contract(tmp_path / "out").status == "trained"

@@ -21,8 +21,12 @@ def test_the_cheapest_setting_within_one_standard_error():
 def test_probe_writes_a_folder_that_reloads_offline(digits, resnet18, tmp_path, cli):
     images, labels = some_digits(digits, 35, 35)
     np.savez(tmp_path / "data.npz", images=images, labels=labels)
-    outcome = cli("probe", tmp_path / "data.npz", "--model", "resnet18.a1_in1k", "--out", tmp_path / "out")
-    assert all(words in outcome.out for words in ("raw pixels", "usual recipe", "does not beat raw pixels"))
+    outcome = cli(
+        "probe", tmp_path / "data.npz", "--model", "resnet18.a1_in1k", "--out", tmp_path / "out"
+    )
+    assert all(
+        words in outcome.out for words in ("raw pixels", "usual recipe", "does not beat raw pixels")
+    )
     report = json.loads((tmp_path / "out/probe.json").read_text())
     assert report["test_accuracy"] >= 0.9 and report["usual_recipe"]["size"] == 224
     assert {row["invert"] for row in report["candidates"]} == {False, True}

@@ -25,7 +25,18 @@ def test_neither_a_labelled_image_nor_a_copy_is_picked(digits):
     images, labels = some_digits(digits, 6, 6)
     thrice = np.concatenate([images, images, (images * 0.97).astype(np.uint8)])
     given = [0, *[None] * 5, 1, *[None] * 29]
-    assert sorted(th.suggest(thrice, given, count=30).to_label % 12) == [1, 2, 3, 4, 5, 7, 8, 9, 10, 11]
+    assert sorted(th.suggest(thrice, given, count=30).to_label % 12) == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        7,
+        8,
+        9,
+        10,
+        11,
+    ]
 
 
 def test_test_images_are_neither_picked_nor_checked(digits, tmp_path):
@@ -45,7 +56,10 @@ def test_wrong_labels_come_with_the_likelier_class(digits, names):
     assert not len(th.suggest(images, given).to_check)
     given[3], given[40] = names[2], names[1]
     advice = th.suggest(images, given)
-    assert dict(zip(advice.to_check.tolist(), advice.likelier, strict=True)) == {3: names[0], 40: names[3]}
+    assert dict(zip(advice.to_check.tolist(), advice.likelier, strict=True)) == {
+        3: names[0],
+        40: names[3],
+    }
     assert not len(advice.to_label) and len(advice.sheet().axes) == 8
 
 
@@ -58,7 +72,14 @@ def test_copies_do_not_vouch_for_a_wrong_label(digits):
 
 def test_labels_that_nothing_predicts_are_not_all_called_wrong():
     random = np.random.RandomState(0)
-    assert len(th.suggest(random.randint(256, size=(60, 24, 24), dtype=np.uint8), np.arange(60) % 4).to_check) <= 3
+    assert (
+        len(
+            th.suggest(
+                random.randint(256, size=(60, 24, 24), dtype=np.uint8), np.arange(60) % 4
+            ).to_check
+        )
+        <= 3
+    )
 
 
 @pytest.mark.parametrize("labelled", [0, 30])
@@ -66,12 +87,18 @@ def test_a_rare_cluster_is_found_in_a_pool_too_large_to_weigh_whole(labelled, mo
     monkeypatch.setattr(picking, "MOST_WEIGHED", 300)
     monkeypatch.setattr(picking, "FURTHEST", 50)
     clusters = torch.cat([torch.arange(20_000) % 5, torch.full((6,), 5)])
-    vectors = F.normalize(torch.randn(6, 64)[clusters] + 0.6 * torch.randn(len(clusters), 64), dim=1)
-    rows = picking.pick(vectors, np.arange(labelled, len(clusters)), np.arange(labelled), None, 8, 0)
+    vectors = F.normalize(
+        torch.randn(6, 64)[clusters] + 0.6 * torch.randn(len(clusters), 64), dim=1
+    )
+    rows = picking.pick(
+        vectors, np.arange(labelled, len(clusters)), np.arange(labelled), None, 8, 0
+    )
     assert 5 in clusters[rows] and len(set(rows)) == 8
 
 
-@pytest.mark.parametrize(("count", "cause"), [(-1, "whole number"), (2.5, "whole number"), (10**6, "limit")])
+@pytest.mark.parametrize(
+    ("count", "cause"), [(-1, "whole number"), (2.5, "whole number"), (10**6, "limit")]
+)
 def test_a_bad_count_is_refused(digits, count, cause):
     with pytest.raises(th.HybridsError, match=cause):
         th.suggest(digits[0], count=count)

@@ -42,8 +42,14 @@ def line(digits_npz, tmp_path):
     def fill(name, **changes):
         data = digits_npz
         if name == "convert":
-            torch.save(timm.create_model("edgevit_nano_24").state_dict(), data := tmp_path / "weights.pth")
-        values = {"data": data, "model": "edgevit_nano_24", "out": tmp_path / "place/out.onnx"} | changes
+            torch.save(
+                timm.create_model("edgevit_nano_24").state_dict(), data := tmp_path / "weights.pth"
+            )
+        values = {
+            "data": data,
+            "model": "edgevit_nano_24",
+            "out": tmp_path / "place/out.onnx",
+        } | changes
         return [word.format(**values) for word in COMMANDS[name].split()]
 
     return fill
@@ -100,10 +106,15 @@ def test_a_kill_while_writing_leaves_the_old_folder(tmp_path):
         folder.save(timm.create_model("plain_cnn_24"), "out", force=True)
     """
     assert forked_python(code, cwd=tmp_path).returncode == -signal.SIGKILL
-    assert timm_hybrids.contract(timm.create_model(f"local-dir:{folder}", pretrained=True)).status == "trained"
+    assert (
+        timm_hybrids.contract(timm.create_model(f"local-dir:{folder}", pretrained=True)).status
+        == "trained"
+    )
 
 
-@pytest.mark.parametrize("ctrl_c", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+@pytest.mark.parametrize(
+    "ctrl_c", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"]
+)
 def test_sigterm_ends_a_command_as_ctrl_c_does(ctrl_c, line, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("numpy.savez", lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM))
     before, previous = signal.getsignal(signal.SIGTERM), signal.signal(signal.SIGINT, ctrl_c)
@@ -111,11 +122,17 @@ def test_sigterm_ends_a_command_as_ctrl_c_does(ctrl_c, line, cli, tmp_path, monk
         outcome = cli(*line("embed"))
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert outcome.status == 130 and outcome.err.startswith("interrupted") and not list(tmp_path.glob("place/*"))
+    assert (
+        outcome.status == 130
+        and outcome.err.startswith("interrupted")
+        and not list(tmp_path.glob("place/*"))
+    )
     assert signal.getsignal(signal.SIGTERM) is before
 
 
-@pytest.mark.parametrize(("own", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+@pytest.mark.parametrize(
+    ("own", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")]
+)
 def test_threads_wait_passively_unless_the_user_says_otherwise(own, policy):
     code = """if True:
         import os, sys
@@ -135,7 +152,9 @@ def test_no_network(tmp_path):
         assert main(["list"]) == main(["sheet", "hybrid_vit_r18_224"]) == 0
     """
     done = python_with_own_hub(code, tmp_path, HF_HUB_OFFLINE="1")
-    assert done.returncode == 0 and [line[:6] for line in done.stderr.splitlines()] == ["error:"] * 3, done.stderr
+    assert (
+        done.returncode == 0 and [line[:6] for line in done.stderr.splitlines()] == ["error:"] * 3
+    ), done.stderr
     assert done.stderr.count("network") + done.stderr.count("connection") >= 3
 
 
@@ -160,7 +179,9 @@ def test_mistakes_get_one_line(words, named, cli, tmp_path, monkeypatch):
     assert named in cli.refuses(*words.split())
 
 
-@pytest.mark.parametrize("command", ["predict ceit_nano_24 data", "prepare data --model ceit_nano_24 --out job\x1b[2J"])
+@pytest.mark.parametrize(
+    "command", ["predict ceit_nano_24 data", "prepare data --model ceit_nano_24 --out job\x1b[2J"]
+)
 def test_a_name_cannot_steer_the_terminal(command, digits, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_folders(tmp_path / "data", digits[0][:20], ["a\x1b[2J\u202eb", "plain"] * 10)
@@ -172,9 +193,13 @@ def test_a_name_cannot_steer_the_terminal(command, digits, tmp_path, cli, monkey
 
 
 def test_redirected_output_is_utf_8_whatever_the_code_page(digits_npz, tmp_path, monkeypatch):
-    folder = timm_hybrids.save("ceit_nano_24", tmp_path / "out", labels=[f"猫{number}" for number in range(10)])
+    folder = timm_hybrids.save(
+        "ceit_nano_24", tmp_path / "out", labels=[f"猫{number}" for number in range(10)]
+    )
     monkeypatch.delenv("PYTHONIOENCODING", raising=False)
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True))
+    monkeypatch.setattr(
+        sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True)
+    )
     assert main(["predict", str(folder), str(digits_npz), "--format", "csv"]) == 0
     assert written.getvalue().decode().count("猫") == 600
 
@@ -198,12 +223,18 @@ def test_a_folder_with_a_models_name_is_not_confused_with_it(tmp_path, cli, monk
     ],
 )
 def test_every_flag_is_a_keyword_of_the_function(words, read_by_the_command):
-    flags = set(vars(make_parser().parse_args(words.split()))) - {"json", "run", *read_by_the_command.split()}
+    flags = set(vars(make_parser().parse_args(words.split()))) - {
+        "json",
+        "run",
+        *read_by_the_command.split(),
+    }
     keywords = inspect.getfullargspec(getattr(timm_hybrids, words.split()[0])).kwonlyargs
     assert {"label_column" if flag == "label" else flag for flag in flags} <= set(keywords)
 
 
-@pytest.mark.parametrize("words", ["prepare D --model M --out O", "compare --out O", "fit D --out O"])
+@pytest.mark.parametrize(
+    "words", ["prepare D --model M --out O", "compare --out O", "fit D --out O"]
+)
 def test_the_help_gives_the_device_that_is_used(words, capsys):
     assert make_parser().parse_args(words.split()).device == "auto"
     with pytest.raises(SystemExit):

@@ -31,12 +31,16 @@ def fill_in(table, truth):
 def labels_in(source):
     with warnings.catch_warnings(action="ignore"):
         data = read_data(str(source))
-    return {path.name: label for path, label in zip(data.sources, data.labels, strict=False) if label}
+    return {
+        path.name: label for path, label in zip(data.sources, data.labels, strict=False) if label
+    }
 
 
 @pytest.fixture
 def flat(digits, tmp_path):
-    return tmp_path / "flat", write_flat(tmp_path / "flat", digits, [f"{number}.png" for number in range(16)])
+    return tmp_path / "flat", write_flat(
+        tmp_path / "flat", digits, [f"{number}.png" for number in range(16)]
+    )
 
 
 def test_the_loop_from_a_flat_folder_to_a_model(cli, flat, tmp_path):
@@ -46,9 +50,18 @@ def test_the_loop_from_a_flat_folder_to_a_model(cli, flat, tmp_path):
     typed = table.read_bytes().rstrip()
     table.write_bytes(typed)
     outcome = cli("suggest", table, "--count", 4)
-    assert (outcome.status, outcome.err) == (0, "") and table.read_bytes().startswith(typed + b"\r\n")
-    assert first["sheet"].endswith("labels.sheet-1.png") and (folder / "labels.sheet-2.png").is_file()
-    assert [line.split()[0] for line in outcome.out.splitlines() if "label it" in line] == ["6", "7", "8", "9"]
+    assert (outcome.status, outcome.err) == (0, "") and table.read_bytes().startswith(
+        typed + b"\r\n"
+    )
+    assert (
+        first["sheet"].endswith("labels.sheet-1.png") and (folder / "labels.sheet-2.png").is_file()
+    )
+    assert [line.split()[0] for line in outcome.out.splitlines() if "label it" in line] == [
+        "6",
+        "7",
+        "8",
+        "9",
+    ]
     fill_in(table, truth)
     assert len(labels_in(folder)) == 8 and labels_in(folder).items() <= truth.items()
     assert cli.json("fit", folder, "--out", tmp_path / "model")["images_by_split"] == {"train": 8}
@@ -72,25 +85,41 @@ def test_names_stay_text(cli, digits, tmp_path):
     assert labels_in(tmp_path / "flat") == truth
 
 
-@pytest.mark.parametrize(("classes", "rest"), [("", ""), ("", "unlabelled"), ("train", "unlabelled")])
+@pytest.mark.parametrize(
+    ("classes", "rest"), [("", ""), ("", "unlabelled"), ("train", "unlabelled")]
+)
 def test_images_beside_class_folders(cli, digits, tmp_path, classes, rest):
     root = tmp_path / "data"
-    write_folders(root / classes, digits[0][-60:][digits[1][-60:] > 7], digits[1][-60:][digits[1][-60:] > 7])
+    write_folders(
+        root / classes, digits[0][-60:][digits[1][-60:] > 7], digits[1][-60:][digits[1][-60:] > 7]
+    )
     before = labels_in(root)
     truth = write_flat(root / rest, digits, ["a.png", "b.png", "c.png", "d.png"])
     assert len(cli.json("suggest", root)["to_label"]) == 4
-    fill_in(root / "labels.csv", {f"{rest}/{name}".lstrip("/"): label for name, label in truth.items()})
+    fill_in(
+        root / "labels.csv", {f"{rest}/{name}".lstrip("/"): label for name, label in truth.items()}
+    )
     assert labels_in(root) == before | truth
-    assert cli.json("fit", root, "--out", tmp_path / "m")["images_by_split"] == {"train": len(before) + 4}
+    assert cli.json("fit", root, "--out", tmp_path / "m")["images_by_split"] == {
+        "train": len(before) + 4
+    }
 
 
 def test_a_table_of_the_users_keeps_its_columns(cli, flat):
     table = flat[0] / "metadata.jsonl"
-    rows = [{"file_name": f"{n}.png", "label": flat[1][f"{n}.png"], "split": "train", "scene": n} for n in (0, 15)]
+    rows = [
+        {"file_name": f"{n}.png", "label": flat[1][f"{n}.png"], "split": "train", "scene": n}
+        for n in (0, 15)
+    ]
     table.write_text("\n".join(map(json.dumps, rows)))
     cli.json("suggest", flat[0], "--count", 1)
     *old, new = map(json.loads, table.read_text().splitlines())
-    assert old == rows and new | {"file_name": ""} == {"file_name": "", "label": None, "split": "train", "scene": None}
+    assert old == rows and new | {"file_name": ""} == {
+        "file_name": "",
+        "label": None,
+        "split": "train",
+        "scene": None,
+    }
     assert len(labels_in(flat[0])) == 2
     table.write_text("\n".join(map(json.dumps, [*old, new | {"label": "one"}])))
     assert "no scene on line 3" in cli.refuses("suggest", flat[0])
@@ -100,4 +129,8 @@ def test_arrays_get_positions_and_no_table(cli, digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("images.npy", digits[0][:20])
     found = cli.json("suggest", "images.npy", "--count", 3)
-    assert (len(found["to_label"]), found["table"], found["sheet"]) == (3, None, "suggest.sheet-1.png")
+    assert (len(found["to_label"]), found["table"], found["sheet"]) == (
+        3,
+        None,
+        "suggest.sheet-1.png",
+    )

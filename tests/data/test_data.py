@@ -39,9 +39,13 @@ def test_transparency_is_composited(mode, tmp_path):
         image.putpalette([0] * 6)
         image.save(tmp_path / "glyph.png", transparency=0)
     else:
-        Image.fromarray(np.dstack([0 * GREY] * (len(mode) - 1) + [ink * np.uint8(255)])).save(tmp_path / "glyph.png")
+        Image.fromarray(np.dstack([0 * GREY] * (len(mode) - 1) + [ink * np.uint8(255)])).save(
+            tmp_path / "glyph.png"
+        )
     assert (pixels(tmp_path)[0] == np.where(ink, 0, 255)).all()
-    assert (pixels(tmp_path, replace(GREY_24, background="#808080"))[0] == np.where(ink, 0, 128)).all()
+    assert (
+        pixels(tmp_path, replace(GREY_24, background="#808080"))[0] == np.where(ink, 0, 128)
+    ).all()
 
 
 @pytest.mark.parametrize(
@@ -95,22 +99,37 @@ def test_a_split_without_one_class_shifts_no_label(tmp_path):
 
 def test_one_natural_order_in_nfc(tmp_path):
     names = ["10", "a", "2", "A", "1", "b10", "b9"]
-    assert natural_order(names) == natural_order(names[::-1]) == ["1", "2", "10", "A", "a", "b9", "b10"]
-    write_folders(tmp_path, [GREY] * 2, [unicodedata.normalize(form, "é") for form in ("NFC", "NFD")])
+    assert (
+        natural_order(names)
+        == natural_order(names[::-1])
+        == ["1", "2", "10", "A", "a", "b9", "b10"]
+    )
+    write_folders(
+        tmp_path, [GREY] * 2, [unicodedata.normalize(form, "é") for form in ("NFC", "NFD")]
+    )
     assert set(read_data(str(tmp_path)).labels) == {"é"}
 
 
 def test_labels_survive_folder_names():
     draw = random.Random(0)
     for _ in range(500):
-        label = "".join(draw.choices(["a", "/", ".", " ", "%", "2F", "é", "_", "\n", ":"], k=draw.randint(1, 5)))
+        label = "".join(
+            draw.choices(["a", "/", ".", " ", "%", "2F", "é", "_", "\n", ":"], k=draw.randint(1, 5))
+        )
         name = folder_name(label)
         assert label_name(name) == label and "/" not in name and not name.startswith((".", "__"))
 
 
 @pytest.mark.parametrize(
     "array",
-    [STACK, STACK[:, None], STACK[..., None].repeat(3, 3), STACK / 255, STACK.astype(np.int64), STACK * np.uint16(257)],
+    [
+        STACK,
+        STACK[:, None],
+        STACK[..., None].repeat(3, 3),
+        STACK / 255,
+        STACK.astype(np.int64),
+        STACK * np.uint16(257),
+    ],
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
 def test_array_layouts_and_types(array, tmp_path):
@@ -141,7 +160,12 @@ def test_ambiguous_arrays_get_a_message(arrays, named, tmp_path):
 
 
 def test_npz_splits_and_class_names(tmp_path):
-    arrays = {"x_train": STACK, "y_train": [0, 1, 0, 1], "test_images": STACK[:1], "test_labels": [1]}
+    arrays = {
+        "x_train": STACK,
+        "y_train": [0, 1, 0, 1],
+        "test_images": STACK[:1],
+        "test_labels": [1],
+    }
     np.savez(tmp_path / "data.npz", **arrays, class_names=["up", "down"])
     data = read_data(str(tmp_path / "data.npz"))
     assert (data.splits[3:], data.labels[3:]) == (["train", "test"], ["down", "down"])
@@ -154,7 +178,9 @@ def idx(array):
 def test_idx(tmp_path):
     for prefix in ("train", "t10k"):
         (tmp_path / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(STACK)))
-        (tmp_path / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(np.arange(4, dtype=np.uint8))))
+        (tmp_path / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(idx(np.arange(4, dtype=np.uint8)))
+        )
     data = read_data(str(tmp_path))
     assert (data.splits, data.labels) == (["train"] * 4 + ["test"] * 4, list("01230123"))
     assert (pixels(tmp_path / "t10k-images-idx3-ubyte.gz") == STACK).all()
@@ -182,7 +208,9 @@ TABLE = "label,split,scene_id\nno,train,1\n1.10,train,2\nno,val,3\né,test_noisy
 
 def with_table(folder, content):
     np.save(folder / "images.npy", STACK)
-    (folder / "metadata.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    (folder / "metadata.csv").write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
     return read_data(str(folder))
 
 
@@ -192,7 +220,10 @@ def with_table(folder, content):
         TABLE,
         "\ufeff" + TABLE.replace("\n", "\r\n"),
         "My glyphs;;\n\n" + TABLE.replace(",", ";") + ";;\n",
-        TABLE.replace(",", " \t").replace("label", "Label").replace("scene_id", "Scene ID").replace("val", "Valid"),
+        TABLE.replace(",", " \t")
+        .replace("label", "Label")
+        .replace("scene_id", "Scene ID")
+        .replace("val", "Valid"),
     ],
     ids=["plain", "windows", "spreadsheet", "typed"],
 )
@@ -221,7 +252,9 @@ def test_doubtful_metadata_gets_a_message(content, named, tmp_path):
 
 
 def test_whole_numbers_lose_their_point_and_codes_keep_their_zeros(tmp_path):
-    data = with_table(tmp_path, "label,scene_id,split\n1.0,007,train.\n1,7,TRAIN\n1.00E+01,7.0,val\n２,8,val\n")
+    data = with_table(
+        tmp_path, "label,scene_id,split\n1.0,007,train.\n1,7,TRAIN\n1.00E+01,7.0,val\n２,8,val\n"
+    )
     assert (data.labels, data.groups) == (["1", "1", "10", "2"], ["007", "7", "7", "8"])
     assert data.splits == ["train", "train", "val", "val"]
 
@@ -237,16 +270,22 @@ def test_made_splits_are_seeded_stratified_and_keep_groups_whole(seed):
     draw = random.Random(seed)
     scenes = [(str(draw.choice([0, 0, 0, 1, 2])), draw.randint(1, 4)) for _ in range(300)]
     labels, groups = zip(
-        *[(label, str(n)) for n, (label, views) in enumerate(scenes) for _ in range(views)], strict=True
+        *[(label, str(n)) for n, (label, views) in enumerate(scenes) for _ in range(views)],
+        strict=True,
     )
     data = Dataset("scenes", labels, None, labels, [None] * len(labels), groups)
     rows = make_splits(data, seed).rows
-    assert rows["test"].tolist() == hold_out(given_splits(data), seed, ["test"]).rows["test"].tolist()
+    assert (
+        rows["test"].tolist() == hold_out(given_splits(data), seed, ["test"]).rows["test"].tolist()
+    )
     assert sorted(np.concatenate(list(rows.values()))) == list(range(len(labels)))
     assert sum(len({groups[row] for row in part}) for part in rows.values()) == 300
     for name in ("val", "test"):
         for label in "012":
-            assert abs(sum(labels[row] == label for row in rows[name]) - 0.15 * labels.count(label)) <= 5
+            assert (
+                abs(sum(labels[row] == label for row in rows[name]) - 0.15 * labels.count(label))
+                <= 5
+            )
     assert (
         rows["val"].tolist()
         == make_splits(data, seed).rows["val"].tolist()
@@ -278,9 +317,17 @@ def test_augmentation_shifts_a_little_and_flips_only_when_asked():
     images[:, :, 10, 5] = 255
 
     def columns(flip):
-        return set(jitter(images, 2, flip, torch.Generator().manual_seed(0)).nonzero()[:, 3].tolist())
+        return set(
+            jitter(images, 2, flip, torch.Generator().manual_seed(0)).nonzero()[:, 3].tolist()
+        )
 
-    assert columns(False) == {3, 4, 5, 6, 7} and columns(True) - columns(False) == {16, 17, 18, 19, 20}
+    assert columns(False) == {3, 4, 5, 6, 7} and columns(True) - columns(False) == {
+        16,
+        17,
+        18,
+        19,
+        20,
+    }
 
 
 def test_glyphs_are_seeded_split_by_scene_and_round_trip(tmp_path, cli, monkeypatch):
@@ -288,7 +335,11 @@ def test_glyphs_are_seeded_split_by_scene_and_round_trip(tmp_path, cli, monkeypa
     cli.json("glyphs", "--out", tmp_path / "glyphs")
     written, built_in = read_data(str(tmp_path / "glyphs")), read_data("glyphs")
     assert (written.labels, written.groups) == (built_in.labels, built_in.groups)
-    assert torch.equal(*(decode(data, range(0, len(data), 50), GREY_24) for data in (written, built_in)))
+    assert torch.equal(
+        *(decode(data, range(0, len(data), 50), GREY_24) for data in (written, built_in))
+    )
     splits = make_splits(written, 0)
     scenes = {name: {written.groups[row] for row in rows} for name, rows in splits.rows.items()}
-    assert scenes["test"] == scenes["test_corrupted"] and not scenes["train"] & (scenes["val"] | scenes["test"])
+    assert scenes["test"] == scenes["test_corrupted"] and not scenes["train"] & (
+        scenes["val"] | scenes["test"]
+    )

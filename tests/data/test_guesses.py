@@ -32,7 +32,13 @@ def test_class_names_that_are_numbers(labels, names, wanted, text, tmp_path):
 
 
 def test_the_arrays_of_an_npz_are_used_or_named(tmp_path):
-    arrays = {"trainX": IMAGES[:2], "trainY": [0, 1], "x_test": IMAGES[2:3], "digit_test": [1], "image_ids": [4, 5]}
+    arrays = {
+        "trainX": IMAGES[:2],
+        "trainY": [0, 1],
+        "x_test": IMAGES[2:3],
+        "digit_test": [1],
+        "image_ids": [4, 5],
+    }
     np.savez(path := tmp_path / "data.npz", **arrays, groups_train=["a", "b"], test_groups=["b"])
     data = warned(path, "ignored the array.s. digit_test, image_ids")
     assert (data.labels, data.groups) == (["0", "1", None], ["a", "b", "b"])
@@ -42,10 +48,18 @@ def test_the_arrays_of_an_npz_are_used_or_named(tmp_path):
 def test_sorted_metadata_is_refused(tmp_path):
     order = np.argsort(LABELS, kind="stable")
     table = layouts.npy_with_metadata(tmp_path) / "metadata.csv"
-    for heading, style in [("Unnamed: 0", "{}.0"), ("n", "{}"), ("id", "{}00"), ("file", "s{}"), ("scan", "s{}")]:
+    for heading, style in [
+        ("Unnamed: 0", "{}.0"),
+        ("n", "{}"),
+        ("id", "{}00"),
+        ("file", "s{}"),
+        ("scan", "s{}"),
+    ]:
         write_csv(table, [[heading, "label"], *([style.format(row), LABELS[row]] for row in order)])
         refused(tmp_path, "not in the order")
-        write_csv(table, [[heading, "label"], *([style.format(row), LABELS[row]] for row in range(12))])
+        write_csv(
+            table, [[heading, "label"], *([style.format(row), LABELS[row]] for row in range(12))]
+        )
         assert labelled(quietly(tmp_path)) == RIGHT
 
 
@@ -83,7 +97,9 @@ def test_masks_beside_the_splits_are_no_class_and_no_split(tmp_path):
 
 
 def test_hidden_and_empty_class_folders_are_named(tmp_path):
-    write_images(write_images(layouts.class_folders(tmp_path), ".308/a.png", [0]), ".git/a.png", [0])
+    write_images(
+        write_images(layouts.class_folders(tmp_path), ".308/a.png", [0]), ".git/a.png", [0]
+    )
     (tmp_path / "rare").mkdir()
     write_jsonl(write_images(tmp_path / "run", "learning_curve.png", [0]) / "contract.json", [{}])
     assert len(warned(tmp_path, r"hidden, empty or a saved model: \.308, rare, run\.$")) == 12
@@ -91,8 +107,14 @@ def test_hidden_and_empty_class_folders_are_named(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
 def test_names_that_are_not_utf_8_can_be_printed(tmp_path):
-    data = warned(write_images(tmp_path, os.fsdecode(b"caf\xe9/\xe9.png"), [0]), "not named in UTF-8")
-    assert data.labels == ["caf\\xe9"] and data.names[0].encode().endswith(b"\\xe9.png") and pixels(data)
+    data = warned(
+        write_images(tmp_path, os.fsdecode(b"caf\xe9/\xe9.png"), [0]), "not named in UTF-8"
+    )
+    assert (
+        data.labels == ["caf\\xe9"]
+        and data.names[0].encode().endswith(b"\\xe9.png")
+        and pixels(data)
+    )
 
 
 def test_control_characters_leave_csv_rows_whole():

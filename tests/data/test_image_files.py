@@ -23,10 +23,20 @@ WIDE = IMAGES[1, :4]
 
 def tiff(values, **more):
     height, width = values.shape
-    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 1, 262: 1, 278: height, 279: values.nbytes}
+    tags = {
+        256: width,
+        257: height,
+        258: 8 * values.itemsize,
+        259: 1,
+        262: 1,
+        278: height,
+        279: values.nbytes,
+    }
     tags |= {int(name[1:]): value for name, value in more.items()}
     tags[273] = 14 + 12 * (len(tags) + 1)
-    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in sorted(tags.items()))
+    entries = b"".join(
+        struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in sorted(tags.items())
+    )
     return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + values.tobytes()
 
 
@@ -34,7 +44,10 @@ def png_line(bits, colour_type, line, *more):
     """A PNG file of two pixels."""
     header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0)
     chunks = [header, *more, b"IDAT" + zlib.compress(b"\0" + line), b"IEND"]
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
@@ -42,11 +55,15 @@ DEEP = np.array([[1, 258, 4095, 700, 65535, 9]], "<u2")
 
 
 @pytest.mark.parametrize(
-    "content", [png_line(16, 2, DEEP.astype(">u2").tobytes()), tiff(DEEP, t256=2, t262=2, t277=3)], ids=["png", "tiff"]
+    "content",
+    [png_line(16, 2, DEEP.astype(">u2").tobytes()), tiff(DEEP, t256=2, t262=2, t277=3)],
+    ids=["png", "tiff"],
 )
 def test_colour_keeps_its_16_bits(content, tmp_path):
     (tmp_path / "scan").write_bytes(content)
-    assert np.array_equal(next(as_dataset(tmp_path).image.blocks([0])).values, DEEP.reshape(1, 1, 2, 3))
+    assert np.array_equal(
+        next(as_dataset(tmp_path).image.blocks([0])).values, DEEP.reshape(1, 1, 2, 3)
+    )
 
 
 def test_a_fourth_band_of_a_tiff_is_not_dropped(tmp_path):
@@ -60,7 +77,10 @@ def test_a_plugin_that_is_registered_late_is_used(tmp_path, monkeypatch):
     assert len(as_dataset(tmp_path)) == 1
     monkeypatch.setattr(Image, "ID", [*Image.ID, "LATE"])
     monkeypatch.setitem(Image.EXTENSION, ".late", "LATE")
-    opener = (lambda file, name: Image.open(io.BytesIO(file.read()[4:])), lambda start: start[:4] == b"late")
+    opener = (
+        lambda file, name: Image.open(io.BytesIO(file.read()[4:])),
+        lambda start: start[:4] == b"late",
+    )
     monkeypatch.setitem(Image.OPEN, "LATE", opener)
     assert np.array_equal(pixels(as_dataset(tmp_path)), IMAGES[:2])
 
@@ -99,7 +119,9 @@ def test_signed_bytes_in_a_tiff_keep_their_sign_and_have_no_usual_white(tmp_path
     ],
 )
 def test_a_transparent_colour_at_any_depth(bits, colour_type, line, clear, wanted, tmp_path):
-    (tmp_path / "ink.png").write_bytes(png_line(bits, colour_type, bytes.fromhex(line), b"tRNS" + bytes.fromhex(clear)))
+    (tmp_path / "ink.png").write_bytes(
+        png_line(bits, colour_type, bytes.fromhex(line), b"tRNS" + bytes.fromhex(clear))
+    )
     with Image.open(tmp_path / "ink.png") as opened:
         for image in pixels(as_dataset([tmp_path / "ink.png", opened, opened])):
             assert image[0, :, 0].tolist() == wanted

@@ -22,7 +22,9 @@ def test_a_plain_table_gives_no_warning_and_its_order_does_not_matter(tmp_path):
 
 
 def test_missing_duplicate_and_unlisted_images_are_named(tmp_path):
-    assert labelled(warned(with_rows(tmp_path, ["gone.png", 1]), "no image file: gone.png")) == RIGHT
+    assert (
+        labelled(warned(with_rows(tmp_path, ["gone.png", 1]), "no image file: gone.png")) == RIGHT
+    )
     assert len(warned(with_rows(tmp_path, ["s3.png", 1]), "duplicate rows.*s3.png")) == 12
     refused(with_rows(tmp_path, ["s3", 2]), "disagree.*s3.png")
     write_images(with_rows(tmp_path), "extra.png", [0])
@@ -45,16 +47,27 @@ def test_several_labels_in_a_row_are_named(tmp_path):
     quietly(with_rows(tmp_path, ["extra.png", "ankle boot"]))
     records = [{"file": "s0.png", "labels": ["a"]}, {"file": "s1.png", "labels": []}]
     assert as_dataset(write_jsonl(tmp_path / "two.jsonl", records)).labels == ["a", None]
-    refused(write_jsonl(tmp_path / "two.jsonl", [*records, {"file": "s2.png", "labels": [1, 2]}]), "several.*line 3")
+    refused(
+        write_jsonl(tmp_path / "two.jsonl", [*records, {"file": "s2.png", "labels": [1, 2]}]),
+        "several.*line 3",
+    )
 
 
 def test_a_name_cannot_lead_outside(tmp_path):
     private = write_images(tmp_path, "private.png", [0]) / "private.png"
-    for name in ("../private.png", "a/../../private.png", "..\\private.png", private, "C:\\private.png"):
+    for name in (
+        "../private.png",
+        "a/../../private.png",
+        "..\\private.png",
+        private,
+        "C:\\private.png",
+    ):
         refused(with_rows(tmp_path / "data", [name, 0]), "private.png, outside")
     (tmp_path / "data/link.png").symlink_to(private)
     refused(with_rows(tmp_path / "data", ["link.png", 0]), "link.png.*through a link")
-    write_csv(tmp_path / "data/metadata.csv", [["path", "label"], *named(f"{tmp_path}/data/s{{}}.png")])
+    write_csv(
+        tmp_path / "data/metadata.csv", [["path", "label"], *named(f"{tmp_path}/data/s{{}}.png")]
+    )
     assert labelled(as_dataset(tmp_path / "data/metadata.csv")) == RIGHT
 
 
@@ -85,10 +98,14 @@ def test_class_folders_win_over_a_table_that_is_not_metadata(tmp_path):
     assert labelled(data := quietly(tmp_path)) == RIGHT and set(data.groups) == {"other"}
 
 
-@pytest.mark.parametrize("address", ["/data/upload/3/9f-{}.png", "https://host.invalid/9f-{}.png?key=1", "9f-{}"])
+@pytest.mark.parametrize(
+    "address", ["/data/upload/3/9f-{}.png", "https://host.invalid/9f-{}.png?key=1", "9f-{}"]
+)
 def test_a_tools_row_id_is_no_file_name(address, tmp_path):
     rows = ([task, address.format(row), LABELS[row]] for task, row in enumerate(layouts.SHUFFLED))
-    write_csv(write_images(tmp_path, "{row}.png") / "export.csv", [["id", "image", "choice"], *rows])
+    write_csv(
+        write_images(tmp_path, "{row}.png") / "export.csv", [["id", "image", "choice"], *rows]
+    )
     refused(tmp_path, "export.csv names .*9f-7", label_column="choice")
 
 
@@ -110,17 +127,28 @@ def test_a_table_of_labels_that_cannot_be_read_is_an_error(content, text, tmp_pa
 
 
 def test_a_one_hot_table_keeps_its_class_names(tmp_path):
-    rows = [["filename", "Ankle-Boot", "Bag"], ["s0.png", 0, 1], ["s1.png", "1e+00", "0.0"], ["s2.png", 0, 0]]
+    rows = [
+        ["filename", "Ankle-Boot", "Bag"],
+        ["s0.png", 0, 1],
+        ["s1.png", "1e+00", "0.0"],
+        ["s2.png", 0, 0],
+    ]
     write_csv(write_images(tmp_path, "s{row}.png", range(3)) / "_classes.csv", rows)
     assert quietly(tmp_path).labels == ["Bag", "Ankle-Boot", None]
 
 
 @pytest.mark.parametrize(
     ("first", "second", "labels", "label_type"),
-    [("7", "", ["7", None], "integer"), ("é", "b", ["é", "b"], "text"), ("", "", [None, None], "text")],
+    [
+        ("7", "", ["7", None], "integer"),
+        ("é", "b", ["é", "b"], "text"),
+        ("", "", [None, None], "text"),
+    ],
 )
 @pytest.mark.parametrize(("start", "delimiter", "end"), [("", ",", "\n"), ("\ufeff", ";", "\r\n")])
-def test_a_folder_that_is_labelled_in_part(first, second, labels, label_type, start, delimiter, end, tmp_path):
+def test_a_folder_that_is_labelled_in_part(
+    first, second, labels, label_type, start, delimiter, end, tmp_path
+):
     write_images(write_images(tmp_path, "={row}.png", [0]), "s{row}.png", [1, 2])
     text = f"{start}file,label{end}s1.png,{second}{end}./=0.png,{first}{end}"
     (tmp_path / "labels.csv").write_bytes(text.replace(",", delimiter).encode())
@@ -131,12 +159,17 @@ def test_a_folder_that_is_labelled_in_part(first, second, labels, label_type, st
 
 
 def test_folders_that_cut_across_a_table_are_no_classes(tmp_path):
-    write_images(write_images(tmp_path, "part1/s{row}.png", range(6)), "part2/s{row}.png", range(6, 12))
+    write_images(
+        write_images(tmp_path, "part1/s{row}.png", range(6)), "part2/s{row}.png", range(6, 12)
+    )
     table = write_csv(tmp_path / "labels.csv", [["file", "label"], *named()])
     refused(tmp_path, "part1, part2.*different classes")
     assert labelled(quietly(table)) == RIGHT
 
 
 def test_predictions_saved_beside_the_images_are_no_labels(tmp_path):
-    write_csv(tmp_path / "found.csv", [["image", "label", "probability"], *([*row, 0.9] for row in named())])
+    write_csv(
+        tmp_path / "found.csv",
+        [["image", "label", "probability"], *([*row, 0.9] for row in named())],
+    )
     assert set(warned(write_images(tmp_path, "s{row}.png"), "found.csv").labels) == {None}

@@ -23,8 +23,14 @@ def test_each_layout_gives_the_same_labels_on_the_same_images(layout, tmp_path):
     data = pickle.loads(pickle.dumps(as_dataset(layout(tmp_path))))
     assert len(data) == 12 and labelled(data) == RIGHT
     if layout in layouts.WITH_SPLITS:
-        tests = {image.tobytes() for image, split in zip(pixels(data), data.splits, strict=True) if split == "test"}
-        assert tests == {image.tobytes() for image in IMAGES[8:]} and data.splits.count("train") == 8
+        tests = {
+            image.tobytes()
+            for image, split in zip(pixels(data), data.splits, strict=True)
+            if split == "test"
+        }
+        assert (
+            tests == {image.tobytes() for image in IMAGES[8:]} and data.splits.count("train") == 8
+        )
     else:
         assert set(data.splits) == {None}
 
@@ -32,14 +38,27 @@ def test_each_layout_gives_the_same_labels_on_the_same_images(layout, tmp_path):
 @each_layout
 def test_the_sources_are_all_that_is_read(layout, tmp_path):
     source = layout(tmp_path)
-    for path in {path for path in tmp_path.rglob("*") if path.is_file()} - set(as_dataset(source).sources):
+    for path in {path for path in tmp_path.rglob("*") if path.is_file()} - set(
+        as_dataset(source).sources
+    ):
         path.unlink()
     assert labelled(as_dataset(source)) == RIGHT
 
 
 def mutated(content, draw):
     at, other = (draw.randrange(min(len(content), draw.choice([16, 150, 10**6]))) for _ in range(2))
-    pieces = [b"", b"\n", b'"', b",", b"\0", b"\xff\xff\xff\x7f", b"nan", b"9" * 30, b"[", draw.randbytes(1)]
+    pieces = [
+        b"",
+        b"\n",
+        b'"',
+        b",",
+        b"\0",
+        b"\xff\xff\xff\x7f",
+        b"nan",
+        b"9" * 30,
+        b"[",
+        draw.randbytes(1),
+    ]
     return draw.choice(
         [
             content[:at],

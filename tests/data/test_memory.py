@@ -49,7 +49,9 @@ def test_one_image_is_a_batch_of_one_and_sizes_may_differ(tmp_path):
     assert as_dataset(tmp_path / "one.png", ["a"]).sources == (tmp_path / "one.png",)
     assert as_dataset(Image.fromarray(STACK[0]), 3).labels == ["3"]
     data = as_dataset([STACK[0, :12], STACK[1]])
-    assert (decode(data, [0, 1], GREY_24)[1, 0].numpy() == STACK[1]).all() and as_dataset(data) is data
+    assert (decode(data, [0, 1], GREY_24)[1, 0].numpy() == STACK[1]).all() and as_dataset(
+        data
+    ) is data
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,11 @@ def test_one_image_is_a_batch_of_one_and_sizes_may_differ(tmp_path):
         ([2, 0, 10, 2], ["2", "0", "10", "2"], "integer"),
         (torch.tensor([2, 0, 10, 2]), ["2", "0", "10", "2"], "integer"),
         (np.array([[2.0], [0], [np.nan], [2]]), ["2", "0", None, "2"], "integer"),
-        (pd.Series([2, 0, None, 2], dtype="Int64", index=[3, 2, 1, 0]), ["2", "0", None, "2"], "integer"),
+        (
+            pd.Series([2, 0, None, 2], dtype="Int64", index=[3, 2, 1, 0]),
+            ["2", "0", None, "2"],
+            "integer",
+        ),
         (pd.Series(["b", "a", None, "b"], dtype="category"), ["b", "a", None, "b"], "text"),
         (pd.DataFrame({"kind": ["b", "a", None, "b"]}), ["b", "a", None, "b"], "text"),
         (np.array(["2", "0", "10", "2"]), ["2", "0", "10", "2"], "text"),
@@ -97,7 +103,9 @@ def test_doubtful_arguments_get_a_message(arguments, named):
 
 
 @pytest.mark.parametrize("mark", ["NA", "n/a", "NaN", "null", "#N/A", "<NA>", "Unlabeled", -1])
-@pytest.mark.parametrize(("classes", "kind"), [(["cat", "dog", "cat"], "text"), ([0, 1, 2], "integer")])
+@pytest.mark.parametrize(
+    ("classes", "kind"), [(["cat", "dog", "cat"], "text"), ([0, 1, 2], "integer")]
+)
 def test_a_mark_of_a_missing_label_is_no_class(mark, classes, kind):
     with pytest.warns(UserWarning, match=f"1 image.* {mark} .*unlabelled"):
         data = as_dataset(STACK, [*classes, mark])
@@ -106,7 +114,14 @@ def test_a_mark_of_a_missing_label_is_no_class(mark, classes, kind):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "labels", [[-1, 1, 1, -1], [-2, -1, 0, 1], ["ka", "na", "ni", "a"], ["a", "A", "-", "+"], ["none", "cut"] * 2]
+    "labels",
+    [
+        [-1, 1, 1, -1],
+        [-2, -1, 0, 1],
+        ["ka", "na", "ni", "a"],
+        ["a", "A", "-", "+"],
+        ["none", "cut"] * 2,
+    ],
 )
 def test_classes_that_only_look_like_such_marks_stay(labels):
     assert as_dataset(STACK, labels).labels == list(map(str, labels))
@@ -128,13 +143,18 @@ def test_labels_that_could_mean_two_things_are_refused(labels, text):
 
 
 def test_labels_that_differ_in_spaces_are_one_class():
-    assert as_dataset(STACK, ["a cat\xa0", "a cat", "a\xa0cat\u200b", "a cat"]).labels == ["a cat"] * 4
+    assert (
+        as_dataset(STACK, ["a cat\xa0", "a cat", "a\xa0cat\u200b", "a cat"]).labels == ["a cat"] * 4
+    )
 
 
 @pytest.mark.parametrize("transform", [None, ToTensor()])
 def test_a_torchvision_dataset_brings_its_classes(transform, tmp_path):
     folder = ImageFolder(write_folders(tmp_path, STACK, "aabb"), transform)
-    assert (as_dataset(folder).labels, as_dataset(Subset(folder, [3, 0])).labels) == (list("aabb"), list("ba"))
+    assert (as_dataset(folder).labels, as_dataset(Subset(folder, [3, 0])).labels) == (
+        list("aabb"),
+        list("ba"),
+    )
     assert (decode(as_dataset(folder), range(4), GREY_24)[:, 0].numpy() == STACK).all()
 
 
@@ -184,4 +204,7 @@ def test_select_rows():
 
 def test_normalize_scales_to_the_value_range():
     known = replace(GREY_24, value_range=(-1.0, 255.0), mean=(1.0,), std=(2.0,))
-    assert normalize(torch.tensor([[[[0, 255]]]], dtype=torch.uint8), known).flatten().tolist() == [-1, 127]
+    assert normalize(torch.tensor([[[[0, 255]]]], dtype=torch.uint8), known).flatten().tolist() == [
+        -1,
+        127,
+    ]

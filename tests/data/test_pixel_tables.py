@@ -20,13 +20,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
     warned(write_csv(tmp_path / "first.csv", flat()), "first is read as the labels")
-    assert as_dataset(write_csv(tmp_path / "gap.csv", [["", *flat()[0][1:]], *flat()])).labels[:2] == [None, "2"]
+    assert as_dataset(write_csv(tmp_path / "gap.csv", [["", *flat()[0][1:]], *flat()])).labels[
+        :2
+    ] == [None, "2"]
     last = write_csv(tmp_path / "last.csv", [[*values, label] for label, *values in flat()])
     refused(last, "label_column='last'")
     assert labelled(quietly(last, label_column="last")) == RIGHT
-    noisy = ([row % 3, *values[1:], label] for row, (label, *values) in enumerate(sorted(flat() * 90)))
+    noisy = (
+        [row % 3, *values[1:], label] for row, (label, *values) in enumerate(sorted(flat() * 90))
+    )
     refused(write_csv(last, noisy), "either end")
-    assert quietly(write_csv(last, [[*values, "cat"] for _, *values in flat()])).labels == ["cat"] * 12
+    assert (
+        quietly(write_csv(last, [[*values, "cat"] for _, *values in flat()])).labels == ["cat"] * 12
+    )
     assert quietly(write_csv(last, [values for _, *values in flat()])).labels == [None] * 12
 
 
@@ -45,7 +51,9 @@ def test_a_bad_row_of_pixels_is_named(row, text, tmp_path):
 
 @pytest.mark.parametrize("value", [256, 0.5])
 def test_a_table_that_holds_no_bytes_is_not_read_as_bytes(value, tmp_path):
-    data = as_dataset(write_csv(tmp_path / "pixels.csv", [["label", *PIXELS], *flat(), [1] * 36 + [value]]))
+    data = as_dataset(
+        write_csv(tmp_path / "pixels.csv", [["label", *PIXELS], *flat(), [1] * 36 + [value]])
+    )
     with pytest.raises(HybridsError, match="scale them"):
         decode(data, range(13), GREY_24)
 
@@ -67,13 +75,20 @@ def test_a_usage_column_gives_the_splits_and_a_test_file_may_lack_labels(tmp_pat
     write_csv(tmp_path / "train.csv", [["digit", *PIXELS, "Usage"], *rows])
     write_csv(tmp_path / "test.csv", [PIXELS, flat()[0][1:]])
     data = quietly(tmp_path, label_column="digit")
-    assert (data.splits[7:], data.labels[11:]) == (["train", *["publictest"] * 4, "test"], ["1", None])
+    assert (data.splits[7:], data.labels[11:]) == (
+        ["train", *["publictest"] * 4, "test"],
+        ["1", None],
+    )
 
 
 def test_parquet_class_names_and_unlabelled_rows(tmp_path, monkeypatch):
     path = write_parquet(tmp_path / "one.parquet", range(3), ["up", "down"], kind=[1, -1, 0])
     data = warned(path, "label -1")
-    assert (data.labels, data.class_order, data.label_type) == (["down", None, "up"], ["up", "down"], "text")
+    assert (data.labels, data.class_order, data.label_type) == (
+        ["down", None, "up"],
+        ["up", "down"],
+        "text",
+    )
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     refused(path, r"timm-hybrids\[parquet\]")
 
@@ -88,7 +103,12 @@ def test_several_data_sets_in_one_folder_are_not_mixed(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("a.mat", r"fit\(images"), ("a.h5", r"fit\(images"), ("a.pkl", r"fit\(images"), ("a.zip", "unpack")],
+    [
+        ("a.mat", r"fit\(images"),
+        ("a.h5", r"fit\(images"),
+        ("a.pkl", r"fit\(images"),
+        ("a.zip", "unpack"),
+    ],
 )
 def test_an_unread_format_gets_advice(name, advice, tmp_path):
     (tmp_path / name).write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99))
@@ -100,7 +120,10 @@ def test_limits_hold_for_tables(tmp_path, monkeypatch):
     with (tmp_path / "endless.csv").open("wb") as file:
         file.truncate(2**24)
     refused(tmp_path / "endless.csv", "line 1 is over the limit")
-    table, parquet = layouts.pixel_columns(tmp_path), write_parquet(tmp_path / "one.parquet", range(12))
+    table, parquet = (
+        layouts.pixel_columns(tmp_path),
+        write_parquet(tmp_path / "one.parquet", range(12)),
+    )
     for limit in ("MAX_BYTES", "MAX_ROWS"):
         with monkeypatch.context() as patch:
             patch.setattr(f"timm_hybrids.data.dataset.{limit}", 10)
@@ -109,7 +132,10 @@ def test_limits_hold_for_tables(tmp_path, monkeypatch):
 
 
 def test_an_npz_over_the_row_limit_is_refused_from_its_header(tmp_path):
-    with zipfile.ZipFile(tmp_path / "many.npz", "w") as archive, archive.open("images.npy", "w") as member:
+    with (
+        zipfile.ZipFile(tmp_path / "many.npz", "w") as archive,
+        archive.open("images.npy", "w") as member,
+    ):
         np.lib.format.write_array_header_1_0(
             member, {"descr": "|u1", "fortran_order": False, "shape": (10**7 + 1, 5, 5)}
         )

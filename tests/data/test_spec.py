@@ -7,7 +7,7 @@ from PIL import Image, ImageOps, ImageSequence
 
 from timm_hybrids import HybridsError
 from timm_hybrids.contracts import Preprocessing
-from timm_hybrids.data.preprocess import decode, stream, unit
+from timm_hybrids.data.preprocess import decode, stream, to_floats
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.data.spec import ImageSpec, measure_spec
 from timm_hybrids.weights.registry import GREY_24
@@ -35,7 +35,8 @@ def saved(folder, images, suffix="tif"):
 
 
 @pytest.mark.parametrize(
-    ("images", "pixel_type"), [(BYTES, "8-bit"), (BYTES.astype(int), "8-bit"), (UNIT, "float"), (BYTES > 99, "8-bit")]
+    ("images", "pixel_type"),
+    [(BYTES, "8-bit"), (BYTES.astype(int), "8-bit"), (UNIT, "float"), (BYTES > 99, "8-bit")],
 )
 def test_ordinary_images_need_no_levels(images, pixel_type):
     assert spec(images) == ImageSpec(1, (24, 24), None, pixel_type, "white")
@@ -61,8 +62,12 @@ def test_deep_and_narrow_images_keep_every_level(images, levels, tmp_path):
     found = spec(images)
     assert found.levels == pytest.approx(levels) and spec(saved(tmp_path, images)) == found
     pixels = read(images, found.onto(GREY_24))
-    assert pixels.dtype == torch.float32 and torch.equal(pixels, read(saved(tmp_path, images), found.onto(GREY_24)))
-    np.testing.assert_allclose(pixels[:, 0], (images.astype(float) - levels[0]) / np.ptp(levels), atol=1e-4)
+    assert pixels.dtype == torch.float32 and torch.equal(
+        pixels, read(saved(tmp_path, images), found.onto(GREY_24))
+    )
+    np.testing.assert_allclose(
+        pixels[:, 0], (images.astype(float) - levels[0]) / np.ptp(levels), atol=1e-4
+    )
 
 
 def test_hot_pixels_and_a_dropped_frame_do_not_set_the_levels():
@@ -80,15 +85,19 @@ def test_one_image_among_many_decides_for_colour_and_the_size_is_the_median():
     assert spec(images).channels == 3
 
 
-@pytest.mark.parametrize("how", [GREY_24, GREY_24.for_input(3, (16, 32)), Preprocessing(size=(32, 32))])
+@pytest.mark.parametrize(
+    "how", [GREY_24, GREY_24.for_input(3, (16, 32)), Preprocessing(size=(32, 32))]
+)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_floats_are_resized_as_bytes_are(how, channels):
     images = 64 + BYTES.reshape(-1, channels, 24, 24)[..., :18] // 2
     deep = read(images * np.uint16(257), replace(how, levels=(0, 65535), pixel_type="integer"))
-    np.testing.assert_allclose(deep, unit(read(images, how)), atol=2 / 255)
+    np.testing.assert_allclose(deep, to_floats(read(images, how)), atol=2 / 255)
 
 
-@pytest.mark.parametrize("how", [GREY_24, spec(BYTES).onto(GREY_24), spec(BYTES % 17).onto(GREY_24)])
+@pytest.mark.parametrize(
+    "how", [GREY_24, spec(BYTES).onto(GREY_24), spec(BYTES % 17).onto(GREY_24)]
+)
 def test_an_image_is_read_the_same_in_any_batch(how):
     images = np.stack([BYTES[0] % 2, BYTES[1] % 17, BYTES[2]])
     assert torch.equal(read(images, how), torch.cat([read(image[None], how) for image in images]))
@@ -139,13 +148,22 @@ def test_training_images_that_cannot_share_levels_are_refused():
 
 def test_images_far_outside_the_levels_are_named():
     with pytest.warns(UserWarning, match="1 image.*clipped: 1"):
-        list(stream(as_dataset([BYTES[0] % 17, BYTES[1]]), range(2), spec(BYTES % 17).onto(GREY_24)))
+        list(
+            stream(as_dataset([BYTES[0] % 17, BYTES[1]]), range(2), spec(BYTES % 17).onto(GREY_24))
+        )
 
 
-@pytest.mark.parametrize(("inks", "background"), [([0], "white"), ([255], "black"), ([0, 255], "#808080")])
+@pytest.mark.parametrize(
+    ("inks", "background"), [([0], "white"), ([255], "black"), ([0, 255], "#808080")]
+)
 def test_the_background_erases_no_image(inks, background):
-    icons = [Image.merge("LA", [Image.new("L", (24, 24), ink), Image.fromarray(BYTES[0])]) for ink in inks]
-    assert spec(icons).background == background and spec(icons, background="red").background == "red"
+    icons = [
+        Image.merge("LA", [Image.new("L", (24, 24), ink), Image.fromarray(BYTES[0])])
+        for ink in inks
+    ]
+    assert (
+        spec(icons).background == background and spec(icons, background="red").background == "red"
+    )
     assert read(icons, spec(icons).onto(GREY_24)).flatten(1).float().std(1).min() > 30
 
 

@@ -38,19 +38,24 @@ def batch_norms(model):
 @pytest.mark.parametrize("name", cases.BY_SIZE)
 def test_optimized_parity(name):
     model = timm.create_model(
-        cases.case(name)["model"], pretrained=True, pretrained_cfg_overlay={"state_dict": cases.tensors(name)}
+        cases.case(name)["model"],
+        pretrained=True,
+        pretrained_cfg_overlay={"state_dict": cases.tensors(name)},
     )
     assert cases.error(optimize(model), name) < 1e-4
 
 
 @pytest.mark.parametrize(
-    ("name", "shallow"), [("edgevit_xxs", {"depths": (1, 1, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})]
+    ("name", "shallow"),
+    [("edgevit_xxs", {"depths": (1, 1, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})],
 )
 @pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
     # At the odd size without the blocks that repeat others, since the exporter's time grows with each.
     model = timm.create_model(name, img_size=size, **({} if size == (224, 224) else shallow)).eval()
-    model.load_state_dict(synthetic.state_dict({key: value.shape for key, value in model.state_dict().items()}, 0))
+    model.load_state_dict(
+        synthetic.state_dict({key: value.shape for key, value in model.state_dict().items()}, 0)
+    )
     x = cases.images(name)[..., : size[0], : size[1]].contiguous()
     export(model, tmp_path / "model.onnx", untrained=True)
     with torch.no_grad():
@@ -58,7 +63,9 @@ def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
             assert_close(actual, model(x), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*NANOS, "hybrid_vit_r18_224", "plain_cnn_24", "mobilenetv3_small_050", "densenet121"])
+@pytest.mark.parametrize(
+    "name", [*NANOS, "hybrid_vit_r18_224", "plain_cnn_24", "mobilenetv3_small_050", "densenet121"]
+)
 def test_optimize_is_exact_and_leaves_the_model_alone(name):
     size = {} if "net" in name else {"img_size": (37, 45)}
     model, x = scrambled(timm.create_model(name, in_chans=1, **size)), torch.randn(3, 1, 37, 45)
@@ -82,7 +89,12 @@ def test_reparameterize_model_fuses_and_fused_models_are_not_saved(name, tmp_pat
             save(refused, tmp_path / "out")
     rough = optimize(model, precision="bf16")(X)
     assert rough.dtype == torch.float32 and 0 < (rough - model(X)).abs().max() < 0.5
-    assert_close(torch.compile(optimize(model), fullgraph=True, backend="eager")(X), model(X), atol=1e-4, rtol=0)
+    assert_close(
+        torch.compile(optimize(model), fullgraph=True, backend="eager")(X),
+        model(X),
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 def test_the_adapter_optimizes_and_exports_without_local_paths(tmp_path, monkeypatch):
@@ -105,7 +117,9 @@ def shipped_file(request, tmp_path_factory):
 def test_export_carries_the_contract_and_can_normalise(shipped_file):
     model, path = shipped_file
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
-    assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])["mean"] == [0]
+    assert json.loads(metadata["labels"])[1] == "Trouser" and json.loads(metadata["input"])[
+        "mean"
+    ] == [0]
     assert json.loads(metadata["contract"])["license"] == "apache-2.0"
     assert b"site-packages" not in path.read_bytes()
     assert_close(Runtime(path)(X)[0], model(2 * X - 1), atol=1e-4, rtol=0)
@@ -129,7 +143,9 @@ def test_a_child_that_fails_gives_its_last_line_and_is_not_left_running():
 
 
 def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "fused_copy", lambda model: timm.create_model("plain_cnn_24").eval())
+    monkeypatch.setattr(
+        exporting, "fused_copy", lambda model: timm.create_model("plain_cnn_24").eval()
+    )
     with pytest.raises(HybridsError, match="Nothing was written"):
         export(timm.create_model("plain_cnn_24"), tmp_path / "model.onnx", untrained=True)
     assert not list(tmp_path.iterdir())
@@ -141,9 +157,20 @@ def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
     images = np.stack([fashion.image(row, "white") for row in rows])
     np.savez(tmp_path / "data.npz", images=images, labels=[fashion.labels[row] for row in rows])
     report = cli.json(
-        "export", name, "--out", tmp_path / "a.onnx", "--precision", "int8", "--data", tmp_path / "data.npz"
+        "export",
+        name,
+        "--out",
+        tmp_path / "a.onnx",
+        "--precision",
+        "int8",
+        "--data",
+        tmp_path / "data.npz",
     )
-    assert report["accuracy_change"] >= -0.01 and report["agreement"] >= 0.98 and report["images"] == 2500 - 1024
+    assert (
+        report["accuracy_change"] >= -0.01
+        and report["agreement"] >= 0.98
+        and report["images"] == 2500 - 1024
+    )
     assert report["int8_layers"] >= report["layers"] / 2
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
 
@@ -162,12 +189,19 @@ class Ending(nn.Module):
 
     def forward(self, x):
         tokens = x.permute(0, 2, 3, 1)
-        return nn.functional.adaptive_avg_pool2d(self.between(self.layer(tokens), tokens).permute(0, -1, 1, 2), 1)
+        return nn.functional.adaptive_avg_pool2d(
+            self.between(self.layer(tokens), tokens).permute(0, -1, 1, 2), 1
+        )
 
 
 @pytest.mark.parametrize(
     ("between", "cells"),
-    [(torch.add, 1), (lambda y, x: y.relu() + x, 576), (lambda y, x: y + y.square(), 576), (torch.mul, 576)],
+    [
+        (torch.add, 1),
+        (lambda y, x: y.relu() + x, 576),
+        (lambda y, x: y + y.square(), 576),
+        (torch.mul, 576),
+    ],
 )
 def test_a_map_is_averaged_early_only_through_what_is_linear(between, cells):
     graph, seen = graph_of(Job(model := Ending(between), X)), []
@@ -177,7 +211,9 @@ def test_a_map_is_averaged_early_only_through_what_is_linear(between, cells):
 
 
 def test_a_costly_int8_warns():
-    result = exporting.ExportResult("a.onnx", "ONNX Runtime", "int8", 0.1, 9, 9, accuracy=0.9, accuracy_change=-0.02)
+    result = exporting.ExportResult(
+        "a.onnx", "ONNX Runtime", "int8", 0.1, 9, 9, accuracy=0.9, accuracy_change=-0.02
+    )
     with pytest.warns(UserWarning, match="costs 2.0 points"):
         exporting.warn_of_costs(result)
 
@@ -186,16 +222,25 @@ def test_a_tighter_budget_keeps_more_layers_in_float(digits):
     x = torch.tensor(digits[0][:64, None]) / 127.5 - 1
     graph = capture(fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), x[:2])
     equalize(graph, x)
-    tight, loose = (quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1))
+    tight, loose = (
+        quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1)
+    )
     assert tight < loose == len(candidates(graph))
 
 
 @pytest.mark.parametrize(("budget", "skips"), [(None, 0), (0.1, 0), (1, 2)])
 def test_a_residual_sum_is_in_bytes_only_within_a_budget(budget, skips):
-    model = nn.Sequential(nn.Conv2d(1, 8, 3), Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 9, 1))
-    nn.init.zeros_(model[-1].weight), nn.init.zeros_(model[-1].bias)  # A tie, which any noise may change.
+    model = nn.Sequential(
+        nn.Conv2d(1, 8, 3), Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 9, 1)
+    )
+    (
+        nn.init.zeros_(model[-1].weight),
+        nn.init.zeros_(model[-1].bias),
+    )  # A tie, which any noise may change.
     quantize(graph := capture(model.append(nn.Flatten()), X), X, budget, for_onnx=True)
-    assert sum(module.active for module in graph.children() if isinstance(module, Int8Skip)) == skips
+    assert (
+        sum(module.active for module in graph.children() if isinstance(module, Int8Skip)) == skips
+    )
 
 
 class Residual(nn.Conv2d):
@@ -219,7 +264,10 @@ def test_compensated_rounding_beats_the_nearest_step():
 
 
 def test_weights_rounded_ahead_survive_a_plain_quantiser():
-    x, model = torch.randn(256, 8) @ torch.randn(8, 200) + 3, nn.Sequential(nn.Linear(200, 16)).requires_grad_(False)
+    x, model = (
+        torch.randn(256, 8) @ torch.randn(8, 200) + 3,
+        nn.Sequential(nn.Linear(200, 16)).requires_grad_(False),
+    )
     round_ahead(graph := capture(model, x[:2]), x)
     weight = next(graph.parameters())
     levels = 127 * weight / weight.abs().amax(1, keepdim=True)
@@ -233,9 +281,15 @@ def int8_runtime(model, x, path):
 
 
 def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
-    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3))).requires_grad_(False).eval()
+    model = (
+        nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
+        .requires_grad_(False)
+        .eval()
+    )
     for layer in model:
-        layer.weight.uniform_(0.9, 1)  # Large weights on large inputs: the worst case for a 16-bit sum.
+        layer.weight.uniform_(
+            0.9, 1
+        )  # Large weights on large inputs: the worst case for a 16-bit sum.
     x = torch.rand(16, 4, 32)
     expected = model(x)
     runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
@@ -245,7 +299,11 @@ def test_int8_does_not_saturate_on_cpus_without_vnni(tmp_path):
 
 def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
     block = scrambled(timm.models.resnet.BasicBlock(8, 8))
-    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), block, nn.Conv2d(8, 4, 1)).requires_grad_(False).eval()
+    model = (
+        nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), block, nn.Conv2d(8, 4, 1))
+        .requires_grad_(False)
+        .eval()
+    )
     block.bn1.weight[0] *= 50  # A wide channel inside the branch, which weighs little afterwards.
     block.conv2.weight[:, 0] /= 50
     x = torch.randn(32, 1, 12, 12)

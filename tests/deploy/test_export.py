@@ -50,7 +50,12 @@ def small(**changes):
 def process_state():
     root = logging.getLogger()
     logs = root.level, list(root.handlers), root.manager.disable
-    return logs, list(warnings.filters), torch.get_rng_state().tolist(), os.environ.get("ORT_DISABLE_TELEMETRY")
+    return (
+        logs,
+        list(warnings.filters),
+        torch.get_rng_state().tolist(),
+        os.environ.get("ORT_DISABLE_TELEMETRY"),
+    )
 
 
 def test_export_prints_nothing_and_leaves_no_trace(tmp_path, capfd, digits):
@@ -65,8 +70,17 @@ def test_export_prints_nothing_and_leaves_no_trace(tmp_path, capfd, digits):
     finally:
         logging.disable(logging.NOTSET)
     assert capfd.readouterr() == ("", "")
-    assert model.training and same_weights(model, original) and all(one.requires_grad for one in model.parameters())
-    assert (done.out, done.images, done.agreement, done.accuracy_change) == (tmp_path / "a.onnx", 20, 1, 0)
+    assert (
+        model.training
+        and same_weights(model, original)
+        and all(one.requires_grad for one in model.parameters())
+    )
+    assert (done.out, done.images, done.agreement, done.accuracy_change) == (
+        tmp_path / "a.onnx",
+        20,
+        1,
+        0,
+    )
     assert len(repr(replace(done, out="a.onnx"))) < 80
 
 
@@ -79,7 +93,11 @@ def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkey
         (small(), {"labels": [1]}, "give data="),
         (small(), {"precision": "int8", "data": X}, "at least 16 images"),
         (timm.create_model("plain_cnn_24"), {}, "untrained=True"),
-        (timm.create_model("edgevit_nano_24", pretrained=True, num_classes=3), {}, "untrained head.*untrained=True"),
+        (
+            timm.create_model("edgevit_nano_24", pretrained=True, num_classes=3),
+            {},
+            "untrained head.*untrained=True",
+        ),
         (optimize(small(), precision="bf16"), {}, "bfloat16"),
     ]:
         with pytest.raises(HybridsError, match=cause):
@@ -116,13 +134,21 @@ def test_a_model_without_a_classifier_gives_its_embedding(tmp_path):
     taps = (Tap(0, 5), Tap(2, 1, 0.5))
     model = small(num_classes=0, embedding=taps)
     export(model, tmp_path / "a.onnx")
-    assert_close(onnx_file.Runtime(tmp_path / "a.onnx")(X)[0], forward_embedding(model, X, taps), atol=1e-5, rtol=0)
+    assert_close(
+        onnx_file.Runtime(tmp_path / "a.onnx")(X)[0],
+        forward_embedding(model, X, taps),
+        atol=1e-5,
+        rtol=0,
+    )
 
 
 def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(tmp_path, digits):
     model, images = small(), digits[0][:30]
     hashes = image_hashes(torch.tensor(images[:20, None]))
-    private = {"training_data": "/home/someone/secret/parts", "command": "timm-hybrids fit ../secret/parts"}
+    private = {
+        "training_data": "/home/someone/secret/parts",
+        "command": "timm-hybrids fit ../secret/parts",
+    }
     stamp(model, replace(contract(model), labels=("0", "1", "2"), **private), {HASHES: hashes})
     labels = model(torch.tensor(images[:, None]) / 127.5 - 1).argmax(1).numpy()
     labels[25:] = (labels[25:] + 1) % 3
@@ -130,7 +156,9 @@ def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(
     assert (done.images, done.accuracy_images, done.accuracy) == (30, 10, 0.5)
     content = done.out.read_bytes()
     assert done.bytes == len(content) and b"parts" in content and b"secret" not in content
-    assert not any(one.tobytes() in content or str(one).encode() in content for one in hashes.numpy())
+    assert not any(
+        one.tobytes() in content or str(one).encode() in content for one in hashes.numpy()
+    )
     assert export(model, tmp_path / "b.onnx", data=images[:20], labels=labels[:20]).accuracy is None
 
 
@@ -138,12 +166,20 @@ def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(
 @pytest.mark.parametrize(("kind", "levels"), [(np.uint8, (40, 90)), (np.uint16, (30_000, 31_000))])
 def test_levels_are_applied_whatever_is_built_in(built_in, kind, levels):
     model, draw = small(), np.random.RandomState(0)
-    how = replace(contract(model).preprocessing, levels=levels, pixel_type="8-bit" if kind is np.uint8 else "integer")
+    how = replace(
+        contract(model).preprocessing,
+        levels=levels,
+        pixel_type="8-bit" if kind is np.uint8 else "integer",
+    )
     known, given = replace(contract(model), preprocessing=how), left_to_the_caller(how, built_in)
     shape = (3, 24, 24, 1) if given else (3, 41, 30, 3)
     raw = draw.uniform(levels[0] - 15, levels[1] + 15, shape).astype(kind)
     if given:
-        x = torch.tensor((raw / given["divisor"] - given["mean"]) / given["std"]).float().permute(0, 3, 1, 2)
+        x = (
+            torch.tensor((raw / given["divisor"] - given["mean"]) / given["std"])
+            .float()
+            .permute(0, 3, 1, 2)
+        )
     else:
         x = Resize(how)(torch.tensor(raw.astype(float)).to(pixel_dtype(how)))
     expected = model(normalize(decode(as_dataset(raw), range(3), how), how))
@@ -152,7 +188,10 @@ def test_levels_are_applied_whatever_is_built_in(built_in, kind, levels):
 
 def test_a_file_that_resizes_takes_16_bit_values_as_they_are(tmp_path):
     how = replace(contract(small()).preprocessing, levels=(30_000, 31_000), pixel_type="integer")
-    model, raw = small(preprocessing=how), np.random.RandomState(0).randint(30_000, 31_000, (2, 31, 50, 1), np.uint16)
+    model, raw = (
+        small(preprocessing=how),
+        np.random.RandomState(0).randint(30_000, 31_000, (2, 31, 50, 1), np.uint16),
+    )
     runtime = onnx_file.Runtime(export(model, tmp_path / "a.onnx", preprocess=True).out)
     chances = runtime(torch.tensor(raw.astype(np.float32)))[0].softmax(1)
     assert_close(chances.numpy(), predict(model, raw).probabilities, atol=1e-5, rtol=0)
@@ -174,18 +213,29 @@ def test_resizing_gives_pillows_bytes(interpolation, crop_mode):
     draw = np.random.RandomState(0)
     for _ in range(40):
         channels, size = int(draw.choice([1, 3])), (24, int(draw.choice([24, 17, 31])))
-        crop_pct, background = float(draw.choice([1, 0.875, 1.15])), str(draw.choice(["white", "#204060"]))
+        crop_pct, background = (
+            float(draw.choice([1, 0.875, 1.15])),
+            str(draw.choice(["white", "#204060"])),
+        )
         moments = (0.3,) * channels, (0.5,) * channels
-        how = Preprocessing(channels, size, *moments, interpolation, crop_pct, crop_mode, background=background)
+        how = Preprocessing(
+            channels, size, *moments, interpolation, crop_pct, crop_mode, background=background
+        )
         pixels = random_image(draw)
         resized = 255 * Resize(how)(torch.tensor(pixels)[None])[0]
-        assert torch.equal(resized.round().byte(), as_predict_sees(pixels, how)), (how, pixels.shape)
+        assert torch.equal(resized.round().byte(), as_predict_sees(pixels, how)), (
+            how,
+            pixels.shape,
+        )
 
 
 def test_a_file_with_preprocessing_takes_any_image(tmp_path, cli):
     save(model := small(), tmp_path / "model", data_config={"mean": (0.3,), "crop_mode": "border"})
     cli.json("export", tmp_path / "model", "--out", tmp_path / "a.onnx", "--preprocess")
-    runtime, how = onnx_file.Runtime(tmp_path / "a.onnx"), contract(tmp_path / "model").preprocessing
+    runtime, how = (
+        onnx_file.Runtime(tmp_path / "a.onnx"),
+        contract(tmp_path / "model").preprocessing,
+    )
     assert json.loads(runtime.session.get_modelmeta().custom_metadata_map["input"]) is None
     nodes = onnx.load(tmp_path / "a.onnx").graph.node
     transposed = {node.output[0] for node in nodes if node.op_type == "Transpose"}
@@ -194,7 +244,9 @@ def test_a_file_with_preprocessing_takes_any_image(tmp_path, cli):
     draw = np.random.RandomState(0)
     for pixels in [np.full((1, 1, 1), 90, np.uint8), *(random_image(draw) for _ in range(50))]:
         expected = model(normalize(as_predict_sees(pixels, how), how).expand(2, -1, -1, -1))
-        assert_close(runtime(torch.tensor(np.stack([pixels, pixels])))[0], expected, atol=1e-5, rtol=0)
+        assert_close(
+            runtime(torch.tensor(np.stack([pixels, pixels])))[0], expected, atol=1e-5, rtol=0
+        )
 
 
 @pytest.mark.parametrize(

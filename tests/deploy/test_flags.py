@@ -45,41 +45,73 @@ def mix(digits):
 
 
 def as_stated(given, images):
-    return ((images[:, None] / given["divisor"] - given["mean"][0]) / given["std"][0]).astype(np.float32)
+    return ((images[:, None] / given["divisor"] - given["mean"][0]) / given["std"][0]).astype(
+        np.float32
+    )
 
 
 def in_onnx(path, images):
     """As a user would, with onnxruntime and NumPy alone."""
     session = onnxruntime.InferenceSession(path)
     x = as_stated(json.loads(session.get_modelmeta().custom_metadata_map["input"]), images)
-    return dict(zip((one.name for one in session.get_outputs()), session.run(None, {"images": x}), strict=True))
+    return dict(
+        zip(
+            (one.name for one in session.get_outputs()),
+            session.run(None, {"images": x}),
+            strict=True,
+        )
+    )
 
 
 def test_a_classifiers_flag_is_predicts(classifier, mix, tmp_path):
     done = export(classifier, tmp_path / "a.onnx", novelty=True, false_alarm_rate=0.1)
     found, expected = in_onnx(done.out, mix), predict(classifier, mix, false_alarm_rate=0.1)
-    assert tuple(found) == done.outputs == ("output", "novelty", "unfamiliar") and done.flag_agreement == 1
+    assert (
+        tuple(found) == done.outputs == ("output", "novelty", "unfamiliar")
+        and done.flag_agreement == 1
+    )
     assert_close(found["novelty"], expected.novelty, atol=0.01, rtol=0, check_dtype=False)
-    assert np.array_equal(found["unfamiliar"], expected.unfamiliar) and found["unfamiliar"][100:].all()
+    assert (
+        np.array_equal(found["unfamiliar"], expected.unfamiliar) and found["unfamiliar"][100:].all()
+    )
     assert 0 < found["unfamiliar"][:100].mean() < 0.5
 
 
 def test_the_flag_holds_in_int8(classifier, mix, digits, tmp_path):
-    done = export(classifier, tmp_path / "a.onnx", novelty=True, precision="int8", data=wide(digits[0][:128]))
+    done = export(
+        classifier, tmp_path / "a.onnx", novelty=True, precision="int8", data=wide(digits[0][:128])
+    )
     assert done.int8_layers and done.flag_agreement >= 0.97
-    assert np.mean(in_onnx(done.out, mix)["unfamiliar"] == predict(classifier, mix).unfamiliar) >= 0.97
+    assert (
+        np.mean(in_onnx(done.out, mix)["unfamiliar"] == predict(classifier, mix).unfamiliar) >= 0.97
+    )
 
 
 def test_a_detector_always_has_the_flag_and_a_map(detector, mix, tmp_path):
-    found, expected = in_onnx(export(detector, tmp_path / "a.onnx").out, mix), predict(detector, mix, maps=True)
-    assert np.array_equal(found["unfamiliar"], expected.unfamiliar) and 0 < found["unfamiliar"].mean() < 1
+    found, expected = (
+        in_onnx(export(detector, tmp_path / "a.onnx").out, mix),
+        predict(detector, mix, maps=True),
+    )
+    assert (
+        np.array_equal(found["unfamiliar"], expected.unfamiliar)
+        and 0 < found["unfamiliar"].mean() < 1
+    )
     assert_close(found["map"], np.stack(expected.maps), atol=1e-3, rtol=1e-3)
 
 
-def test_without_the_flag_the_report_says_so_and_opencv_opens_the_file(classifier, mix, tmp_path, cli):
+def test_without_the_flag_the_report_says_so_and_opencv_opens_the_file(
+    classifier, mix, tmp_path, cli
+):
     save(classifier, tmp_path / "model")
-    assert "will answer for any image" in cli("export", tmp_path / "model", "--out", tmp_path / "a.onnx").out
-    given = onnxruntime.InferenceSession(tmp_path / "a.onnx").get_modelmeta().custom_metadata_map["input"]
+    assert (
+        "will answer for any image"
+        in cli("export", tmp_path / "model", "--out", tmp_path / "a.onnx").out
+    )
+    given = (
+        onnxruntime.InferenceSession(tmp_path / "a.onnx")
+        .get_modelmeta()
+        .custom_metadata_map["input"]
+    )
     net = cv2.dnn.readNetFromONNX(str(tmp_path / "a.onnx"))
     net.setInput(as_stated(json.loads(given), mix[:1]))
     chances = torch.tensor(net.forward("output")).softmax(1).numpy()
@@ -100,14 +132,22 @@ def test_the_rewrites_for_litert_keep_the_score(kind, request):
     flagged = Flagged(model, origin.contract.preprocessing, origin.reference, 0.01).eval()
     without_topk(graph := capture(flagged, x := torch.rand(2, 1, 24, 24)))
     delegable(graph, own_layout=False)
-    assert not {aten.topk.default, aten.linalg_vector_norm.default} & {node.target for node in graph.graph.nodes}
+    assert not {aten.topk.default, aten.linalg_vector_norm.default} & {
+        node.target for node in graph.graph.nodes
+    }
     assert_close(graph(x[:1]), flagged(x[:1]), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.converters
 def test_the_flag_runs_in_micro(classifier, mix, digits, tmp_path, capfd):
     pytest.importorskip("tflite_micro")
-    done = export(classifier, tmp_path / "a.tflite", novelty=True, precision="int8", data=wide(digits[0][:200]))
+    done = export(
+        classifier,
+        tmp_path / "a.tflite",
+        novelty=True,
+        precision="int8",
+        data=wide(digits[0][:200]),
+    )
     assert done.arena_bytes and done.micro_agreement >= 0.98 and done.flag_agreement >= 0.97
     assert capfd.readouterr() == ("", "")
     assert tuple(one["name"] for one in tflite_file.Runtime(done.out).outputs) == done.outputs

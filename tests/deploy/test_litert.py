@@ -17,7 +17,18 @@ from timm_hybrids import HybridsError, contract, export
 from timm_hybrids.deploy import header, micro, tflite_file
 from timm_hybrids.weights.provenance import stamp
 
-LABELS = ('say "hi"', "back\\", "*/ ??/", "é猫1", "two\nlines", "%s", "\x01" + "7", "a" * 300, "8", "9")
+LABELS = (
+    'say "hi"',
+    "back\\",
+    "*/ ??/",
+    "é猫1",
+    "two\nlines",
+    "%s",
+    "\x01" + "7",
+    "a" * 300,
+    "8",
+    "9",
+)
 converts = pytest.mark.converters
 
 
@@ -28,15 +39,26 @@ def flatbuffers():
 
 
 def metadata(model):
-    return {entry.name.decode(): bytes(model.buffers[entry.buffer].data) for entry in model.metadata}
+    return {
+        entry.name.decode(): bytes(model.buffers[entry.buffer].data) for entry in model.metadata
+    }
 
 
 def test_operators_are_named_as_micros_resolver_names_them():
     names = ["CONV_2D", "BATCH_MATMUL", "PADV2", "RELU6", "GELU", "POW"]
-    assert list(map(micro.method_for, names)) == ["AddConv2D", "AddBatchMatMul", "AddPadV2", "AddRelu6", None, None]
+    assert list(map(micro.method_for, names)) == [
+        "AddConv2D",
+        "AddBatchMatMul",
+        "AddPadV2",
+        "AddRelu6",
+        None,
+        None,
+    ]
 
 
-@pytest.mark.parametrize(("file", "prefix"), [("My model-2.h", "my_model_2"), ("2.h", "model_2"), ("猫.h", "model")])
+@pytest.mark.parametrize(
+    ("file", "prefix"), [("My model-2.h", "my_model_2"), ("2.h", "model_2"), ("猫.h", "model")]
+)
 def test_any_file_name_gives_a_c_name(file, prefix, tmp_path):
     assert header.prefix_for(tmp_path / file) == prefix
 
@@ -44,16 +66,31 @@ def test_any_file_name_gives_a_c_name(file, prefix, tmp_path):
 @converts
 def test_a_float_file_is_exact_and_carries_its_contract(flatbuffers, tmp_path):
     one_stage = dict(embed_dims=(8,), depths=(1,), num_heads=(2,), sample_rates=(2,), strides=(5,))
-    model = scrambled(timm.create_model("edgevit_nano_24", num_classes=2, in_chans=3, img_size=(21, 26), **one_stage))
+    model = scrambled(
+        timm.create_model(
+            "edgevit_nano_24", num_classes=2, in_chans=3, img_size=(21, 26), **one_stage
+        )
+    )
     stamp(model, replace(contract(model), status="trained", labels=("é", "no")))
     done, x = export(model, tmp_path / "a.tflite", normalize=True), torch.rand(2, 3, 21, 26)
     runtime = tflite_file.Runtime(done.out)
-    assert (done.runtime, done.arena_bytes, runtime.input["shape"].tolist()) == ("LiteRT", None, [1, 21, 26, 3])
+    assert (done.runtime, done.arena_bytes, runtime.input["shape"].tolist()) == (
+        "LiteRT",
+        None,
+        [1, 21, 26, 3],
+    )
     interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(done.out))
-    assert interpreter.get_signature_list()["serving_default"] == {"inputs": ["images"], "outputs": ["output"]}
+    assert interpreter.get_signature_list()["serving_default"] == {
+        "inputs": ["images"],
+        "outputs": ["output"],
+    }
     assert_close(runtime(x)[0], model(2 * x - 1), atol=1e-4, rtol=0)
     held = metadata(flatbuffers.read_model(done.out))
-    assert json.loads(held["labels"]) == ["é", "no"] and json.loads(held["input"])["std"] == [1, 1, 1]
+    assert json.loads(held["labels"]) == ["é", "no"] and json.loads(held["input"])["std"] == [
+        1,
+        1,
+        1,
+    ]
     assert json.loads(held["contract"])["architecture"] == "edgevit_nano_24"
 
 
@@ -70,11 +107,15 @@ def test_a_header_holds_a_model_that_runs_in_micro(flatbuffers, fashion, tmp_pat
     content = bytes(map(int, re.findall(r"\d+", numbers)))
     stored = flatbuffers.convert_bytearray_to_object(content)
     assert len(content) == done.bytes and not any(buffer.offset for buffer in stored.buffers)
-    assert "FLOAT32" not in {flatbuffers.type_to_name(tensor.type) for tensor in stored.subgraphs[0].tensors}
+    assert "FLOAT32" not in {
+        flatbuffers.type_to_name(tensor.type) for tensor in stored.subgraphs[0].tensors
+    }
     assert json.loads(metadata(stored)["labels"]) == list(LABELS)
 
     (file := tmp_path / "a.tflite").write_bytes(content)
-    expected = tflite_file.Runtime(file).to_input(torch.arange(256).view(1, 1, 1, -1) / 127.5 - 1).ravel()
+    expected = (
+        tflite_file.Runtime(file).to_input(torch.arange(256).view(1, 1, 1, -1) / 127.5 - 1).ravel()
+    )
     (tmp_path / "main.c").write_text("""
         #include <stdio.h>
         #include <string.h>
@@ -85,9 +126,15 @@ def test_a_header_holds_a_model_that_runs_in_micro(flatbuffers, fashion, tmp_pat
             for (int pixel = 0; pixel < 256; pixel++) printf("%d ", my_model_input(pixel, 0));
             for (int i = 0; i < MY_MODEL_LABELS; i++) printf("|%s", my_model_labels[i]);
         }""")
-    compilers = [command for command in (["cc", "-std=c11"], ["c++", "-xc++"]) if shutil.which(command[0])]
+    compilers = [
+        command for command in (["cc", "-std=c11"], ["c++", "-xc++"]) if shutil.which(command[0])
+    ]
     for compiler in compilers or pytest.skip("no C compiler"):
-        subprocess.run([*compiler, "-Wall", "-Werror", "-pedantic", "main.c", "-o", "main"], cwd=tmp_path, check=True)
+        subprocess.run(
+            [*compiler, "-Wall", "-Werror", "-pedantic", "main.c", "-o", "main"],
+            cwd=tmp_path,
+            check=True,
+        )
         facts, levels, *labels = subprocess.check_output(tmp_path / "main").decode().split("|")
         assert (facts, tuple(labels)) == (f"0 {done.arena_bytes} 24 {done.bytes}", LABELS)
         assert np.abs(np.array(levels.split(), int) - expected).max() <= 1
@@ -124,4 +171,6 @@ def test_micro_runs_a_head_on_over_twenty_blocks(flatbuffers, tmp_path, digits):
     pytest.importorskip("tflite_micro")
     blocks = [(None, "pixels", 0, side) for side in range(2, 23)]
     model = scrambled(timm.create_model("branched_classifier", blocks=blocks, num_classes=3))
-    assert export(model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True).arena_bytes
+    assert export(
+        model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True
+    ).arena_bytes

@@ -12,7 +12,13 @@ from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.features.copies import STEP, copy_numbers, copy_radius, sketch, with_groups
 
 PHOTO = load_sample_images().images[0]
-SCENES = np.stack([PHOTO[top : top + 32, left : left + 32] for top in (220, 280, 340) for left in range(40, 360, 40)])
+SCENES = np.stack(
+    [
+        PHOTO[top : top + 32, left : left + 32]
+        for top in (220, 280, 340)
+        for left in range(40, 360, 40)
+    ]
+)
 
 
 def numbers(images, classes=None):
@@ -30,7 +36,9 @@ def next_frame(image, random):
 
 
 def saved_again(image, random):
-    Image.fromarray(image.squeeze()).save(file := io.BytesIO(), "jpeg", quality=int(random.randint(75, 95)))
+    Image.fromarray(image.squeeze()).save(
+        file := io.BytesIO(), "jpeg", quality=int(random.randint(75, 95))
+    )
     return np.atleast_3d(Image.open(file))
 
 
@@ -42,7 +50,9 @@ def other_brightness(image, random):
 @pytest.mark.parametrize("copy", [exact, next_frame, saved_again, other_brightness])
 def test_copies_share_a_number_with_their_scene_alone(copy, channels):
     random, scenes = np.random.RandomState(0), SCENES[..., :channels]
-    images = np.concatenate([scenes, *([copy(scene, random) for scene in scenes] for _ in range(2))])
+    images = np.concatenate(
+        [scenes, *([copy(scene, random) for scene in scenes] for _ in range(2))]
+    )
     assert numbers(images) == list(range(len(SCENES))) * 3
 
 
@@ -60,5 +70,23 @@ def test_a_copy_is_found_in_a_later_batch():
 
 def test_a_copy_joins_two_groups_but_a_commonplace_image_does_not():
     data, rows = as_dataset(SCENES[:8], groups=list("aabbccdd")), np.arange(8)
-    assert with_groups(np.array([0, 1, 1, 2, 3, 4, 5, 6]), data, rows).tolist() == [0, 0, 0, 0, 1, 1, 2, 2]
-    assert with_groups(np.array([0, 1, 0, 2, 0, 3, 0, 4]), data, rows).tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert with_groups(np.array([0, 1, 1, 2, 3, 4, 5, 6]), data, rows).tolist() == [
+        0,
+        0,
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+    ]
+    assert with_groups(np.array([0, 1, 0, 2, 0, 3, 0, 4]), data, rows).tolist() == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+    ]

@@ -18,7 +18,9 @@ from timm_hybrids.hub.paths import public_command
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.weights.registry import GREY_24, RECORDS
 
-MINE = Contract("branched_classifier", GREY_24, 2, status="trained", labels=("cat", "dog"), training_data="pets")
+MINE = Contract(
+    "branched_classifier", GREY_24, 2, status="trained", labels=("cat", "dog"), training_data="pets"
+)
 
 
 def snippets(text):
@@ -45,7 +47,9 @@ def test_card_snippets_run(path, need_hub, capsys):
         need_hub(f"timm/{record.graft}")
     elif record and not record.folder:
         # The publishers' files cannot be had, so timm's snippet runs up to its last line on random weights.
-        programs = [programs[-1].replace("pretrained=True", "pretrained=False").strip().rpartition("\n")[0]]
+        programs = [
+            programs[-1].replace("pretrained=True", "pretrained=False").strip().rpartition("\n")[0]
+        ]
     for program in programs:
         exec(program, names)
     rows, columns = names["output"].shape
@@ -74,11 +78,23 @@ for snippet in re.findall(r"```python\\n(.*?)```", text, re.DOTALL):
 
 def test_a_fitted_models_card_tells_what_it_is_and_what_it_stands_on():
     branches = (
-        Branch("resnet18.a1_in1k", "image", (64, 64), (1, 2), 2500, 9, "apache-2.0", "ImageNet-1k", "research only"),
+        Branch(
+            "resnet18.a1_in1k",
+            "image",
+            (64, 64),
+            (1, 2),
+            2500,
+            9,
+            "apache-2.0",
+            "ImageNet-1k",
+            "research only",
+        ),
         Branch("clients/acme/net", "brightness", (24, 24), license="cc-by-nc-4.0"),
     )
     metrics = (Metric("accuracy", 0.9, "pets, test", "measured", (0.8, 0.95), images=1200),)
-    text = card(replace(MINE, branches=branches, metrics=metrics, settings=(("head", "ridge"),)), "x").text
+    text = card(
+        replace(MINE, branches=branches, metrics=metrics, settings=(("head", "ridge"),)), "x"
+    ).text
     for part in (
         "# Classifier of 24×24 grey images as cat or dog, trained on pets\n",
         "| resnet18.a1_in1k | image | 64×64 | 1, 2 | 2,500 | apache-2.0 | ImageNet-1k | research only |",
@@ -91,15 +107,22 @@ def test_a_fitted_models_card_tells_what_it_is_and_what_it_stands_on():
 
 
 def test_a_detectors_card():
-    text = card(replace(MINE, architecture="patch_detector", num_classes=1, labels=None, detector=True), "x").text
+    text = card(
+        replace(MINE, architecture="patch_detector", num_classes=1, labels=None, detector=True), "x"
+    ).text
     assert "# One-class detector" in text and "features of patches of the training images" in text
     (snippet,) = snippets(text)
-    assert snippet.endswith("""predict('x', ["image.png"])\nprint(found.novelty[0], found.unfamiliar[0])\n""")
+    assert snippet.endswith(
+        """predict('x', ["image.png"])\nprint(found.novelty[0], found.unfamiliar[0])\n"""
+    )
     assert "## Labels" not in text
 
 
 def test_a_model_with_levels_of_its_own_is_not_shown_with_timms_transform():
-    text = card(replace(MINE, preprocessing=replace(GREY_24, levels=(7400, 8150), pixel_type="integer")), "x").text
+    text = card(
+        replace(MINE, preprocessing=replace(GREY_24, levels=(7400, 8150), pixel_type="integer")),
+        "x",
+    ).text
     (snippet,) = snippets(text)
     assert "timm_hybrids.predict" in snippet and "| Black and white level | 7400 and 8150 |" in text
     assert "create_transform" not in text and "AutoImageProcessor" not in text
@@ -109,7 +132,9 @@ def test_published_scores_are_marked_and_have_their_interval():
     text = card(contract("ceit_tiny_patch16_224"), "x").text
     assert "| top-5 accuracy | 93.40% (95% interval 93.2% to 93.6%) | 50,000 |" in text
     assert "reported by the authors" in text
-    assert share_of_images("", 0.8, "", "measured", 10).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert share_of_images("", 0.8, "", "measured", 10).interval == pytest.approx(
+        (0.4902, 0.9433), abs=1e-4
+    )
 
 
 def test_control_characters_do_not_reach_the_card():
@@ -129,8 +154,14 @@ def test_control_characters_do_not_reach_the_card():
         ("fit 'clients/acme inc/my scans' '--out=acme inc/m'", "fit 'my scans' '--out=m'"),
         ("""fit 'acme'"'"'s/scans' --model local-dir:acme/m""", "fit 'scans' --model local-dir:m"),
         ("""fit 'acme/bob'"'"'s scans'""", """fit 'bob'"'"'s scans'"""),
-        ("fit acme\\scans --backbones acme/m hf-hub:lab/net", "fit scans --backbones m hf-hub:lab/net"),
-        ("fit /home/acme/x.npz --push lab/net --license=MIT/X", "fit x.npz --push lab/net --license=MIT/X"),
+        (
+            "fit acme\\scans --backbones acme/m hf-hub:lab/net",
+            "fit scans --backbones m hf-hub:lab/net",
+        ),
+        (
+            "fit /home/acme/x.npz --push lab/net --license=MIT/X",
+            "fit x.npz --push lab/net --license=MIT/X",
+        ),
     ],
 )
 def test_no_folder_reaches_the_command(typed, published):
@@ -144,7 +175,11 @@ def test_changed_weights_have_their_parents_terms_as_the_parents():
         model.pos_embed.data += 1
         written = ModelCard.load(save(model, folder) / "README.md")
         assert written.data.license == "unknown"
-        for part in ("| Licence of the parent | apache-2.0 |", "| Terms of the data | unknown |", "Fashion-MNIST: MIT"):
+        for part in (
+            "| Licence of the parent | apache-2.0 |",
+            "| Terms of the data | unknown |",
+            "Fashion-MNIST: MIT",
+        ):
             assert part in written.text
         model = open_model(folder)
     assert ModelCard.load(save(model, "chosen", license="mit") / "README.md").data.license == "mit"
@@ -157,7 +192,13 @@ def test_one_of_timms_own_models_is_given_no_licence():
 
 def test_no_licence_of_an_ancestor_is_lost():
     first = contract("ceit_nano_24")
-    second = derive(first, license="cc-by-nc-4.0", training_data="pets", data_terms="ours", notes=parent_terms(first))
+    second = derive(
+        first,
+        license="cc-by-nc-4.0",
+        training_data="pets",
+        data_terms="ours",
+        notes=parent_terms(first),
+    )
     assert derive(derive(second)).parent_license == "cc-by-nc-4.0; before that, apache-2.0"
     assert [note.split()[5] for note in parent_terms(second)] == ["pets:", "Fashion-MNIST:"]
     on_hub = replace(second, license="unknown", source="hf-hub:lab/net")

@@ -46,7 +46,9 @@ def stored(content, **options):
 
 def run_of(model, /, extras=(), **args):
     name = model.pretrained_cfg["architecture"]
-    args = argparse.Namespace(**{"model": name, "class_map": {"a": 0, "b": 1, "c": 2}, "data_dir": "pets"} | args)
+    args = argparse.Namespace(
+        **{"model": name, "class_map": {"a": 0, "b": 1, "c": 2}, "data_dir": "pets"} | args
+    )
     return stored({"arch": name, "args": args, "state_dict": model.state_dict(), **dict(extras)})
 
 
@@ -54,7 +56,9 @@ def run_of(model, /, extras=(), **args):
 def test_any_prefix(model, prefix):
     file = stored({"state_dict": under(prefix, model)})
     assert same_weights(load_checkpoint(file), model)
-    assert same_weights(timm.create_model(NAME, pretrained=True, pretrained_cfg_overlay={"file": file}), model)
+    assert same_weights(
+        timm.create_model(NAME, pretrained=True, pretrained_cfg_overlay={"file": file}), model
+    )
 
 
 def test_any_wrapper_name_and_an_averaged_model(model):
@@ -76,10 +80,17 @@ def test_a_timm_model_under_a_prefix():
 
 def test_what_lies_beside_the_model_is_named(model):
     with pytest.warns(UserWarning, match="left out beside it: best"):
-        assert same_weights(load_checkpoint(stored(under("net.", model) | {"best": torch.tensor(torch.inf)})), model)
+        assert same_weights(
+            load_checkpoint(stored(under("net.", model) | {"best": torch.tensor(torch.inf)})), model
+        )
     model.reset_classifier(0)
     with pytest.warns(UserWarning, match="fc.weight.*classifier"):
-        assert load_checkpoint(stored(under("net.", model) | under("fc.", nn.Linear(32, 3)))).num_classes == 0
+        assert (
+            load_checkpoint(
+                stored(under("net.", model) | under("fc.", nn.Linear(32, 3)))
+            ).num_classes
+            == 0
+        )
 
 
 def test_several_models_need_a_choice(model):
@@ -91,14 +102,18 @@ def test_several_models_need_a_choice(model):
     with pytest.raises(HybridsError, match="start with student, teacher"):
         load_checkpoint(file, prefix="pupil")
     file = stored(under("model.", model) | under("model_ema.module.", other))
-    assert same_weights(load_checkpoint(file), model) and same_weights(load_checkpoint(file, ema=True), other)
+    assert same_weights(load_checkpoint(file), model) and same_weights(
+        load_checkpoint(file, ema=True), other
+    )
 
 
 def test_pickle_protocols(model):
     assert same_weights(load_checkpoint(stored(model.state_dict(), pickle_protocol=3)), model)
     for zipped in (True, False):
         with pytest.raises(HybridsError, match="protocol 5"):
-            load_checkpoint(stored(model.state_dict(), pickle_protocol=5, _use_new_zipfile_serialization=zipped))
+            load_checkpoint(
+                stored(model.state_dict(), pickle_protocol=5, _use_new_zipfile_serialization=zipped)
+            )
 
 
 def test_shards_and_other_file_names(model):
@@ -154,7 +169,8 @@ def pruned(model):
 
 
 @pytest.mark.parametrize(
-    ("alter", "cause"), [(deeper_head, "head"), (other_norm, "BatchNorm"), (lora, "LoRA"), (pruned, "pruning")]
+    ("alter", "cause"),
+    [(deeper_head, "head"), (other_norm, "BatchNorm"), (lora, "LoRA"), (pruned, "pruning")],
 )
 def test_an_altered_model_gets_the_cause(alter, cause):
     alter(model := timm.create_model("ceit_nano_24"))
@@ -172,7 +188,9 @@ def test_a_linear_head_that_was_assigned_by_hand_is_saved(model):
 
 
 def test_arguments_of_a_run_that_change_the_function():
-    model = scrambled(timm.create_model("test_efficientnet", num_classes=3, bn_eps=0.5, global_pool="max"))
+    model = scrambled(
+        timm.create_model("test_efficientnet", num_classes=3, bn_eps=0.5, global_pool="max")
+    )
     split = timm.layers.convert_splitbn_model(timm.create_model("test_resnet", num_classes=3))
     assert load_checkpoint(run_of(split)).num_classes == 3
     x = torch.rand(1, 3, 32, 32)
@@ -184,11 +202,22 @@ def test_arguments_of_a_run_that_change_the_function():
 
 def test_a_run_keeps_the_score_of_the_weights_that_it_scored(model, cli):
     known = contract(load_checkpoint(run_of(model, {"metric": 87.5}, data_dir="D:\\me\\pets")))
-    assert (known.training_data, known.metrics[0].value, known.metrics[0].name) == ("pets", 0.875, "top-1 accuracy")
-    assert cli.json("convert", "run.pth", "--out", "out", "--mean", 0.1)["contract"]["metrics"] == []
+    assert (known.training_data, known.metrics[0].value, known.metrics[0].name) == (
+        "pets",
+        0.875,
+        "top-1 accuracy",
+    )
+    assert (
+        cli.json("convert", "run.pth", "--out", "out", "--mean", 0.1)["contract"]["metrics"] == []
+    )
     file = run_of(model, {"metric": 87.5, "state_dict_ema": model.state_dict()}, model_ema=True)
-    assert [len(contract(load_checkpoint(file, ema=ema)).metrics) for ema in (False, True)] == [0, 1]
-    assert contract(load_checkpoint(run_of(model, {"metric": 0.4}, eval_metric="loss"))).metrics == ()
+    assert [len(contract(load_checkpoint(file, ema=ema)).metrics) for ema in (False, True)] == [
+        0,
+        1,
+    ]
+    assert (
+        contract(load_checkpoint(run_of(model, {"metric": 0.4}, eval_metric="loss"))).metrics == ()
+    )
 
 
 def test_any_weights_get_a_reference(model, digits, cli):
@@ -224,7 +253,9 @@ def test_loading_and_saving_draw_no_random_numbers(model):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mapped files")
+@pytest.mark.skipif(
+    not Path("/proc/self/maps").exists(), reason="reads Linux's list of mapped files"
+)
 def test_a_loaded_model_keeps_no_file_mapped(tmp_path):
     """Windows cannot replace a file that is."""
     model = open_model(save("ceit_nano_24", "out"))
@@ -261,7 +292,10 @@ def test_install_takes_an_archive(form, cli):
     archive = Path(shutil.make_archive("packed", form, "all")).rename("download")
     assert "name that file" in cli.refuses("convert", archive, "--install", "--out", "out")
     done = cli("convert", archive, "--install", "--json")
-    assert sorted(json.loads(done.out)["installed"]) == ["ceit_tiny_patch16_224.in1k", "edgevit_xxs.easycv_in1k"]
+    assert sorted(json.loads(done.out)["installed"]) == [
+        "ceit_tiny_patch16_224.in1k",
+        "edgevit_xxs.easycv_in1k",
+    ]
     assert "notes.pth is left out" in done.err and "._" not in done.err
     for name in ("ceit_tiny_patch16_224", "edgevit_xxs"):
         assert cases.error(timm.create_model(name, pretrained=True), name) < 1e-4
@@ -283,7 +317,9 @@ def test_an_archive_writes_nowhere_else_and_has_a_limit(cli, tmp_path):
 def test_convert_takes_a_registry_name(cli):
     assert cli.json("convert", "ceit_nano_24", "--out", "out")["contract"]["tag"] == "fashion_mnist"
     assert same_weights(open_model("out"), open_model("ceit_nano_24"))
-    assert "ceit_nano_24.pth is missing" in cli.refuses("convert", "ceit_nano_24.pth", "--out", "other")
+    assert "ceit_nano_24.pth is missing" in cli.refuses(
+        "convert", "ceit_nano_24.pth", "--out", "other"
+    )
 
 
 def test_convert_claims_only_a_reference_that_flags_images(model, digits, cli):
@@ -291,32 +327,59 @@ def test_convert_claims_only_a_reference_that_flags_images(model, digits, cli):
     file = stored(model.state_dict())
     assert "too few" in cli.refuses("convert", file, "--out", "out", "--reference", "few.npz")
     assert not Path("out").exists()
-    assert "for `check` alone" in cli("convert", Path(__file__).parents[1] / "fixtures/format1", "--out", "old").out
+    assert (
+        "for `check` alone"
+        in cli("convert", Path(__file__).parents[1] / "fixtures/format1", "--out", "old").out
+    )
     assert "with a shift reference" in cli("convert", "ceit_nano_24", "--out", "shipped").out
 
 
 @pytest.mark.parametrize(
     ("dataset", "title"),
-    [("hfds/beans", "beans"), ("hfids/lab/beans", "lab/beans"), ("torch/cifar10", "cifar10"), ("hfds/a/b/c", "c")]
+    [
+        ("hfds/beans", "beans"),
+        ("hfids/lab/beans", "lab/beans"),
+        ("torch/cifar10", "cifar10"),
+        ("hfds/a/b/c", "c"),
+    ]
     + [(reader, "cache") for reader in ("", "torch/image_folder", "hfds/imagefolder", "wds/")],
 )
 def test_a_runs_data_is_what_its_arguments_name(model, dataset, title):
-    assert contract(load_checkpoint(run_of(model, dataset=dataset, data_dir="acme/cache"))).training_data == title
+    assert (
+        contract(
+            load_checkpoint(run_of(model, dataset=dataset, data_dir="acme/cache"))
+        ).training_data
+        == title
+    )
 
 
 def test_a_runs_card_has_its_settings_images_and_parent(model, digits):
     for split, count in (("training", 9), ("val", 8)):
         write_folders(Path("pets", split), digits[0][:count], ("abc" * 3)[:count])
-    settings = {"epochs": 30, "lr": 0.002, "hflip": 0.0, "mixup": 0.0, "scale": [0.5, 1.0], "class_map": ""}
+    settings = {
+        "epochs": 30,
+        "lr": 0.002,
+        "hflip": 0.0,
+        "mixup": 0.0,
+        "scale": [0.5, 1.0],
+        "class_map": "",
+    }
     file = run_of(model, {"metric": 87.5, "epoch": 11}, **settings)
     text = (save(load_checkpoint(file), "out") / "README.md").read_text(encoding="utf-8")
-    for row in ("87.50% (95% interval 52.9% to 97.8%) | 8 |", "--epochs | 30", "--hflip | 0.0", "--scale | 0.5 1.0"):
+    for row in (
+        "87.50% (95% interval 52.9% to 97.8%) | 8 |",
+        "--epochs | 30",
+        "--hflip | 0.0",
+        "--scale | 0.5 1.0",
+    ):
         assert row in text
     assert "after epoch 12" in text and "mixup" not in text and "as a, b or c" in text
     assert contract(load_checkpoint(run_of(model, {"metric": 90.0}))).metrics[0].images is None
     shutil.rmtree("pets/val")  # timm then validates on all of the folder.
     assert contract(load_checkpoint(run_of(model, {"metric": 100.0}))).metrics == ()
-    tuned = contract(load_checkpoint(run_of(timm.create_model("ceit_nano_24", num_classes=3), pretrained=True)))
+    tuned = contract(
+        load_checkpoint(run_of(timm.create_model("ceit_nano_24", num_classes=3), pretrained=True))
+    )
     assert (tuned.license, tuned.parent_license) == ("unknown", "apache-2.0")
 
 

@@ -10,7 +10,7 @@ from helpers import python_with_own_hub, some_digits, write_folders
 from PIL import Image
 
 from timm_hybrids import contract, fit, predict
-from timm_hybrids.data.preprocess import decode, unit
+from timm_hybrids.data.preprocess import decode, to_floats
 from timm_hybrids.data.reader import as_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:Too few|The model is not clearly|Unfamiliar images")
@@ -35,17 +35,28 @@ def fitted(digits, tmp_path_factory):
     """A folder with the models, and for each classifier a training image of the class "zero"."""
     root, (images, numbers) = tmp_path_factory.mktemp("fitted"), some_digits(digits, 5, 5)
     large = np.stack([Image.fromarray(image).resize((40, 40)) for image in images])
-    forms = {"colour": (large[..., None] * [1, 0.6, 0.2]).astype(np.uint8), "16-bit": images.astype(np.uint16) + 30_000}
+    forms = {
+        "colour": (large[..., None] * [1, 0.6, 0.2]).astype(np.uint8),
+        "16-bit": images.astype(np.uint16) + 30_000,
+    }
     for name, pixels in forms.items():
         data = write_folders(root / f"{name} images", pixels, np.array(["zero", "one"])[numbers])
         model = fit(data, backbones=["edgevit_nano_24"], out=root / name).model
-        inputs = unit(decode(as_dataset(data), range(10), contract(model).preprocessing))
-        tensors = {"inputs": inputs.contiguous(), "probabilities": torch.tensor(predict(model, data).probabilities)}
+        inputs = to_floats(decode(as_dataset(data), range(10), contract(model).preprocessing))
+        tensors = {
+            "inputs": inputs.contiguous(),
+            "probabilities": torch.tensor(predict(model, data).probabilities),
+        }
         safetensors.torch.save_file(tensors, root / f"{name}.safetensors")
         Image.fromarray(pixels[0]).save(root / name / "image.png")
     good = some_digits(digits, 20)[0]
-    model = fit(good, method="one-class", backbones=["edgevit_nano_24"], out=root / "detector").model
-    tensors = {"inputs": unit(torch.tensor(images[:, None])), "novelty": torch.tensor(predict(model, images).novelty)}
+    model = fit(
+        good, method="one-class", backbones=["edgevit_nano_24"], out=root / "detector"
+    ).model
+    tensors = {
+        "inputs": to_floats(torch.tensor(images[:, None])),
+        "novelty": torch.tensor(predict(model, images).novelty),
+    }
     safetensors.torch.save_file(tensors, root / "detector.safetensors")
     Image.fromarray(images[-1]).save(root / "detector/image.png")
     return root
@@ -64,7 +75,11 @@ def test_they_reload_offline_in_timm_and_transformers(fitted):
 
 @pytest.mark.parametrize(
     ("name", "lines"),
-    [("colour", r"zero [\d.]+\nzero\n"), ("16-bit", r"zero [\d.]+\n"), ("detector", r"[\d.]+ True\n")],
+    [
+        ("colour", r"zero [\d.]+\nzero\n"),
+        ("16-bit", r"zero [\d.]+\n"),
+        ("detector", r"[\d.]+ True\n"),
+    ],
 )
 def test_the_cards_snippets_run(name, lines, fitted, monkeypatch, capsys):
     monkeypatch.chdir(fitted / name)

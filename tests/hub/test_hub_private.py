@@ -15,7 +15,11 @@ from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.weights.provenance import origin_of, stamp
 
 PRIVATE = "training_images.safetensors"
-REFERENCE = {"mean": torch.ones(3), "learnt hashes": torch.arange(5), "learnt features": torch.eye(2)}
+REFERENCE = {
+    "mean": torch.ones(3),
+    "learnt hashes": torch.arange(5),
+    "learnt features": torch.eye(2),
+}
 
 
 @pytest.fixture(scope="module")

@@ -65,7 +65,9 @@ def test_check_finds_and_names_a_few_odd_images(clothes):
 
 @pytest.mark.parametrize("name", [*NANOS, "adapter", "test_efficientnet", "test_vit"])
 def test_an_optimized_model_gives_the_same_levels(name):
-    model = adapt(timm.create_model("test_resnet"), 3) if name == "adapter" else timm.create_model(name)
+    model = (
+        adapt(timm.create_model("test_resnet"), 3) if name == "adapter" else timm.create_model(name)
+    )
     model, known = scrambled(model), contract(model).preprocessing
     names, images = choose_levels(model, known), torch.rand(3, *known.input_size)
     assert len(names) >= 4 and names[-1] == HEAD
@@ -77,7 +79,9 @@ def test_an_optimized_model_gives_the_same_levels(name):
 def test_bfloat16_and_compiled_models_flag_alike(clothes):
     model = timm.create_model("ceit_nano_24", pretrained=True).eval()
     expected = predict(model, clothes[:32]).novelty
-    assert predict(optimize(model, precision="bf16"), clothes[:32]).novelty == pytest.approx(expected, abs=0.25)
+    assert predict(optimize(model, precision="bf16"), clothes[:32]).novelty == pytest.approx(
+        expected, abs=0.25
+    )
     model.compile(backend=lambda *_: pytest.fail("A compiled graph would ignore the hooks."))
     assert predict(model, clothes[:32]).novelty == pytest.approx(expected)
 
@@ -91,10 +95,15 @@ def test_the_rate_means_what_it_says(way, clothes):
         arguments = {
             "frozen": {"learnt": rows, "frozen": True},
             "held out": {"learnt": rows[:60], "held_out": rows[60:]},
-            "folds": {"learnt": rows, "folds": [(copy.deepcopy(model), rows[fold::5]) for fold in range(3)]},
+            "folds": {
+                "learnt": rows,
+                "folds": [(copy.deepcopy(model), rows[fold::5]) for fold in range(3)],
+            },
             "all new": {"held_out": rows},
         }[way]
-        found = predict(referenced(images, model=model, **arguments), images[120:], false_alarm_rate=0.1)
+        found = predict(
+            referenced(images, model=model, **arguments), images[120:], false_alarm_rate=0.1
+        )
         assert found.false_alarm_rate == 0.1 and predict(model, FRAMES).unfamiliar.all()
         shares.append(found.unfamiliar.mean())
     assert 0.05 < np.mean(shares) < 0.15
@@ -107,7 +116,9 @@ def test_few_images_or_groups_say_which_rate_holds(clothes):
     assert predict(grouped, clothes[100:110]).false_alarm_rate == 1 / 20
 
 
-@pytest.mark.parametrize("rows", [[0], [0, 1], list(range(15)), [0, 1] * 20], ids=["1", "2", "15", "copies"])
+@pytest.mark.parametrize(
+    "rows", [[0], [0, 1], list(range(15)), [0, 1] * 20], ids=["1", "2", "15", "copies"]
+)
 def test_a_handful_of_images_leaves_no_features(rows, clothes):
     with pytest.warns(UserWarning, match="needs 16 independent images"):
         model = referenced(clothes[rows], held_out=np.arange(len(rows)))
@@ -131,7 +142,9 @@ def test_no_stored_direction_is_one_images(count):
 def test_a_class_of_few_images_has_no_centre(clothes):
     model = timm.create_model("edgevit_nano_24", pretrained=True)
     labels = predict(model, clothes[:300]).labels
-    rows = np.concatenate([np.flatnonzero(labels == "Trouser")[:20], np.flatnonzero(labels == "Sneaker")[:4]])
+    rows = np.concatenate(
+        [np.flatnonzero(labels == "Trouser")[:20], np.flatnonzero(labels == "Sneaker")[:4]]
+    )
     novelty = Novelty.stored_in(make_reference(model, as_dataset(clothes), GREY_24, held_out=rows))
     assert all(density.centres.any(1).sum() == 1 for density in novelty.densities.values())
 
@@ -140,7 +153,13 @@ def test_format_1_keeps_its_batch_test_and_gets_a_hint(digits):
     folder = Path(__file__).parents[1] / "fixtures/format1"
     with pytest.warns(UserWarning, match="reference=images"):
         found = predict(folder, digits[0][:40])
-    assert found.unfamiliar is found.novelty is found.false_alarm_rate is found.predictions[0].novelty is None
+    assert (
+        found.unfamiliar
+        is found.novelty
+        is found.false_alarm_rate
+        is found.predictions[0].novelty
+        is None
+    )
     report = check(folder, 255 - digits[0][:40])
     assert (report.shifted, report.method, report.unfamiliar) == (True, "reference", None)
 
@@ -148,8 +167,13 @@ def test_format_1_keeps_its_batch_test_and_gets_a_hint(digits):
 def test_a_damaged_reference_is_named(clothes):
     model = timm.create_model("edgevit_nano_24", pretrained=True)
     origin = origin_of(model)
-    renamed = {key.replace("stages.0", "stages.9"): value for key, value in origin.reference.items()}
-    for reference in (renamed, {key: value for key, value in origin.reference.items() if key != "novelty/unit"}):
+    renamed = {
+        key.replace("stages.0", "stages.9"): value for key, value in origin.reference.items()
+    }
+    for reference in (
+        renamed,
+        {key: value for key, value in origin.reference.items() if key != "novelty/unit"},
+    ):
         stamp(model, origin.contract, reference)
         with pytest.raises(HybridsError, match="reference"):
             predict(model, clothes[:2])
@@ -159,6 +183,8 @@ def test_no_subject_is_a_shift_for_general_features(clothes):
     model = timm.create_model("edgevit_nano_24", pretrained=True, num_classes=0)
     stamp(model, replace(contract(model), embedding=(Tap(1, 2),)))
     report = check(model, 255 - clothes[:32, :, ::3, ::3])
-    assert report.shifted is None and len(report.findings) == 1 and "any subject" in report.findings[0]
+    assert (
+        report.shifted is None and len(report.findings) == 1 and "any subject" in report.findings[0]
+    )
     colour = torch.cat([clothes[:32], clothes[32:64], clothes[64:96]], 1)
     assert check(model, colour).findings[0].startswith("channels")

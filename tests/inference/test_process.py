@@ -29,7 +29,10 @@ def untouched_generator():
 
 @pytest.fixture
 def no_tf32():
-    before, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
+    before, torch.backends.cudnn.conv.fp32_precision = (
+        torch.backends.cudnn.conv.fp32_precision,
+        "ieee",
+    )
     yield
     torch.backends.cudnn.conv.fp32_precision = before
 
@@ -41,7 +44,12 @@ def same_weights(first, second):
 def test_the_callers_modes_stop_at_the_door_and_hold_afterwards():
     def modes():
         product = torch.ones(1, 1) @ torch.ones(1, 1)
-        return product.device.type, product.is_inference(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        return (
+            product.device.type,
+            product.is_inference(),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu"),
+        )
 
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
         with torch_defaults():
@@ -49,7 +57,9 @@ def test_the_callers_modes_stop_at_the_door_and_hold_afterwards():
         assert modes() == ("meta", True, False, True)
 
 
-@pytest.mark.parametrize("name", ["edgevit_nano_24", "ceit_nano_24", "test_vit", "test_resnet", "test_convnext"])
+@pytest.mark.parametrize(
+    "name", ["edgevit_nano_24", "ceit_nano_24", "test_vit", "test_resnet", "test_convnext"]
+)
 def test_a_seed_builds_what_torchs_own_seed_would(name):
     torch.manual_seed(3)
     wanted, before = timm.create_model(name), torch.get_rng_state()
@@ -59,7 +69,9 @@ def test_a_seed_builds_what_torchs_own_seed_would(name):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("draw", [F.dropout, F.dropout2d, torch.rand_like, torch.randn_like, torch.bernoulli])
+@pytest.mark.parametrize(
+    "draw", [F.dropout, F.dropout2d, torch.rand_like, torch.randn_like, torch.bernoulli]
+)
 def test_random_layers_give_torchs_own_values(draw):
     x = torch.full((4, 6, 3, 3), 0.5)
     torch.manual_seed(1)
@@ -87,7 +99,13 @@ def test_another_thread_keeps_the_global_generator():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"is_causal": True}, {"scale": 0.1}, {"attn_mask": torch.eye(5)}, {"attn_mask": torch.eye(5).bool()}],
+    [
+        {},
+        {"is_causal": True},
+        {"scale": 0.1},
+        {"attn_mask": torch.eye(5)},
+        {"attn_mask": torch.eye(5).bool()},
+    ],
 )
 def test_written_out_attention_is_torchs(options):
     parts = torch.randn(3, 2, 2, 5, 4, generator=torch.Generator().manual_seed(0))
@@ -96,10 +114,15 @@ def test_written_out_attention_is_torchs(options):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_training_repeats_from_its_seed_under_either_tf32_setting(precision, untouched_generator, no_tf32):
+def test_training_repeats_from_its_seed_under_either_tf32_setting(
+    precision, untouched_generator, no_tf32
+):
     choice = ModelChoice("test_vit", False, DROPS, size=(32, 32))
     known, start = choice.preprocessing(), choice.build(("a", "b"), 0)[0]
-    data, models = (sample_images(known, 4), torch.arange(4) % 2), [deepcopy(start) for _ in range(3)]
+    data, models = (
+        (sample_images(known, 4), torch.arange(4) % 2),
+        [deepcopy(start) for _ in range(3)],
+    )
     for model, seed in zip(models, (1, np.int64(1), 2), strict=True):
         train(model, data, None, known, Recipe(1, 4, 0.01, precision=precision), seed, device="cpu")
     assert same_weights(models[0], models[1]) and not same_weights(models[0], models[2])
@@ -107,7 +130,9 @@ def test_training_repeats_from_its_seed_under_either_tf32_setting(precision, unt
 
 def test_a_live_model_stays_in_its_mode_even_while_it_runs(untouched_generator):
     model, seen = open_model("ceit_nano_24").train(), []
-    model.register_forward_hook(lambda *_: seen.append(all(part.training for part in model.modules())))
+    model.register_forward_hook(
+        lambda *_: seen.append(all(part.training for part in model.modules()))
+    )
     known, before = contract(model).preprocessing, open_model("ceit_nano_24")
     images = sample_images(known)
     assert torch.equal(logits(model, images, known), logits(before, images, known))
@@ -121,7 +146,9 @@ def test_a_view_shares_the_weights_and_not_the_hooks():
     view = eval_view(model)
     view.register_forward_hook(lambda *_: pytest.fail("the view's hook ran on the model"))
     model(torch.zeros(1, 1, 24, 24))
-    assert all(mine is theirs for mine, theirs in zip(view.parameters(), model.parameters(), strict=True))
+    assert all(
+        mine is theirs for mine, theirs in zip(view.parameters(), model.parameters(), strict=True)
+    )
 
 
 def test_auto_passes_over_a_gpu_that_cannot_run(monkeypatch):
@@ -144,7 +171,9 @@ def test_auto_passes_over_a_gpu_that_cannot_run(monkeypatch):
         ("plain_cnn_24", None, False),
     ],
 )
-def test_a_named_model_starts_from_its_weights_if_it_has_any(name, pretrained, loaded, untouched_generator):
+def test_a_named_model_starts_from_its_weights_if_it_has_any(
+    name, pretrained, loaded, untouched_generator
+):
     model, parent = ModelChoice(name, pretrained).build(("a", "b"), 0)
     assert (parent is not None, model.num_classes) == (loaded, 2)
     if name != "plain_cnn_24":

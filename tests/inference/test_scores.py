@@ -11,10 +11,15 @@ def test_scores_are_scikit_learns():
     predicted = np.where(random.rand(200) < 0.6, targets, random.randint(4, size=200))
     scores = score(targets, predicted, "abcde")
     assert scores.accuracy == metrics.accuracy_score(targets, predicted)
-    assert scores.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(targets, predicted))
+    assert scores.balanced_accuracy == pytest.approx(
+        metrics.balanced_accuracy_score(targets, predicted)
+    )
     assert (scores.images, scores.majority_accuracy) == (200, np.mean(targets == 0))
     precision, recall, _, images = metrics.precision_recall_fscore_support(targets, predicted)
-    assert list(scores.per_class.values()) == [*map(ClassScores, recall, precision, images), ClassScores(None, None, 0)]
+    assert list(scores.per_class.values()) == [
+        *map(ClassScores, recall, precision, images),
+        ClassScores(None, None, 0),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -37,14 +42,18 @@ def test_the_interval_covers(counts, recalls):
     held, names = [], list(map(str, range(len(counts))))
     for _ in range(300):
         right = random.rand(len(targets)) < np.array(recalls)[targets]
-        low, high = score(targets, np.where(right, targets, (targets + 1) % len(counts)), names).interval
+        low, high = score(
+            targets, np.where(right, targets, (targets + 1) % len(counts)), names
+        ).interval
         held.append(0 <= low <= np.mean(recalls) <= high <= 1 and low < high)
     assert np.mean(held) >= 0.94
 
 
 def test_the_interval_is_no_wider_than_it_must_be():
     targets = np.arange(2000) % 10
-    low, high = score(targets, np.where(np.arange(2000) < 1800, targets, (targets + 1) % 10), "abcdefghij").interval
+    low, high = score(
+        targets, np.where(np.arange(2000) < 1800, targets, (targets + 1) % 10), "abcdefghij"
+    ).interval
     assert high - low == pytest.approx(2 * 1.96 * (0.9 * 0.1 / 2000) ** 0.5, rel=0.05)
 
 
@@ -59,7 +68,11 @@ def test_copies_in_a_group_count_once(wrong):
 def test_guessing_and_rare_classes_are_named():
     targets = np.repeat([0, 1], [297, 3])
     guessing = score(targets, np.zeros(300, int), ("good", "faulty"))
-    assert (guessing.accuracy, guessing.balanced_accuracy, worst_classes(guessing)) == (0.99, 0.5, "faulty 0% of 3")
+    assert (guessing.accuracy, guessing.balanced_accuracy, worst_classes(guessing)) == (
+        0.99,
+        0.5,
+        "faulty 0% of 3",
+    )
     no_better, too_few = cautions(guessing, "test")
     assert "not clearly better" in no_better and "faulty (3)" in too_few
     assert not cautions(score(np.arange(20) % 2, np.arange(20) % 2, "ab"), "test")

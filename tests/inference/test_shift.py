@@ -37,19 +37,26 @@ def test_shifts_are_found_and_named(name, images):
     }
     for shift, cause in named.items():
         report = check(model, SHIFTS[shift](images[:64]) / 255)
-        assert report.shifted is True and report.p_value < 0.01 and cause in causes(report), (shift, report)
+        assert report.shifted is True and report.p_value < 0.01 and cause in causes(report), (
+            shift,
+            report,
+        )
     assert model.training and model(torch.zeros(2, 1, 24, 24)).requires_grad
 
 
 def test_the_false_alarm_rate_is_a_setting(images):
     model = timm.create_model("edgevit_nano_24", pretrained=True)
-    assert any(check(model, batch, false_alarm_rate=0.9).shifted for batch in images[:640].split(64))
+    assert any(
+        check(model, batch, false_alarm_rate=0.9).shifted for batch in images[:640].split(64)
+    )
     with pytest.raises(HybridsError, match="between 0 and 1"):
         check(model, images, false_alarm_rate=5)
 
 
 @pytest.mark.parametrize(
-    "scale", [lambda x: x * 255, lambda x: x * 2 - 1, lambda x: x / 255], ids=["255", "normalised", "twice"]
+    "scale",
+    [lambda x: x * 255, lambda x: x * 2 - 1, lambda x: x / 255],
+    ids=["255", "normalised", "twice"],
 )
 @pytest.mark.filterwarnings("ignore:.*nearly black")
 def test_wrong_ranges(scale, images):
@@ -67,14 +74,22 @@ def test_what_cannot_be_measured_is_never_no_shift(images):
         (timm.create_model("ceit_nano_24"), images[:32]),
     ]:
         report = check(model, batch)
-        assert report.shifted is None and "untested" in causes(report) and "No shift" not in str(report)
+        assert (
+            report.shifted is None
+            and "untested" in causes(report)
+            and "No shift" not in str(report)
+        )
     assert check(changed, images[:64]).method == "batch-norm"
 
 
 def test_the_batch_norm_heuristic(resnet18, images):
     photos = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2)
     crops = torch.cat(
-        [photos[..., top : top + 300, left : left + 300] for top in (0, 120) for left in range(0, 340, 80)]
+        [
+            photos[..., top : top + 300, left : left + 300]
+            for top in (0, 120)
+            for left in range(0, 340, 80)
+        ]
     )
     near, far = check(resnet18, crops), check(resnet18, images[:20])
     assert (near.shifted, causes(near)) == (None, {"heuristic"})
@@ -88,8 +103,12 @@ def test_grey_images_are_no_proven_mismatch_for_a_model_of_unknown_domain(images
 
 def test_references_hold_statistics_and_no_image():
     for name in NANOS:
-        stored = safetensors.torch.load_file(RECORDS[f"{name}.fashion_mnist"].folder / "reference.safetensors")
-        batch = [tensor for key, tensor in stored.items() if "/" not in key and key != "learnt hashes"]
+        stored = safetensors.torch.load_file(
+            RECORDS[f"{name}.fashion_mnist"].folder / "reference.safetensors"
+        )
+        batch = [
+            tensor for key, tensor in stored.items() if "/" not in key and key != "learnt hashes"
+        ]
         assert len(batch) == 17 and {tensor.shape for tensor in batch} == {(1000,)}
         assert all(torch.equal(tensor, tensor.sort().values) for tensor in batch)
         assert all(tensor.ndim < 2 or max(tensor.shape) <= 384 for tensor in stored.values())
@@ -102,8 +121,20 @@ def test_the_commands(images, tmp_path, cli):
     model = "edgevit_nano_24"
     assert cli("check", model, tmp_path / "clean.npy", "--fail-on-shift").status == 0
     assert cli("check", model, tmp_path / "inverted.npy").status == 0
-    outcome = cli("check", model, tmp_path / "inverted.npy", "--fail-on-shift", "--json", "--plot", tmp_path / "a.png")
-    assert outcome.status == 1 and json.loads(outcome.out)["shifted"] and (tmp_path / "a.png").stat().st_size
+    outcome = cli(
+        "check",
+        model,
+        tmp_path / "inverted.npy",
+        "--fail-on-shift",
+        "--json",
+        "--plot",
+        tmp_path / "a.png",
+    )
+    assert (
+        outcome.status == 1
+        and json.loads(outcome.out)["shifted"]
+        and (tmp_path / "a.png").stat().st_size
+    )
     with warnings.catch_warnings(action="always"):
         assert "polarity" in cli("predict", model, tmp_path / "inverted.npy").err
         assert cli("predict", model, tmp_path / "clean.npy").err == ""

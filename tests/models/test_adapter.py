@@ -36,7 +36,13 @@ def test_output_is_the_backbones_on_the_grey_image_shown_as_rgb(resnet18):
 
 
 BACKBONES = [
-    *("edgevit_xxs", "ceit_tiny_patch16_224", "hybrid_vit_r18_224", "ceit_nano_24", "edgevit_nano_24"),
+    *(
+        "edgevit_xxs",
+        "ceit_tiny_patch16_224",
+        "hybrid_vit_r18_224",
+        "ceit_nano_24",
+        "edgevit_nano_24",
+    ),
     *("convnext_atto", "mobilenetv3_small_050", "densenet121", "vit_tiny_patch16_224"),
 ]
 
@@ -53,7 +59,10 @@ def test_any_backbone_adapts_saves_and_stays_unchanged(name, tmp_path):
     own_size = contract(backbone).preprocessing.size
     backbone.eval().reset_classifier(0)
     assert_close(
-        adapt(backbone, size=own_size, pool="model")(X), backbone(as_rgb(backbone, own_size)), atol=1e-5, rtol=0
+        adapt(backbone, size=own_size, pool="model")(X),
+        backbone(as_rgb(backbone, own_size)),
+        atol=1e-5,
+        rtol=0,
     )
 
 
@@ -65,7 +74,10 @@ def test_dinov2_is_transformers_dinov2(need_hub):
     with torch.no_grad():
         x = torch.randn(1, 3, 518, 518)
         assert_close(
-            backbone(x), AutoModel.from_pretrained("facebook/dinov2-small")(x).pooler_output, atol=1e-3, rtol=0
+            backbone(x),
+            AutoModel.from_pretrained("facebook/dinov2-small")(x).pooler_output,
+            atol=1e-3,
+            rtol=0,
         )
     token, grid = adapt(backbone, size=56, depth=-1, pool="token"), adapt(backbone, pool=2)
     backbone.set_input_size((56, 56))
@@ -83,7 +95,11 @@ def test_frozen_means_batch_norm_too(frozen):
 
 
 def test_bad_settings_are_named(resnet18):
-    for settings, named in [({"depth": 9}, "0 to 4"), ({"pool": "token"}, "class token"), ({"pool": 0}, "grid size")]:
+    for settings, named in [
+        ({"depth": 9}, "0 to 4"),
+        ({"pool": "token"}, "class token"),
+        ({"pool": 0}, "grid size"),
+    ]:
         with pytest.raises(HybridsError, match=named):
             adapt(resnet18, **settings)
     assert adapt(resnet18, img_size=(16, 32))(torch.rand(1, 1, 16, 32)).shape == (1, 1152)
@@ -94,7 +110,12 @@ def test_warnings_come_once_for_each_cause(resnet18):
         adapter = adapt(resnet18)
         adapter(X * 255)
         adapter(X * 255)
-    assert [str(warning.message).partition(":")[0] for warning in caught] == ["channels", "scale", "domain", "range"]
+    assert [str(warning.message).partition(":")[0] for warning in caught] == [
+        "channels",
+        "scale",
+        "domain",
+        "range",
+    ]
     assert "255" in str(caught[-1].message)
     with pytest.warns(DomainShiftWarning, match="already normalised"):
         adapt("ceit_nano_24")(X * 2 - 1)

@@ -16,8 +16,19 @@ from torch.testing import assert_close
 
 from timm_hybrids.models import ARCHITECTURES
 
-SMALL = [*NANOS, "hybrid_vit_micro_24", "hybrid_vit_lab_24", "hybrid_vit_lab_patch8_24", "plain_cnn_24"]
-TOKEN_MODELS = ["ceit_nano_24", "hybrid_vit_nano_24", "hybrid_vit_lab_24", "hybrid_vit_lab_patch8_24"]
+SMALL = [
+    *NANOS,
+    "hybrid_vit_micro_24",
+    "hybrid_vit_lab_24",
+    "hybrid_vit_lab_patch8_24",
+    "plain_cnn_24",
+]
+TOKEN_MODELS = [
+    "ceit_nano_24",
+    "hybrid_vit_nano_24",
+    "hybrid_vit_lab_24",
+    "hybrid_vit_lab_patch8_24",
+]
 X = torch.randn(2, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 
 
@@ -26,7 +37,11 @@ def count(name, **kwargs):
 
 
 def test_sixteen_models_and_the_control():
-    assert len(timm.list_models(["edgevit_*", "ceit_*", "hybrid_vit_*"])) == 16 == len(ARCHITECTURES) - 1
+    assert (
+        len(timm.list_models(["edgevit_*", "ceit_*", "hybrid_vit_*"]))
+        == 16
+        == len(ARCHITECTURES) - 1
+    )
 
 
 def test_budgets():
@@ -39,7 +54,12 @@ def test_patch_embedding_is_a_linear_layer(channels):
     embed = timm.create_model("hybrid_vit_lab_patch8_24", in_chans=channels).patch_embed.double()
     x = torch.rand(2, channels, 24, 24).double()
     patches = x.view(2, channels, 3, 8, 3, 8).permute(0, 2, 4, 1, 3, 5).reshape(2, 9, channels * 64)
-    assert_close(embed(x), F.linear(patches, embed.proj.weight.flatten(1), embed.proj.bias), atol=1e-6, rtol=0)
+    assert_close(
+        embed(x),
+        F.linear(patches, embed.proj.weight.flatten(1), embed.proj.bias),
+        atol=1e-6,
+        rtol=0,
+    )
 
 
 @pytest.mark.parametrize(("pos_embed", "equivariant"), [("none", True), ("learn", False)])
@@ -51,7 +71,9 @@ def test_token_order_matters_only_through_the_position_embedding(pos_embed, equi
     assert torch.allclose(shuffled[:, 1:], plain[:, 1:][:, order], atol=1e-5) == equivariant
 
 
-@pytest.mark.parametrize("name", [*SMALL, "edgevit_xxs", "ceit_tiny_patch16_224", "hybrid_vit_r18_224"])
+@pytest.mark.parametrize(
+    "name", [*SMALL, "edgevit_xxs", "ceit_tiny_patch16_224", "hybrid_vit_r18_224"]
+)
 def test_any_size_and_channel_count_and_no_pixel_dropped(name):
     draw = random.Random(name)
     for _ in range(4):
@@ -60,7 +82,10 @@ def test_any_size_and_channel_count_and_no_pixel_dropped(name):
         x = torch.randn(2, channels, *size, requires_grad=True)
         final, maps = model.forward_intermediates(x)
         for grid, level in zip(maps, model.feature_info, strict=True):
-            assert grid.shape[1:] == (level["num_chs"], *(math.ceil(side / level["reduction"]) for side in size))
+            assert grid.shape[1:] == (
+                level["num_chs"],
+                *(math.ceil(side / level["reduction"]) for side in size),
+            )
         assert_close(model.forward_head(final), model(x))
         model(x).square().sum().backward()
         assert x.grad[:, :, -1].abs().sum() > 0 and x.grad[:, :, :, -1].abs().sum() > 0
@@ -69,7 +94,10 @@ def test_any_size_and_channel_count_and_no_pixel_dropped(name):
 @pytest.mark.parametrize("name", TOKEN_MODELS)
 @pytest.mark.parametrize("size", [(25, 25), (30, 30), (100, 100), (16, 36)])
 def test_set_input_size_agrees_with_dynamic_size(name, size):
-    fixed, dynamic = timm.create_model(name).eval(), timm.create_model(name, dynamic_img_size=True).eval()
+    fixed, dynamic = (
+        timm.create_model(name).eval(),
+        timm.create_model(name, dynamic_img_size=True).eval(),
+    )
     dynamic.load_state_dict(fixed.state_dict())
     fixed.set_input_size(size)
     x = torch.randn(1, 1, *size)
@@ -138,7 +166,9 @@ def test_checkpointing_and_unfused_attention_change_nothing(name):
 
 
 @pytest.mark.parametrize("name", NANOS)
-@pytest.mark.parametrize("rate", ["drop_rate", "drop_path_rate", "proj_drop_rate", "attn_drop_rate"])
+@pytest.mark.parametrize(
+    "rate", ["drop_rate", "drop_path_rate", "proj_drop_rate", "attn_drop_rate"]
+)
 def test_drop_rates_act(name, rate):
     model, x = timm.create_model(name, **{rate: 0.5}), X.repeat(4, 1, 1, 1)
     assert not torch.equal(model(x), model(x))
@@ -148,7 +178,9 @@ def test_drop_rates_act(name, rate):
 @pytest.mark.parametrize("name", NANOS)
 def test_layer_decay_rises_from_stem_to_head(name):
     model = timm.create_model(name)
-    groups = param_groups_layer_decay(model, no_weight_decay_list=model.no_weight_decay(), layer_decay=0.5)
+    groups = param_groups_layer_decay(
+        model, no_weight_decay_list=model.no_weight_decay(), layer_decay=0.5
+    )
     scale = {id(parameter): group["lr_scale"] for group in groups for parameter in group["params"]}
     first = model.get_submodule(model.pretrained_cfg["first_conv"]).weight
     assert scale[id(first)] == min(scale.values()) <= 0.125
@@ -172,7 +204,10 @@ def test_layer_decay_rises_from_stem_to_head(name):
     ids=str,
 )
 def test_ceit_switches_keep_the_grid_and_change_the_model(switch):
-    base, model = timm.create_model("ceit_nano_24").eval(), timm.create_model("ceit_nano_24", **switch).eval()
+    base, model = (
+        timm.create_model("ceit_nano_24").eval(),
+        timm.create_model("ceit_nano_24", **switch).eval(),
+    )
     assert torch.jit.script(model).forward(X).shape == (2, 10)
     assert model.forward_features(X).shape == (2, 37, 64)
     assert repr(model) != repr(base)
@@ -183,12 +218,20 @@ def test_ceit_pruning_and_early_stop_leave_out_lca():
     pruned = copy.deepcopy(model)
     pruned.prune_intermediate_layers([1], prune_head=False)
     assert not [key for key in pruned.state_dict() if "lca" in key or "pos_layer" in key]
-    assert_close(model.forward_intermediates(X, [1], stop_early=True)[0], pruned.forward_features(X))
+    assert_close(
+        model.forward_intermediates(X, [1], stop_early=True)[0], pruned.forward_features(X)
+    )
 
 
 @pytest.mark.parametrize("backbone", ["mobilenetv3_small_050", "convnext_atto", "regnetx_002"])
 def test_any_cnn_is_a_backbone(backbone):
-    args = {"backbone": backbone, "backbone_stage": -2, "img_size": 64, "embed_dim": 64, "in_chans": 1}
+    args = {
+        "backbone": backbone,
+        "backbone_stage": -2,
+        "img_size": 64,
+        "embed_dim": 64,
+        "in_chans": 1,
+    }
     model = timm.create_model("hybrid_vit_r18_224", **args)
     assert model.forward_features(torch.randn(2, 1, 64, 64)).shape == (2, 16, 64)
     assert model.get_submodule(model.pretrained_cfg["first_conv"]).in_channels == 1
@@ -197,9 +240,16 @@ def test_any_cnn_is_a_backbone(backbone):
 @pytest.mark.parametrize("name", SMALL)
 def test_every_timm_resolver_gives_one_channel(name):
     model = timm.create_model(name)
-    configs = [timm.data.resolve_data_config(model=model), timm.data.resolve_model_data_config(model)]
+    configs = [
+        timm.data.resolve_data_config(model=model),
+        timm.data.resolve_model_data_config(model),
+    ]
     for config in [*configs, timm.data.resolve_input_data_config(model)]:
-        assert (config["input_size"], len(config["mean"]), config["crop_pct"]) == ((1, 24, 24), 1, 1.0)
+        assert (config["input_size"], len(config["mean"]), config["crop_pct"]) == (
+            (1, 24, 24),
+            1,
+            1.0,
+        )
 
 
 @pytest.mark.parametrize("name", NANOS)
@@ -232,4 +282,6 @@ def _distributed_steps(rank, rendezvous):
 
 
 def test_two_process_distributed_training(tmp_path):
-    torch.multiprocessing.start_processes(_distributed_steps, (tmp_path / "rendezvous",), 2, start_method=START_METHOD)
+    torch.multiprocessing.start_processes(
+        _distributed_steps, (tmp_path / "rendezvous",), 2, start_method=START_METHOD
+    )

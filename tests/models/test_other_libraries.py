@@ -14,7 +14,11 @@ from timm_hybrids import HybridsError, adapt, contract, optimize
 from timm_hybrids.deploy.packed import PackedConv, PackedLinear
 
 X = torch.rand(2, 1, 24, 24, generator=torch.Generator().manual_seed(0))
-SHALLOW = {"edgevit_nano_24": {"depths": (1, 1, 1)}, "ceit_nano_24": {"depth": 1}, "hybrid_vit_nano_24": {"depth": 1}}
+SHALLOW = {
+    "edgevit_nano_24": {"depths": (1, 1, 1)},
+    "ceit_nano_24": {"depth": 1},
+    "hybrid_vit_nano_24": {"depth": 1},
+}
 
 
 def assert_same(model, original, x=X):
@@ -50,7 +54,9 @@ def with_group_norm(model):
 def test_lora_trains_and_survives_optimize(name, targets, rank):
     tuned = with_lora(scrambled(timm.create_model(name)), r=rank, target_modules=targets)
     tuned(X).square().sum().backward()
-    assert all(parameter.grad is not None for parameter in tuned.parameters() if parameter.requires_grad)
+    assert all(
+        parameter.grad is not None for parameter in tuned.parameters() if parameter.requires_grad
+    )
     assert_same(optimize(tuned), tuned)
     if rank == 2:  # peft merges no depthwise layer.
         assert_same(copy.deepcopy(tuned).merge_and_unload(), tuned)
@@ -71,7 +77,9 @@ def test_optimize_keeps_other_norms_and_pruning(name):
 def test_reparameterisable_models_are_optimized(name):
     size = {"img_size": 64} if name == "efficientvit_m0" else {}
     model = scrambled(
-        timm.create_model(name, num_classes=3, pretrained_cfg_overlay={"input_size": (3, 64, 64)}, **size)
+        timm.create_model(
+            name, num_classes=3, pretrained_cfg_overlay={"input_size": (3, 64, 64)}, **size
+        )
     )
     x = torch.rand(1, 3, 64, 64)
     model(x)  # Some cache tensors that autograd made.
@@ -81,20 +89,28 @@ def test_reparameterisable_models_are_optimized(name):
     assert fast.get_classifier().out_features == contract(fast).num_classes == 3
 
 
-@pytest.mark.parametrize("alter", [with_group_norm, lambda model: with_lora(model, r=2, target_modules=r"stem.*\.c")])
+@pytest.mark.parametrize(
+    "alter", [with_group_norm, lambda model: with_lora(model, r=2, target_modules=r"stem.*\.c")]
+)
 def test_timms_rewrites_are_left_out_where_they_would_be_wrong(alter):
     model = alter(
-        timm.create_model("repvit_m0_9", depth=(1, 1, 1, 1), pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+        timm.create_model(
+            "repvit_m0_9", depth=(1, 1, 1, 1), pretrained_cfg_overlay={"input_size": (3, 32, 32)}
+        )
     )
     assert_same(optimize(model), model.eval(), torch.rand(2, 3, 32, 32))
 
 
 def test_an_adapted_reparameterisable_model_is_optimized():
-    adapter = adapt(scrambled(timm.create_model("repvit_m0_9", depth=(1, 1, 1, 1))), 3, size=32, depth=1)
+    adapter = adapt(
+        scrambled(timm.create_model("repvit_m0_9", depth=(1, 1, 1, 1))), 3, size=32, depth=1
+    )
     assert_same(optimize(adapter), adapter)
 
 
-@pytest.mark.parametrize("operators", [object(), type("Changed", (), {"__getattr__": lambda *_: lambda: None})()])
+@pytest.mark.parametrize(
+    "operators", [object(), type("Changed", (), {"__getattr__": lambda *_: lambda: None})()]
+)
 def test_optimize_without_onednns_private_operators(operators, monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", operators)
     model = scrambled(timm.create_model("edgevit_nano_24"))
@@ -107,7 +123,9 @@ def test_optimize_without_onednns_private_operators(operators, monkeypatch):
 @pytest.mark.parametrize("stride", [16, 8])
 def test_edgevit_is_an_encoder_for_deeplab(stride):
     smp = pytest.importorskip("segmentation_models_pytorch")
-    model = smp.DeepLabV3Plus("tu-edgevit_xxs", encoder_weights=None, encoder_output_stride=stride, classes=2).eval()
+    model = smp.DeepLabV3Plus(
+        "tu-edgevit_xxs", encoder_weights=None, encoder_output_stride=stride, classes=2
+    ).eval()
     assert model(torch.rand(1, 3, 64, 48)).shape == (1, 2, 64, 48)
     assert model.encoder.model.feature_info.reduction() == [4, 8, stride, stride]
 
@@ -118,7 +136,9 @@ def test_a_dilated_stage_holds_the_strided_one(size):
     dilated = timm.create_model("edgevit_nano_24", output_stride=2).eval()
     dilated.load_state_dict(model.state_dict())
     x = torch.rand(1, 1, *size)
-    coarse, fine = (one.forward_intermediates(x, intermediates_only=True) for one in (model, dilated))
+    coarse, fine = (
+        one.forward_intermediates(x, intermediates_only=True) for one in (model, dilated)
+    )
     assert fine[0].shape[2:] == fine[1].shape[2:] == fine[2].shape[2:]
     assert_close(fine[1][:, :, ::2, ::2], coarse[1], atol=1e-4, rtol=0)
     assert_same(optimize(dilated), dilated, x)
@@ -143,7 +163,9 @@ def test_torch_export_with_dynamic_sizes(name):
     resizable = {} if name.startswith("edgevit") else {"dynamic_img_size": True}
     model = scrambled(timm.create_model(name, **SHALLOW[name], **resizable))
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    exported = torch.export.export(model, (torch.rand(2, 1, 48, 48),), dynamic_shapes=(free,)).module()
+    exported = torch.export.export(
+        model, (torch.rand(2, 1, 48, 48),), dynamic_shapes=(free,)
+    ).module()
     for shape in [(1, 1, 24, 24), (3, 1, 37, 53), (2, 1, 64, 41)]:
         assert_same(exported, model, torch.rand(shape))
 
@@ -152,6 +174,8 @@ def test_torch_export_with_dynamic_sizes(name):
 @pytest.mark.parametrize("name", NANOS)
 def test_core_ml_converts(name):
     coremltools = pytest.importorskip("coremltools")
-    program = torch.export.export(timm.create_model(name, **SHALLOW[name]).eval(), (X[:1],)).run_decompositions({})
+    program = torch.export.export(
+        timm.create_model(name, **SHALLOW[name]).eval(), (X[:1],)
+    ).run_decompositions({})
     converted = coremltools.convert(program, convert_to="milinternal")
     assert converted.functions["main"].outputs[0].shape == (1, 10)

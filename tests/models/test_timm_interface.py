@@ -51,7 +51,9 @@ def test_every_public_method_of_timms_is_ours_too():
         found.update(gaps(type(model), ConvNeXt if name in STAGED else VisionTransformer))
         for kind in {type(part) for part in model.modules()}:
             for base in kind.__mro__[1:]:
-                if base.__module__.startswith("timm.") and kind.__module__.startswith("timm_hybrids."):
+                if base.__module__.startswith("timm.") and kind.__module__.startswith(
+                    "timm_hybrids."
+                ):
                     found.update(gaps(kind, base))
     assert found == set(EXCEPTIONS)
 
@@ -62,19 +64,27 @@ def test_a_new_method_or_argument_of_timms_would_show():
 
         def unfreeze(self): ...
 
-    assert set(gaps(type(timm.create_model("plain_cnn_24")), Later)) == {"PlainCNN.forward", "PlainCNN.unfreeze"}
+    assert set(gaps(type(timm.create_model("plain_cnn_24")), Later)) == {
+        "PlainCNN.forward",
+        "PlainCNN.unfreeze",
+    }
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
 @pytest.mark.parametrize(
     "options",
-    [{"output_dict": True, "return_prefix_tokens": True}, {"is_causal": True, "norm": True}, {"output_fmt": "NLC"}],
+    [
+        {"output_dict": True, "return_prefix_tokens": True},
+        {"is_causal": True, "norm": True},
+        {"output_fmt": "NLC"},
+    ],
     ids=str,
 )
 def test_intermediates_are_those_of_timms_own_method(name, options):
     model = scrambled(timm.create_model(name))
     assert_close(
-        model.forward_intermediates(X, 2, **options), VisionTransformer.forward_intermediates(model, X, 2, **options)
+        model.forward_intermediates(X, 2, **options),
+        VisionTransformer.forward_intermediates(model, X, 2, **options),
     )
 
 
@@ -116,7 +126,9 @@ def test_the_head_comes_last_and_every_weight_learns(name, pool):
     default.reset_classifier(3, pool)
     for model in (default, timm.create_model(name, num_classes=3, global_pool=pool)):
         model(X).square().sum().backward()
-        assert all(parameter.grad is not None and parameter.grad.any() for parameter in model.parameters())
+        assert all(
+            parameter.grad is not None and parameter.grad.any() for parameter in model.parameters()
+        )
 
 
 def test_weights_with_lca_load_under_average_pooling(tmp_path):
@@ -126,11 +138,15 @@ def test_weights_with_lca_load_under_average_pooling(tmp_path):
     timm.create_model(CEIT, global_pool="avg").load_state_dict(whole.state_dict())
     whole.reset_classifier(2, "avg")
     whole.reset_classifier(2, "token")
-    assert timm.create_model(f"local-dir:{save(whole, tmp_path / 'out')}", pretrained=True).lca is None
+    assert (
+        timm.create_model(f"local-dir:{save(whole, tmp_path / 'out')}", pretrained=True).lca is None
+    )
 
 
 def test_layer_arguments_reach_leff_and_lca():
-    arguments = dict(act_layer="relu", norm_layer="rmsnorm", qkv_bias=False, proj_bias=False, qk_norm=True)
+    arguments = dict(
+        act_layer="relu", norm_layer="rmsnorm", qkv_bias=False, proj_bias=False, qk_norm=True
+    )
     model = timm.create_model(CEIT, init_values=0.1, scale_attn_norm=True, **arguments)
     assert not any(isinstance(part, nn.GELU | nn.LayerNorm) for part in model.modules())
     for block in (*model.blocks, model.lca):
@@ -165,10 +181,14 @@ def test_an_argument_that_ceit_cannot_follow_is_refused_by_name(argument, value,
 
 
 def test_in_a_format_2_folder_layer_arguments_stop_at_leff_and_lca(tmp_path):
-    model = scrambled(timm.create_model(CEIT, act_layer="relu", qkv_bias=False, published_layers=True))
+    model = scrambled(
+        timm.create_model(CEIT, act_layer="relu", qkv_bias=False, published_layers=True)
+    )
     assert isinstance(model.blocks[0].mlp.act1, nn.GELU) and model.lca.attn.qkv.bias is not None
     folder = save(model, tmp_path / "old")
-    config, contract = (json.loads((folder / name).read_bytes()) for name in ("config.json", "contract.json"))
+    config, contract = (
+        json.loads((folder / name).read_bytes()) for name in ("config.json", "contract.json")
+    )
     del config["model_args"]["published_layers"]
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "contract.json").write_text(json.dumps(contract | {"format_version": 2}))
@@ -183,7 +203,10 @@ def test_modules_as_release_0_2_pickled_them_still_run():
     for block in ceit.blocks:
         del block.grid_size
     micro.patch_embed.__class__ = GridEmbed
-    assert_close([model.forward_intermediates(X) for model in pickle.loads(pickle.dumps([ceit, micro]))], expected)
+    assert_close(
+        [model.forward_intermediates(X) for model in pickle.loads(pickle.dumps([ceit, micro]))],
+        expected,
+    )
 
 
 @pytest.mark.parametrize("name", STAGED)
@@ -211,7 +234,9 @@ def test_stages_take_hooks_and_a_shortened_model_loses_its_head(name):
     assert model.num_classes == 0
 
 
-def test_a_resnet_hybrid_trains_with_checkpointing_under_the_timm_of_train_py(timm_script, tmp_path):
+def test_a_resnet_hybrid_trains_with_checkpointing_under_the_timm_of_train_py(
+    timm_script, tmp_path
+):
     program = """import timm, timm_hybrids, torch
 model = timm.create_model("hybrid_vit_r18_224", img_size=64)
 model.set_grad_checkpointing()

@@ -10,9 +10,18 @@ from PIL import Image, PngImagePlugin
 
 from timm_hybrids import HybridsError
 from timm_hybrids.data.glyphs import write_glyphs
-from timm_hybrids.output.files import OutputFolder, check_output, json_with, pictures_only, staged_file, staged_folder
+from timm_hybrids.output.files import (
+    OutputFolder,
+    check_output,
+    json_with,
+    pictures_only,
+    staged_file,
+    staged_folder,
+)
 
-LAYOUT = OutputFolder(("mark.json", "model", "stale", "runs/seed*"), json_with("mark.json", "ours"), renews=("model",))
+LAYOUT = OutputFolder(
+    ("mark.json", "model", "stale", "runs/seed*"), json_with("mark.json", "ours"), renews=("model",)
+)
 OLD = {"mark.json": '{"ours": 1}', "model": "old", "stale": "old", "runs/seed0": "old"}
 NEW = {"mark.json": '{"ours": 2}', "model": "new", "runs/seed1": "new"}
 MINE = {"notes": "mine", "runs/notes": "mine", "runs/seed5/notes": "mine"}
@@ -26,7 +35,11 @@ def fill(folder, files):
 
 
 def held(folder):
-    return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder).as_posix(): path.read_text()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 def write(out, inputs=(), files=NEW):
@@ -42,7 +55,9 @@ def test_only_our_files_are_replaced(tmp_path):
     assert held(out) == NEW | MINE and list(tmp_path.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("name", ["model", "MODEL", "stale", "mark.json", "runs/notes", "model/notes"])
+@pytest.mark.parametrize(
+    "name", ["model", "MODEL", "stale", "mark.json", "runs/notes", "model/notes"]
+)
 def test_a_folder_that_is_not_ours_is_only_added_to(name, tmp_path):
     write(fill(tmp_path / "free", {"notes": "mine"}))
     assert held(tmp_path / "free") == NEW | {"notes": "mine"}
@@ -69,7 +84,10 @@ def test_no_input_is_replaced_by_any_path_or_link(tmp_path):
     for source in (out / "runs/../stale", tmp_path / "soft", tmp_path / "hard", tmp_path):
         with pytest.raises(HybridsError, match="being read"):
             write(out, [source])
-        with pytest.raises(HybridsError, match="being read"), staged_file(tmp_path / "soft", True, inputs=[source]):
+        with (
+            pytest.raises(HybridsError, match="being read"),
+            staged_file(tmp_path / "soft", True, inputs=[source]),
+        ):
             pass
     assert held(out) == OLD
     write(out, [out, out / "model"])
@@ -77,7 +95,10 @@ def test_no_input_is_replaced_by_any_path_or_link(tmp_path):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(HybridsError, match="--force"), staged_file(tmp_path / "out", False) as draft:
+    with (
+        pytest.raises(HybridsError, match="--force"),
+        staged_file(tmp_path / "out", False) as draft,
+    ):
         draft.write_text("new")
         fill(tmp_path, {"out": "mine"})
     assert held(tmp_path) == {"out": "mine"}
@@ -107,7 +128,11 @@ def test_force_repairs_what_a_kill_leaves_at_any_point_of_the_swap(tmp_path, mon
     out, rename, left = fill(tmp_path / "out", OLD | MINE), Path.rename, []
 
     def noting(source, destination):
-        left.append(shutil.copytree(out, tmp_path / f"killed{len(left)}", ignore=shutil.ignore_patterns("*.partial-*")))
+        left.append(
+            shutil.copytree(
+                out, tmp_path / f"killed{len(left)}", ignore=shutil.ignore_patterns("*.partial-*")
+            )
+        )
         return rename(source, destination)
 
     with monkeypatch.context() as patch:
@@ -142,7 +167,9 @@ def test_whatever_a_folder_holds_the_users_files_survive(tmp_path):
         out = fill(tmp_path / str(trial), before)
         with suppress(HybridsError):
             write(out, files=NEW | draw.choice([{}, {"notes": "not declared"}]))
-        kept = {name: text for name, text in before.items() if name in MINE or "mark.json" not in before}
+        kept = {
+            name: text for name, text in before.items() if name in MINE or "mark.json" not in before
+        }
         assert kept.items() <= held(out).items()
         assert held(out) == before or NEW.items() <= held(out).items()
 

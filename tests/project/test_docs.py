@@ -17,10 +17,14 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
 def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub, request):
     source = "\n".join(blocks(page, "python"))
     if "resnet18.a1_in1k" in source or "hybrid_vit_r18_224" in source:
@@ -36,8 +40,14 @@ def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub, request):
 @each_page
 def test_commands_parse(page):
     for block in blocks(page, "sh"):
-        for command in re.findall(r"(?:^|/)timm-hybrids (.*)", block.replace("\\\n", " "), re.MULTILINE):
-            assert make_parser().parse_args(shlex.split(command.partition(" > ")[0], comments=True)).run
+        for command in re.findall(
+            r"(?:^|/)timm-hybrids (.*)", block.replace("\\\n", " "), re.MULTILINE
+        ):
+            assert (
+                make_parser()
+                .parse_args(shlex.split(command.partition(" > ")[0], comments=True))
+                .run
+            )
 
 
 @each_page
@@ -56,10 +66,17 @@ def test_the_api_references_examples_run(tmp_path, monkeypatch, need_hub):
     public = {name: getattr(timm_hybrids, name) for name in timm_hybrids.__all__}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for example in blocks(make_api_reference.PAGE, "pycon"):
-        runner.run(doctest.DocTestParser().get_doctest(example, public | {"timm": timm}, "api.md", None, None))
+        runner.run(
+            doctest.DocTestParser().get_doctest(
+                example, public | {"timm": timm}, "api.md", None, None
+            )
+        )
     assert runner.tries and not runner.failures
 
 
 def test_ci_runs_the_readmes_test_command():
     command = ".venv/bin/pytest -n 2"
-    assert command in (ROOT / "README.md").read_text(encoding="utf-8") and command in (ROOT / ".ci/run").read_text()
+    assert (
+        command in (ROOT / "README.md").read_text(encoding="utf-8")
+        and command in (ROOT / ".ci/run").read_text()
+    )

@@ -10,7 +10,9 @@ from conftest import ROOT
 import timm_hybrids
 
 PACKAGE = ROOT / "timm_hybrids"
-SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
+SOURCES = {
+    path: ast.parse(path.read_text(encoding="utf-8")) for path in sorted(PACKAGE.rglob("*.py"))
+}
 
 
 def room(path):
@@ -26,13 +28,20 @@ def imported(path):
             names = [f"{module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.removeprefix("timm_hybrids.") for name in names if name.startswith("timm_hybrids."))
+        yield from (
+            name.removeprefix("timm_hybrids.") for name in names if name.startswith("timm_hybrids.")
+        )
 
 
 @pytest.fixture(scope="module")
 def rows():
     """Each room's row in the manual's table."""
-    layout = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("## Layout")[1].split("\n## ")[0]
+    layout = (
+        (ROOT / "docs/architecture.md")
+        .read_text(encoding="utf-8")
+        .split("## Layout")[1]
+        .split("\n## ")[0]
+    )
     places = [line.split("|")[1] for line in layout.splitlines() if line.startswith("| `")]
     return {name: row for row, cell in enumerate(places) for name in re.findall(r"`(\w+)/?`", cell)}
 

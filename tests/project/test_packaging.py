@@ -114,4 +114,10 @@ def test_the_wheel_installs_works_and_uninstalls(tmp_path):
     succeeds(python(code, "-S", cwd=site))
     assert run(tmp_path / "env/bin/timm-hybrids", "--version").stdout.startswith("timm-hybrids 0.")
     run(*pip, "uninstall", "-y", "timm-hybrids")
-    succeeds(run(inner, "-c", "import gc; gc.disable(); import timm; assert not timm.is_model('edgevit_xs')"))
+    succeeds(
+        run(
+            inner,
+            "-c",
+            "import gc; gc.disable(); import timm; assert not timm.is_model('edgevit_xs')",
+        )
+    )

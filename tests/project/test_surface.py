@@ -34,7 +34,10 @@ def test_the_json_has_the_manuals_fields(command, cli, digits, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("timm_hybrids.data.glyphs.SCENES", {"train": 1, "test": 1})
     np.savez("data.npz", images=digits[0][:60], labels=digits[1][:60] % 2)
-    words = [ROOT / "tests/fixtures/format2" if word == "stored" else word for word in LINES[command].split()]
+    words = [
+        ROOT / "tests/fixtures/format2" if word == "stored" else word
+        for word in LINES[command].split()
+    ]
     page = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     (row,) = [line for line in page.splitlines() if line.startswith(f"| [`{command}`]")]
     shown = set(re.findall(r"`(\w+)`", row.split("|")[3]))

@@ -31,7 +31,9 @@ RECIPE = {
 @pytest.fixture(scope="module")
 def bank():
     glyphs = fonts.render_bank([fonts.FontPackage(**MANIFEST["packages"][0])], FONTS)
-    return fonts.GlyphBank(**vars(glyphs) | {"pictures": glyphs.bitmaps[:20, None].expand(-1, 4, -1, -1)})
+    return fonts.GlyphBank(
+        **vars(glyphs) | {"pictures": glyphs.bitmaps[:20, None].expand(-1, 4, -1, -1)}
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -39,8 +41,12 @@ def test_a_batch_depends_on_its_seed_and_step_alone(kind, bank):
     state, batch = torch.get_rng_state(), generate({kind: 8}, bank, 1, 5)
     assert batch.shape == (16, 1, 24, 24) and batch.dtype == torch.uint8
     assert (batch.flatten(1).float().std(1) > 1).all()
-    assert torch.equal(batch, generate({kind: 8}, bank, 1, 5)) and torch.equal(state, torch.get_rng_state())
-    assert not any(torch.equal(batch, generate({kind: 8}, bank, *other)) for other in ((2, 5), (1, 6), (5, 1)))
+    assert torch.equal(batch, generate({kind: 8}, bank, 1, 5)) and torch.equal(
+        state, torch.get_rng_state()
+    )
+    assert not any(
+        torch.equal(batch, generate({kind: 8}, bank, *other)) for other in ((2, 5), (1, 6), (5, 1))
+    )
 
 
 def test_no_view_is_mirrored_or_turned_over():
@@ -90,5 +96,7 @@ def test_the_recipes_are_valid_and_every_font_has_an_open_licence(bank):
     folder = ROOT / "configs/pretrain"
     recipes = [Stage.read(path) for path in folder.glob("*.yaml") if path.name != "fonts.yaml"]
     assert recipes and all(set(recipe.mixture) == set(KINDS) for recipe in recipes)
-    licences = {one["license"] for one in yaml.safe_load((folder / "fonts.yaml").read_text())["packages"]}
+    licences = {
+        one["license"] for one in yaml.safe_load((folder / "fonts.yaml").read_text())["packages"]
+    }
     assert licences <= {"OFL-1.0", "OFL-1.1", "Apache-2.0", "Bitstream-Vera"}

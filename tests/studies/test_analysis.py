@@ -46,7 +46,11 @@ GMACS = {
 def test_worked_figures(row, cli):
     (sheet,) = cli.json("sheet", "--input", *row[0], "--patch", *row[1:4])
     assert (
-        tuple(sheet[key] for key in ("tokens", "values_per_patch", "parameters", "macs", "attention_pairs")) == row[4:]
+        tuple(
+            sheet[key]
+            for key in ("tokens", "values_per_patch", "parameters", "macs", "attention_pairs")
+        )
+        == row[4:]
     )
 
 
@@ -54,7 +58,9 @@ def test_worked_figures(row, cli):
 def test_macs(name):
     with torch.device("meta"):  # Counting needs no values.
         model = timm.create_model(name)
-    assert count_macs(model, model.pretrained_cfg["input_size"]) == pytest.approx(GMACS[name] * 1e9, rel=0.02)
+    assert count_macs(model, model.pretrained_cfg["input_size"]) == pytest.approx(
+        GMACS[name] * 1e9, rel=0.02
+    )
 
 
 def test_tokens_pairs_and_stages(cli):
@@ -76,9 +82,18 @@ def test_tokens_pairs_and_stages(cli):
         (0, 0),
     ]
     assert rows[2]["macs"] == pytest.approx(GMACS["edgevit_xs"] * 1e9, rel=0.02)
-    assert [stage["shape"] for stage in rows[2]["stages"]] == [[48, 56, 56], [96, 28, 28], [240, 14, 14], [384, 7, 7]]
+    assert [stage["shape"] for stage in rows[2]["stages"]] == [
+        [48, 56, 56],
+        [96, 28, 28],
+        [240, 14, 14],
+        [384, 7, 7],
+    ]
     (row,) = cli.json("sheet", "ceit_tiny_patch16_224", "--input", 1, 32, 48, "--latency")
-    assert (row["tokens"], row["attention_pairs"]) == (6, 49) and row["latency_ms"] > 0 and row["activation_bytes"] > 0
+    assert (
+        (row["tokens"], row["attention_pairs"]) == (6, 49)
+        and row["latency_ms"] > 0
+        and row["activation_bytes"] > 0
+    )
 
 
 def test_fused_and_written_out_attention_cost_the_same():
@@ -91,9 +106,22 @@ def test_fused_and_written_out_attention_cost_the_same():
     assert all(fused[key] == plain[key] for key in ("macs", "tokens", "attention_pairs"))
 
 
-@pytest.mark.parametrize(("form", "expected"), [("table", "15,914"), ("markdown", "| 15,914 |"), ("csv", ",15914,")])
+@pytest.mark.parametrize(
+    ("form", "expected"), [("table", "15,914"), ("markdown", "| 15,914 |"), ("csv", ",15914,")]
+)
 def test_sheet_formats(form, expected, cli, tmp_path):
-    outcome = cli("sheet", "hybrid_vit_lab_24", "--format", form, "--input", 1, 24, 24, "--plot", tmp_path / "a.png")
+    outcome = cli(
+        "sheet",
+        "hybrid_vit_lab_24",
+        "--format",
+        form,
+        "--input",
+        1,
+        24,
+        24,
+        "--plot",
+        tmp_path / "a.png",
+    )
     assert expected in outcome.out and (tmp_path / "a.png").is_file()
 
 
@@ -111,7 +139,9 @@ def test_a_verdict_needs_the_interval_and_every_seed():
     control, groups = np.tile(np.arange(400) < 200, (3, 1)), np.arange(400)
 
     def verdict(*counts):
-        return intervals.verdict(paired_difference(np.arange(400) < np.array(counts)[:, None], control, groups))
+        return intervals.verdict(
+            paired_difference(np.arange(400) < np.array(counts)[:, None], control, groups)
+        )
 
     assert (verdict(300, 310, 290), verdict(100, 90, 110)) == ("better", "worse")
     assert verdict(350, 350, 199) == verdict(201, 201, 201) == "no difference shown"
@@ -121,7 +151,9 @@ FLAGS = ["--epochs", 3, "--seeds", 0, 1]
 
 
 def test_a_model_against_itself(digits_npz, tmp_path, cli):
-    report = cli.json("compare", digits_npz, "--models", *["plain_cnn_24"] * 2, *FLAGS, "--out", tmp_path / "out")
+    report = cli.json(
+        "compare", digits_npz, "--models", *["plain_cnn_24"] * 2, *FLAGS, "--out", tmp_path / "out"
+    )
     assert [(row["split"], row["verdict"]) for row in report["differences"]] == [
         ("test", "no difference shown"),
         ("test_corrupted", "no difference shown"),
@@ -134,10 +166,24 @@ def test_a_model_against_itself(digits_npz, tmp_path, cli):
 def test_compare_starts_from_random_weights_unless_told_otherwise(digits, tmp_path, cli):
     np.savez(tmp_path / "data.npz", images=digits[0][:40], labels=digits[1][:40] % 2)
     (tmp_path / "study.yaml").write_text("pretrained: true\n")
-    command = ["compare", tmp_path / "data.npz", "--models", *["hybrid_vit_nano_24"] * 2, "--epochs", 1, "--seeds", 0]
+    command = [
+        "compare",
+        tmp_path / "data.npz",
+        "--models",
+        *["hybrid_vit_nano_24"] * 2,
+        "--epochs",
+        1,
+        "--seeds",
+        0,
+    ]
     config = ["--config", tmp_path / "study.yaml"]
     for flags, pretrained in ([], False), (config, True), ([*config, "--no-pretrained"], False):
-        assert cli.json(*command, *flags, "--out", tmp_path / "out", "--force")["protocol"]["pretrained"] is pretrained
+        assert (
+            cli.json(*command, *flags, "--out", tmp_path / "out", "--force")["protocol"][
+                "pretrained"
+            ]
+            is pretrained
+        )
 
 
 def test_test_labels_choose_no_checkpoint(digits, tmp_path, cli):
@@ -145,12 +191,22 @@ def test_test_labels_choose_no_checkpoint(digits, tmp_path, cli):
 
     def run(name, test_labels):
         np.savez(
-            tmp_path / "data.npz", x_train=images[:500], y_train=labels[:500], x_test=images[500:], y_test=test_labels
+            tmp_path / "data.npz",
+            x_train=images[:500],
+            y_train=labels[:500],
+            x_test=images[500:],
+            y_test=test_labels,
         )
         models = ["--models", "plain_cnn_24", "hybrid_vit_lab_patch8_24"]
-        report = cli.json("compare", tmp_path / "data.npz", *models, *FLAGS, "--out", tmp_path / name)
+        report = cli.json(
+            "compare", tmp_path / "data.npz", *models, *FLAGS, "--out", tmp_path / name
+        )
         assert "more than 10%" in report["warnings"][0]
-        chosen = [(run["best_epoch"], run["weights"]) for model in report["models"] for run in model["runs"]]
+        chosen = [
+            (run["best_epoch"], run["weights"])
+            for model in report["models"]
+            for run in model["runs"]
+        ]
         return chosen, report["models"][0]["accuracy"]
 
     true, wrong = run("true", labels[500:]), run("wrong", (labels[500:] + 1) % 10)
@@ -170,7 +226,15 @@ def test_an_interrupted_comparison_resumes(digits_npz, tmp_path, cli, monkeypatc
     (tmp_path / "study.yaml").write_text(
         "models:\n- plain_cnn_24\n- plain_cnn_24,widths=(8,8,8)\nepochs: 9\nflip: no\n"
     )
-    command = ["compare", digits_npz, "--config", tmp_path / "study.yaml", *FLAGS, "--out", tmp_path / "out"]
+    command = [
+        "compare",
+        digits_npz,
+        "--config",
+        tmp_path / "study.yaml",
+        *FLAGS,
+        "--out",
+        tmp_path / "out",
+    ]
     assert cli(*command).status == 130
     assert "--force" in cli.refuses(*command, "--lr", 0.1)
     assert cli.json(*command)["protocol"]["recipe"]["epochs"] == 3 and calls == [0, 1, 0, 0, 1]
@@ -179,7 +243,9 @@ def test_an_interrupted_comparison_resumes(digits_npz, tmp_path, cli, monkeypatc
     assert "--epoks" in cli.refuses(*command)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs/studies").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs/studies").glob("*.yaml")), ids=lambda path: path.stem
+)
 def test_studies_run_and_match_their_reports(path, digits_npz, tmp_path, cli):
     quick = ["--epochs", 1, "--seeds", 0, "--max-labels", 40]
     report = cli.json("compare", digits_npz, "--config", path, *quick, "--out", tmp_path / "out")
@@ -199,8 +265,12 @@ def test_plotted_attention_is_the_models():
         model, seen = timm.create_model("hybrid_vit_nano_24", pretrained=True), []
     finally:
         set_fused_attn(True)
-    model.blocks[1].attn.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights))
-    weights, _ = attention_weights(model, torch.randint(256, (1, 24, 24), dtype=torch.uint8), GREY_24)
+    model.blocks[1].attn.attn_drop.register_forward_hook(
+        lambda module, inputs, weights: seen.append(weights)
+    )
+    weights, _ = attention_weights(
+        model, torch.randint(256, (1, 24, 24), dtype=torch.uint8), GREY_24
+    )
     torch.testing.assert_close(weights["blocks.1.attn"], seen[0][0].mean(0))
 
 
@@ -218,13 +288,26 @@ def test_plotted_attention_is_the_models():
 )
 def test_config_values_are_checked_as_flags_are(config, cause, tmp_path, cli):
     (tmp_path / "study.yaml").write_text(config)
-    assert cause in cli.refuses("compare", "digits", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out")
+    assert cause in cli.refuses(
+        "compare", "digits", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out"
+    )
 
 
 def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli, monkeypatch):
     np.savez(tmp_path / "data.npz", images=digits[0][:100], labels=digits[1][:100])
     start, out, calls, run = tmp_path / "start", tmp_path / "out", [], compare._run
-    command = ["compare", tmp_path / "data.npz", "--models", start, start, "--pretrained", "--epochs", 1, "--seeds", 0]
+    command = [
+        "compare",
+        tmp_path / "data.npz",
+        "--models",
+        start,
+        start,
+        "--pretrained",
+        "--epochs",
+        1,
+        "--seeds",
+        0,
+    ]
     command += ["--out", out]
 
     def new_start():

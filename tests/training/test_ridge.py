@@ -13,7 +13,9 @@ TARGETS, PENALTY = torch.tensor([0] * 24 + [1] * 10 + [2] * 6), 0.3
 
 
 def labels_of(units=None, balanced=True):
-    return Labels(TARGETS, np.arange(40) if units is None else units, torch.rand(40) + 0.5, 3, balanced)
+    return Labels(
+        TARGETS, np.arange(40) if units is None else units, torch.rand(40) + 0.5, 3, balanced
+    )
 
 
 def refitted(features, labels, kept):
@@ -38,8 +40,15 @@ def test_ridge_is_scikit_learns_on_all_rows_and_on_some(width, balanced):
 @pytest.mark.parametrize("units", [np.arange(40), np.arange(40) // 3], ids=["images", "groups"])
 def test_left_out_errors_are_those_of_a_refit_without_the_unit(units):
     features, labels = torch.randn(40, 30) / 30**0.5, labels_of(units)
-    scores = torch.stack([refitted(features, labels, units != unit)[row] for row, unit in enumerate(units)])
-    assert_close(left_out_errors(features @ features.T, labels, PENALTY), labels.wanted() - scores, atol=1e-4, rtol=0)
+    scores = torch.stack(
+        [refitted(features, labels, units != unit)[row] for row, unit in enumerate(units)]
+    )
+    assert_close(
+        left_out_errors(features @ features.T, labels, PENALTY),
+        labels.wanted() - scores,
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 def test_balanced_classes_weigh_the_same():

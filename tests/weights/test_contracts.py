@@ -35,7 +35,9 @@ KNOWN = Contract(
     labels=LABELS,
     license="mit",
     training_data="parts",
-    metrics=(metric_of(score([0] * 8 + [1, 2], [0] * 8 + [0, 2], LABELS), "parts, test (10 images)"),),
+    metrics=(
+        metric_of(score([0] * 8 + [1, 2], [0] * 8 + [0, 2], LABELS), "parts, test (10 images)"),
+    ),
     label_type="integer",
     embedding=(Tap(0, 2, 0.5),),
 )
@@ -176,20 +178,28 @@ def test_forms_of_labels(labels, names, kind, tmp_path):
     assert (known.labels, known.label_type) == (tuple(names), kind)
 
 
-@pytest.mark.parametrize("labels", [set("abc"), "abc", 3, {1: "a", 2: "b", 3: "c"}, {0: 1, 1: 2, 2: 0}, [1, "1", 2]])
+@pytest.mark.parametrize(
+    "labels", [set("abc"), "abc", 3, {1: "a", 2: "b", 3: "c"}, {0: 1, 1: 2, 2: 0}, [1, "1", 2]]
+)
 def test_labels_without_one_order_are_refused(labels, tmp_path):
     with pytest.raises(HybridsError, match="labels"):
         save(timm.create_model(NAME, num_classes=3), tmp_path / "out", labels=labels)
 
 
-@pytest.mark.parametrize(("field", "value"), [("std", [0.9]), ("input_size", [1, 32, 32]), ("label_names", [*"xyz"])])
+@pytest.mark.parametrize(
+    ("field", "value"), [("std", [0.9]), ("input_size", [1, 32, 32]), ("label_names", [*"xyz"])]
+)
 def test_an_edited_config_is_named_and_the_contract_holds(folder, field, value):
     edit(
         folder / "config.json",
-        lambda config: (config if field in config else config["pretrained_cfg"]).update({field: value}),
+        lambda config: (config if field in config else config["pretrained_cfg"]).update(
+            {field: value}
+        ),
     )
     for source in (lambda: folder, lambda: open_model(folder)):
-        with pytest.warns(UserWarning, match=f"config.json disagrees with contract.json on {field}"):
+        with pytest.warns(
+            UserWarning, match=f"config.json disagrees with contract.json on {field}"
+        ):
             assert plain(contract(source())) == KNOWN
 
 
@@ -197,15 +207,26 @@ def test_a_round_trip_through_transformers_keeps_the_contract(folder, tmp_path):
     wrapped = AutoModelForImageClassification.from_pretrained(folder)
     before = dict(wrapped.timm_model.pretrained_cfg)
     wrapped.save_pretrained(tmp_path / "theirs")
-    for source in (wrapped, save(wrapped, tmp_path / "ours"), tmp_path / "theirs", open_model(tmp_path / "theirs")):
+    for source in (
+        wrapped,
+        save(wrapped, tmp_path / "ours"),
+        tmp_path / "theirs",
+        open_model(tmp_path / "theirs"),
+    ):
         assert plain(contract(source)) == KNOWN
     assert wrapped.timm_model.pretrained_cfg == before
     headless = contract(AutoModel.from_pretrained(folder))
-    assert (headless.labels, headless.metrics, headless.preprocessing) == (None, (), KNOWN.preprocessing)
+    assert (headless.labels, headless.metrics, headless.preprocessing) == (
+        None,
+        (),
+        KNOWN.preprocessing,
+    )
 
 
 def test_nothing_stale_after_training_in_transformers(folder):
-    wrapped = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("xyz")))
+    wrapped = AutoModelForImageClassification.from_pretrained(
+        folder, id2label=dict(enumerate("xyz"))
+    )
     for parameter in wrapped.parameters():
         parameter.data = parameter.data + 0.01
     assert (contract(wrapped).labels, contract(wrapped).metrics) == (tuple("xyz"), ())
@@ -224,7 +245,9 @@ def test_nothing_stale_after_training_in_transformers(folder):
 
 def test_nothing_stale_when_transformers_saves_over_format_1(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format1", tmp_path / "old")
-    wrapped = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("abcdefghij")))
+    wrapped = AutoModelForImageClassification.from_pretrained(
+        folder, id2label=dict(enumerate("abcdefghij"))
+    )
     wrapped.timm_model.head.bias.data = torch.ones(10)
     wrapped.save_pretrained(folder)
     with pytest.warns(UserWarning, match="out of date|stale"):
@@ -235,10 +258,16 @@ def test_nothing_stale_when_transformers_saves_over_format_1(tmp_path):
 @pytest.mark.parametrize("name", ["edgevit_nano_24", "ceit_nano_24"])
 def test_the_pipeline_takes_one_channel_folders(name, tmp_path):
     folder = save(name, tmp_path / "out")
-    model, classify = open_model(folder), pipeline("image-classification", str(folder), device="cpu")
+    model, classify = (
+        open_model(folder),
+        pipeline("image-classification", str(folder), device="cpu"),
+    )
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     grey = Image.radial_gradient("L").resize((40, 30))
-    for image, tolerance in ((grey, 1e-4), (Image.merge("RGB", (grey, grey.point(lambda v: v // 2), grey)), 0.02)):
+    for image, tolerance in (
+        (grey, 1e-4),
+        (Image.merge("RGB", (grey, grey.point(lambda v: v // 2), grey)), 0.02),
+    ):
         expected = model(transform(image.convert("L"))[None]).softmax(1).max().item()
         assert classify(image)[0]["score"] == pytest.approx(expected, abs=tolerance)
     with pytest.raises(ValueError, match="1 input channel"):
@@ -257,11 +286,15 @@ def test_the_card_gives_scores_that_cannot_flatter(folder):
     listed = {result.metric_type: result.metric_value for result in written.data.eval_results}
     assert listed == {"accuracy": 0.9, "balanced_accuracy": pytest.approx(2 / 3)}
     assert "| recall of" not in card(with_labels(KNOWN, tuple("xyz")), "x").text
-    splits = [result.dataset_split for result in card(contract("ceit_nano_24"), "x").data.eval_results]
+    splits = [
+        result.dataset_split for result in card(contract("ceit_nano_24"), "x").data.eval_results
+    ]
     assert splits == ["val", "test"] and card(contract("edgevit_xs"), "x").data.eval_results is None
 
 
-@pytest.mark.parametrize("licence", ["CC-BY-3.0", "cc-by-nc-sa-2.0", "openrail++", "lgpl-2.1", "bsd-3-clause-clear"])
+@pytest.mark.parametrize(
+    "licence", ["CC-BY-3.0", "cc-by-nc-sa-2.0", "openrail++", "lgpl-2.1", "bsd-3-clause-clear"]
+)
 def test_the_hubs_licence_ids_are_kept(licence):
     assert card(replace(KNOWN, license=licence), "x").data.license == licence.lower()
 
@@ -272,9 +305,20 @@ def test_the_hubs_licence_ids_are_kept(licence):
         ("/home/someone/my data/pets", "pets"),
         ("C:\\Users\\Some One\\pets, test (3 images)", "pets, test (3 images)"),
         ("fit 'D:/someone/pets' --out=\\\\server\\someone\\out", "fit 'pets' --out=out"),
-        ("fit ~/someone/pets --model local-dir:/someone/m --out runs/a", "fit pets --model local-dir:m --out runs/a"),
+        (
+            "fit ~/someone/pets --model local-dir:/someone/m --out runs/a",
+            "fit pets --model local-dir:m --out runs/a",
+        ),
         ("--models /someone/a ../../someone/b/", "--models a b/"),
-        *((same, same) for same in ("https://host/a/b", "hf-hub:lab/net", "T-shirt/top, a / b", "from timm/resnet18")),
+        *(
+            (same, same)
+            for same in (
+                "https://host/a/b",
+                "hf-hub:lab/net",
+                "T-shirt/top, a / b",
+                "from timm/resnet18",
+            )
+        ),
     ],
 )
 def test_no_local_path_is_published(given, published):
@@ -282,7 +326,9 @@ def test_no_local_path_is_published(given, published):
 
 
 def test_no_file_of_a_folder_holds_a_path(tmp_path):
-    folder = save(timm.create_model(NAME), tmp_path / "out", training_data="C:\\Users\\someone\\pets")
+    folder = save(
+        timm.create_model(NAME), tmp_path / "out", training_data="C:\\Users\\someone\\pets"
+    )
     assert not any(b"someone" in path.read_bytes() for path in folder.iterdir())
 
 

@@ -16,7 +16,9 @@ from timm_hybrids.weights.registry import RECORDS
 
 
 def outcomes(cli):
-    return {row["model"]: row["verified"] for row in cli.json("list") if row["verified"] is not None}
+    return {
+        row["model"]: row["verified"] for row in cli.json("list") if row["verified"] is not None
+    }
 
 
 @pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.large)])
@@ -33,7 +35,9 @@ def test_grafts_pass_and_scrambled_ones_do_not(depth, need_hub, cli):
 
     order = torch.randperm(1000)
     head = {key: state[key][order] for key in ("head.weight", "head.bias")}
-    blocks = {key: torch.randn_like(value) for key, value in state.items() if key.startswith("blocks.")}
+    blocks = {
+        key: torch.randn_like(value) for key, value in state.items() if key.startswith("blocks.")
+    }
     for checksum, damage in (("head", head), ("blocks", blocks)):
         weights = Weights(state | damage, record.contract)
         with pytest.warns(UserWarning, match="probably wrong"):
@@ -42,7 +46,9 @@ def test_grafts_pass_and_scrambled_ones_do_not(depth, need_hub, cli):
 
 
 def test_an_installed_file_is_checked_once_and_warns_every_time(tmp_path, cli, monkeypatch):
-    installed = cli("convert", cases.publish("easycv_edgevit_xs", tmp_path / "random.pth"), "--install")
+    installed = cli(
+        "convert", cases.publish("easycv_edgevit_xs", tmp_path / "random.pth"), "--install"
+    )
     assert "probably wrong" in installed.err
     assert outcomes(cli) == {"edgevit_xs": False} and "FAILED" in cli("list").out
     monkeypatch.delattr(first_use, "_misses")

@@ -32,7 +32,11 @@ def from_file(name, stored, path, overlay=(), **kwargs):
 def test_a_new_head_does_not_turn_strictness_off(tmp_path, overlay):
     state = timm.create_model(NAME).state_dict()
     partial = {key: value for key, value in state.items() if key != "norm.bias"}
-    for stored, named in [({}, "no state dict"), (partial, "missing: norm.bias"), (state | {"x": X}, "left over: x")]:
+    for stored, named in [
+        ({}, "no state dict"),
+        (partial, "missing: norm.bias"),
+        (state | {"x": X}, "left over: x"),
+    ]:
         with pytest.raises(HybridsError, match=named):
             from_file(NAME, stored, tmp_path, overlay, num_classes=3)
     headless = {key: value for key, value in state.items() if not key.startswith("head")}
@@ -49,7 +53,9 @@ def test_an_unknown_key_in_a_published_layout(tmp_path):
 @pytest.mark.parametrize("name", ["edgevit_xxs", "ceit_tiny_patch16_224"])
 def test_checkpoint_path_takes_published_layouts(name, tmp_path):
     torch.save({"model": cases.tensors(name)}, tmp_path / "weights.pth")
-    assert cases.error(timm.create_model(name, checkpoint_path=tmp_path / "weights.pth"), name) < 1e-4
+    assert (
+        cases.error(timm.create_model(name, checkpoint_path=tmp_path / "weights.pth"), name) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"num_classes": 10}])
@@ -58,19 +64,32 @@ def test_a_trained_head_survives_a_cfg_of_1000_classes(tmp_path, kwargs):
     model = from_file("edgevit_xxs", source.state_dict(), tmp_path, **kwargs)
     assert same_weights(model, source)
     contract = timm_hybrids.contract(model)
-    assert (contract.tag, contract.metrics, contract.license, contract.labels) == (None, (), "unknown", None)
+    assert (contract.tag, contract.metrics, contract.license, contract.labels) == (
+        None,
+        (),
+        "unknown",
+        None,
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "args"),
-    [("ceit_nano_24", {"img_size": 32}), ("edgevit_nano_24", {}), (NAME, {"img_size": 40}), ("plain_cnn_24", {})],
+    [
+        ("ceit_nano_24", {"img_size": 32}),
+        ("edgevit_nano_24", {}),
+        (NAME, {"img_size": 40}),
+        ("plain_cnn_24", {}),
+    ],
 )
 def test_architecture_classes_channels_and_size_come_from_the_file(name, args, tmp_path):
     source = scrambled(timm.create_model(name, num_classes=7, in_chans=3, **args))
     safetensors.torch.save_file(source.state_dict(), tmp_path / "weights.safetensors")
     model = timm_hybrids.load_checkpoint(tmp_path / "weights.safetensors")
     assert same_weights(model, source) and not model.training
-    assert timm_hybrids.contract(model).preprocessing.input_size == (3, *[args.get("img_size", 24)] * 2)
+    assert timm_hybrids.contract(model).preprocessing.input_size == (
+        3,
+        *[args.get("img_size", 24)] * 2,
+    )
 
 
 def test_a_grid_that_is_no_square_needs_its_size(tmp_path):
@@ -78,7 +97,9 @@ def test_a_grid_that_is_no_square_needs_its_size(tmp_path):
     torch.save(source.state_dict(), tmp_path / "weights.pth")
     with pytest.raises(HybridsError, match="--img-size"):
         timm_hybrids.load_checkpoint(tmp_path / "weights.pth")
-    assert same_weights(timm_hybrids.load_checkpoint(tmp_path / "weights.pth", img_size=(24, 32)), source)
+    assert same_weights(
+        timm_hybrids.load_checkpoint(tmp_path / "weights.pth", img_size=(24, 32)), source
+    )
 
 
 def test_plain_weights_unless_ema_is_asked_for(tmp_path):
@@ -133,7 +154,11 @@ class _Payload:
 
 def test_pickled_code_never_runs(tmp_path):
     with pytest.raises(HybridsError, match="could run code"):
-        from_file(NAME, {"model": timm.create_model(NAME).state_dict(), "x": _Payload(tmp_path / "ran")}, tmp_path)
+        from_file(
+            NAME,
+            {"model": timm.create_model(NAME).state_dict(), "x": _Payload(tmp_path / "ran")},
+            tmp_path,
+        )
     assert not (tmp_path / "ran").exists()
 
 
@@ -142,7 +167,11 @@ def test_pickled_code_never_runs(tmp_path):
 def test_wrappers_prefixes_and_half_precision(wrapper, prefix, tmp_path):
     source = timm.create_model(NAME).half()
     state = {prefix + key: value for key, value in source.state_dict().items()}
-    extras = {"args": argparse.Namespace(out=Path("runs")), "best": np.float32(0.9), "steps": np.arange(3)}
+    extras = {
+        "args": argparse.Namespace(out=Path("runs")),
+        "best": np.float32(0.9),
+        "steps": np.arange(3),
+    }
     model = from_file(NAME, {wrapper: state, **extras} if wrapper else state, tmp_path)
     assert model.pos_embed.dtype == torch.float32 and same_weights(model, source.float())
 
@@ -169,7 +198,9 @@ def test_pretrained_never_gives_random_weights():
 def test_install_serves_pretrained(name, tmp_path, cli):
     architecture = cases.case(name)["model"]
     cli.json("convert", cases.publish(name, tmp_path / "weights.pth"), "--install")
-    assert {row["model"]: row["availability"] for row in cli.json("list")}[architecture] == "installed"
+    assert {row["model"]: row["availability"] for row in cli.json("list")}[
+        architecture
+    ] == "installed"
     model = timm.create_model(architecture, pretrained=True)
     assert cases.error(model, name) < 1e-4
     contract = timm_hybrids.contract(model)
@@ -189,7 +220,9 @@ def test_downloads_have_their_own_cache_entries(tmp_path, monkeypatch):
         (served / size).mkdir(parents=True)
         (served / size / "best.pth").write_text("<html>denied</html>")
     for size, state in states.items():
-        torch.save({"meta": {"top1": np.float64(1)}, "state_dict": state}, served / size / "best.pth")
+        torch.save(
+            {"meta": {"top1": np.float64(1)}, "state_dict": state}, served / size / "best.pth"
+        )
 
     with file_server(served) as address:
 
@@ -204,7 +237,9 @@ def test_downloads_have_their_own_cache_entries(tmp_path, monkeypatch):
             load("s")
     assert cases.error(load("xs"), "easycv_edgevit_xs") < 1e-4
     assert cases.error(load("xxs"), "edgevit_xxs") < 1e-4
-    with pytest.raises(HybridsError, match=r"Could not download.* http://pai-vision\S+/edges/\S+\.pth .*--install"):
+    with pytest.raises(
+        HybridsError, match=r"Could not download.* http://pai-vision\S+/edges/\S+\.pth .*--install"
+    ):
         load("s")
     assert len(list((tmp_path / "store/downloads").iterdir())) == 2
 
@@ -218,6 +253,9 @@ def test_overrides_adapt_the_weights_and_the_contract(name):
     assert_close(rgb(x.expand(-1, 3, -1, -1)), source(x), atol=1e-4, rtol=0)
     assert timm_hybrids.contract(rgb).metrics == ()
     resized = timm.create_model(name, pretrained=True, img_size=(32, 20), num_classes=4)
-    assert resized(torch.randn(2, 1, 32, 20)).shape == (2, 4) and "label_names" not in resized.pretrained_cfg
+    assert (
+        resized(torch.randn(2, 1, 32, 20)).shape == (2, 4)
+        and "label_names" not in resized.pretrained_cfg
+    )
     features = timm.create_model(name, pretrained=True, features_only=True).eval()
     assert_close(features(x)[-1], source.forward_intermediates(x)[1][-1])

@@ -12,8 +12,8 @@ from torch import nn
 from .. import _timm
 from ..contracts import PHOTOS, Contract, derive
 from ..errors import DomainShiftWarning, HybridsError
-from ..features.blocks import Pretrained
 from ..features.candidates import is_for_small_images
+from ..features.views import Pretrained
 from ..hub.resolve import ModelLike, as_model
 from ..models.adapter import RAW_GREY_24, Pool, grey_adapter, has_tokens
 from ..models.guard import contract_mismatches
@@ -26,7 +26,9 @@ def usual_cut(backbone: Any, side: int) -> tuple[tuple[int, int], int]:
     """The size and depth that did well in linear probes: a small enlargement, and a level near the middle."""
     opened = Pretrained.of(backbone)
     if not (strides := [level["reduction"] for level in opened.levels]):
-        raise HybridsError(f"A {type(backbone).__name__} lists no feature levels to cut at; pass a whole timm model.")
+        raise HybridsError(
+            f"A {type(backbone).__name__} lists no feature levels to cut at; pass a whole timm model."
+        )
     if is_for_small_images(opened):
         return opened.contract.preprocessing.size, len(strides) - 1
     if has_tokens(backbone):
@@ -39,15 +41,25 @@ def _make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **
     parent, like = origin_of(backbone).contract, next(backbone.parameters())
     backbone = Pretrained(backbone, parent).copy().to(like.device, like.dtype)
     backbone_args = timm.models.get_model_args(backbone)
-    args = {"backbone_mean": parent.preprocessing.mean, "backbone_std": parent.preprocessing.std, **args}
+    args = {
+        "backbone_mean": parent.preprocessing.mean,
+        "backbone_std": parent.preprocessing.std,
+        **args,
+    }
     with seeded():
-        adapter = grey_adapter(backbone=backbone, num_classes=num_classes, img_size=img_size, **args)
-    _timm.note_model_args(adapter, backbone=parent.architecture, backbone_args=backbone_args, **args)
+        adapter = grey_adapter(
+            backbone=backbone, num_classes=num_classes, img_size=img_size, **args
+        )
+    _timm.note_model_args(
+        adapter, backbone=parent.architecture, backbone_args=backbone_args, **args
+    )
 
     preprocessing = RAW_GREY_24.for_input(size=img_size)
     status = "new-head" if num_classes and parent.status != "untrained" else parent.status
     status = "trained" if status == "new-head" and not num_classes else status
-    contract = derive(parent, preprocessing=preprocessing, num_classes=num_classes, labels=None, status=status)
+    contract = derive(
+        parent, preprocessing=preprocessing, num_classes=num_classes, labels=None, status=status
+    )
     contract = replace(contract, architecture="grey_adapter")
     stamp(adapter, contract)
     sync_cfg(adapter.pretrained_cfg, contract)
@@ -57,7 +69,10 @@ def _make_adapter(backbone: Any, num_classes: int, img_size: tuple[int, int], **
 
 def _warn_of_differences(parent: Contract, sides: tuple[int, int], size: tuple[int, int]) -> None:
     if parent.status == "untrained":
-        warnings.warn(f"{parent.name} is untrained, so these features are random; use pretrained=True.", stacklevel=3)
+        warnings.warn(
+            f"{parent.name} is untrained, so these features are random; use pretrained=True.",
+            stacklevel=3,
+        )
         return
     causes = contract_mismatches(parent, (1, *sides))
     if parent.domain == PHOTOS:
@@ -65,7 +80,9 @@ def _warn_of_differences(parent: Contract, sides: tuple[int, int], size: tuple[i
     for cause in causes:
         remedy = "The adapter resizes to {}×{} and repeats the channel;".format(*size)
         warnings.warn(
-            f"{cause} {remedy} measure the result with `timm-hybrids probe`.", DomainShiftWarning, stacklevel=3
+            f"{cause} {remedy} measure the result with `timm-hybrids probe`.",
+            DomainShiftWarning,
+            stacklevel=3,
         )
 
 

@@ -75,7 +75,10 @@ def check(
     require_rate(false_alarm_rate)
     with torch_defaults(progress):
         net = as_model(model)
-        if origin_of(net).contract.preprocessing.levels is None and (floats := _floats(images)) is not None:
+        if (
+            origin_of(net).contract.preprocessing.levels is None
+            and (floats := _floats(images)) is not None
+        ):
             if problem := range_problem(float(floats.min()), float(floats.max())):
                 return ShiftReport(True, (problem,), "range", len(floats), causes=("range",))
             images = floats.clip(0, 1)
@@ -93,7 +96,9 @@ def check(
             with batches("checking", data, rows, preprocessing) as decoded:
                 for batch in decoded:
                     watch(batch)
-        report = judge(net, origin.contract, data, rows, watch, false_alarm_rate, batch_rate=false_alarm_rate)
+        report = judge(
+            net, origin.contract, data, rows, watch, false_alarm_rate, batch_rate=false_alarm_rate
+        )
         if plot is not None:
             from ..inference.shift.plot import shift_plot
             from ..output import plots

@@ -42,13 +42,18 @@ def embed(
         data = as_dataset(images)
         rows, net = select_rows(data, split), as_model(model)
         contract = require_weights(net)
-        preprocessing, net = with_background(contract, background), fast_for(on_device(net, device), len(rows))
+        preprocessing, net = (
+            with_background(contract, background),
+            fast_for(on_device(net, device), len(rows)),
+        )
         vectors, done = np.empty((0, 0), np.float32), 0
         with batches("embedding", data, rows, preprocessing) as decoded:
             for batch in decoded:
                 part = embeddings(net, batch, preprocessing, contract.embedding).numpy()
                 if not np.isfinite(part).all():
-                    raise HybridsError("The model's features are not finite; its weights are damaged.")
+                    raise HybridsError(
+                        "The model's features are not finite; its weights are damaged."
+                    )
                 if not done:
                     require_memory(len(rows) * part[0].nbytes, f"{len(rows)} embeddings")
                     vectors = np.empty((len(rows), part.shape[1]), np.float32)

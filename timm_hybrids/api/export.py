@@ -70,7 +70,9 @@ def export(
     plan.require_possible()
     require_rate(false_alarm_rate)
     if data is None and precision == "int8":
-        raise HybridsError(f"int8 is calibrated on images like those that the model will see; give {option('data')}.")
+        raise HybridsError(
+            f"int8 is calibrated on images like those that the model will see; give {option('data')}."
+        )
     if data is None and (labels is not None or label_column is not None):
         raise HybridsError(f"Labels need their images; give {option('data')}.")
     with torch_defaults(progress):
@@ -88,7 +90,9 @@ def export(
                 f"or export it for timing with {option('untrained', True)}."
             )
         if is_fused(live) and next(live.parameters()).dtype == torch.bfloat16:
-            raise HybridsError("This copy was rounded to bfloat16; export the model that it was made from.")
+            raise HybridsError(
+                "This copy was rounded to bfloat16; export the model that it was made from."
+            )
         if novelty or contract.detector:
             plan = replace(plan, false_alarm_rate=false_alarm_rate)
         with staged_file(plan.out, force, inputs=inputs) as draft:

@@ -9,7 +9,7 @@ from typing import Any
 from ..data.memory import Images, Values
 from ..data.reader import as_dataset
 from ..data.spec import measure_spec
-from ..data.splits import given_splits, good_splits, has_one_class, weighed, within_reach
+from ..data.splits import drop_unneeded_images, given_splits, good_splits, has_one_class, weighed
 from ..hub.backbones import listed
 from ..hub.resolve import ModelLike
 from ..inference.process import torch_defaults
@@ -124,23 +124,36 @@ def fit(
         ('head', True)
     """
     recipe: dict[str, Any] = dict(
-        epochs=epochs, batch_size=batch_size, lr=lr, shift=shift, precision=precision, optimizer=optimizer
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        shift=shift,
+        precision=precision,
+        optimizer=optimizer,
     )
     require_valid(**recipe, method=method, in_chans=in_chans, background=background, seed=seed)
     require_valid(max_labels=max_labels, max_parameters=max_parameters)
-    recipe = {name: value for name, value in recipe.items() if value is not None} | {"flip": bool(flip)}
+    recipe = {name: value for name, value in recipe.items() if value is not None} | {
+        "flip": bool(flip)
+    }
     named, size, seed = listed(backbones), image_size(img_size), int(seed)
-    request = Request(model, pretrained, model_args or {}, method, named, max_parameters, size, in_chans, recipe)
+    request = Request(
+        model, pretrained, model_args or {}, method, named, max_parameters, size, in_chans, recipe
+    )
     with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         inputs = checked_inputs(data, [model, *(named or ())], max_labels, out, force)
         data, weights = weighed(data, sample_weight)
-        conditions = Conditions(seed, pick_device(device or "auto"), log or silent, balance, max_labels, weights)
+        conditions = Conditions(
+            seed, pick_device(device or "auto"), log or silent, balance, max_labels, weights
+        )
         if model is None and method == "auto" and has_one_class(data):
             request = replace(request, method="one-class")
         splits = good_splits(data) if request.method == "one-class" else given_splits(data)
-        splits = within_reach(splits, max_labels, seed)
-        plan = choose_plan(request, splits, measure_spec(data, splits.rows["train"], background), conditions)
+        splits = drop_unneeded_images(splits, max_labels, seed)
+        plan = choose_plan(
+            request, splits, measure_spec(data, splits.rows["train"], background), conditions
+        )
         job = make_job(splits, plan.preprocessing, conditions, plan.splits)
         trained = plan.learn(job)
         return deliver(lambda: _result(job, trained, inputs, license, command), out, force)

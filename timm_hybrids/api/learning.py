@@ -32,13 +32,18 @@ def checked_inputs(
             f"{data.title} has {len(data):,} images, over the limit of {MOST_LABELS:,}; "
             f"use {option('max_labels')}, or timm's train.py, which streams."
         )
-    inputs = (*data.sources, *(path for model in models if model is not None for path in model_sources(model)))
+    inputs = (
+        *data.sources,
+        *(path for model in models if model is not None for path in model_sources(model)),
+    )
     if out is not None:
         check_output(Path(out), force, FOLDER, inputs=inputs)
     return tuple(path.absolute() for path in inputs)
 
 
-def result_fields(job: Job, trained: Trained, found: Assessment, inputs: tuple[Path, ...]) -> dict[str, Any]:
+def result_fields(
+    job: Job, trained: Trained, found: Assessment, inputs: tuple[Path, ...]
+) -> dict[str, Any]:
     """Those of a `TrainingResult`."""
     accuracies = {name: own.accuracy for name, own in found.scores.items()}
     return {
@@ -58,7 +63,9 @@ def result_fields(job: Job, trained: Trained, found: Assessment, inputs: tuple[P
 
 
 def _unused_name(out: Path) -> Path:
-    names = (out.resolve().with_name(f"{out.resolve().name}-interrupted-{number}") for number in count(1))
+    names = (
+        out.resolve().with_name(f"{out.resolve().name}-interrupted-{number}") for number in count(1)
+    )
     return next(name for name in names if not name.exists())
 
 

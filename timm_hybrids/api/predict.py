@@ -37,10 +37,19 @@ from .running import fast_for, inputs_of, with_background
 def _warn_of_shift(report: ShiftReport, watch: Watch) -> None:
     # A passed test outranks the contract's findings; an untested batch is no cause for alarm.
     # A detector is there to meet unfamiliar images.
-    quiet = (*(() if report.shifted else UNSURE), *(("unfamiliar", "content") if watch.detects else ()))
-    findings = [line for cause, line in zip(report.causes, report.findings, strict=True) if cause not in quiet]
+    quiet = (
+        *(() if report.shifted else UNSURE),
+        *(("unfamiliar", "content") if watch.detects else ()),
+    )
+    findings = [
+        line
+        for cause, line in zip(report.causes, report.findings, strict=True)
+        if cause not in quiet
+    ]
     if findings and report.shifted is not False:
-        warnings.warn(f"The predictions may be wrong. {' '.join(findings)}", DomainShiftWarning, stacklevel=3)
+        warnings.warn(
+            f"The predictions may be wrong. {' '.join(findings)}", DomainShiftWarning, stacklevel=3
+        )
     if not watch.threshold and len(watch.reference.get("brightness", ())) >= FEWEST_IMAGES:
         warnings.warn(report.note, stacklevel=3)
 
@@ -53,7 +62,11 @@ def _typed_classes(contract: Contract) -> np.ndarray:
     numbers = [int(label) for label in contract.labels]
     return np.array(
         numbers,
-        np.int64 if max(numbers) < 2**63 else np.uint64 if min(numbers) >= 0 and max(numbers) < 2**64 else object,
+        np.int64
+        if max(numbers) < 2**63
+        else np.uint64
+        if min(numbers) >= 0 and max(numbers) < 2**64
+        else object,
     )
 
 
@@ -71,7 +84,9 @@ def _classified(
         "probabilities": found.probabilities,
         "classes": classes,
         "accuracy": overall_accuracy(data, rows, best, truth, found.seen) if truth else None,
-        "accuracy_by_split": {name: scores[name].accuracy for name in scores.keys() & set(data.splits)},
+        "accuracy_by_split": {
+            name: scores[name].accuracy for name in scores.keys() & set(data.splits)
+        },
         "scores": scores,
         "tops": list(zip(*guesses, strict=True)),
         "true_labels": true_names(data, rows, texts, truth),
@@ -82,28 +97,74 @@ def _detected(
     contract: Contract, data: Dataset, rows: np.ndarray, found: Columns, watch: Watch, rate: float
 ) -> dict[str, Any]:
     """As `_classified`, for a detector."""
-    good, flagged, truth = good_class(contract), watch.unfamiliar(rate).numpy(), [data.labels[row] for row in rows]
-    scored = [place for place, label in enumerate(truth) if label and not (label == good and found.seen[place])]
+    good, flagged, truth = (
+        good_class(contract),
+        watch.unfamiliar(rate).numpy(),
+        [data.labels[row] for row in rows],
+    )
+    scored = [
+        place
+        for place, label in enumerate(truth)
+        if label and not (label == good and found.seen[place])
+    ]
     classes, detection = np.array([good, FAULT]), None
     if scored and watch.threshold:
-        given = [str(truth[place]) for place in scored], good, watch.novelty().numpy()[scored], flagged[scored]
-        detection = score_detection(*given, watch.threshold.rate_that_holds(rate), group_ids(data, rows[scored]))
-    columns = {"labels": classes[flagged.astype(int)], "probabilities": found.probabilities, "classes": classes}
-    unscored: dict[str, Any] = {"accuracy": None, "accuracy_by_split": {}, "scores": {}, "detection": detection}
+        given = (
+            [str(truth[place]) for place in scored],
+            good,
+            watch.novelty().numpy()[scored],
+            flagged[scored],
+        )
+        detection = score_detection(
+            *given, watch.threshold.rate_that_holds(rate), group_ids(data, rows[scored])
+        )
+    columns = {
+        "labels": classes[flagged.astype(int)],
+        "probabilities": found.probabilities,
+        "classes": classes,
+    }
+    unscored: dict[str, Any] = {
+        "accuracy": None,
+        "accuracy_by_split": {},
+        "scores": {},
+        "detection": detection,
+    }
     return columns | unscored | {"tops": [()] * len(rows), "true_labels": truth}
 
 
-def _predictions(fields: dict[str, Any], names: list[str], watch: Watch, rate: float) -> Predictions:
-    novelty, unfamiliar = (watch.novelty().numpy(), watch.unfamiliar(rate).numpy()) if watch.threshold else (None, None)
-    flags: list[Sequence] = [[None] * len(names) if own is None else own.tolist() for own in (unfamiliar, novelty)]
-    cells = zip(names, fields["labels"].tolist(), fields.pop("tops"), fields.pop("true_labels"), *flags, strict=True)
+def _predictions(
+    fields: dict[str, Any], names: list[str], watch: Watch, rate: float
+) -> Predictions:
+    novelty, unfamiliar = (
+        (watch.novelty().numpy(), watch.unfamiliar(rate).numpy())
+        if watch.threshold
+        else (None, None)
+    )
+    flags: list[Sequence] = [
+        [None] * len(names) if own is None else own.tolist() for own in (unfamiliar, novelty)
+    ]
+    cells = zip(
+        names,
+        fields["labels"].tolist(),
+        fields.pop("tops"),
+        fields.pop("true_labels"),
+        *flags,
+        strict=True,
+    )
     table = [
-        Prediction(name, str(label), top[0].probability if top else None, true_label, flagged, oddness, top)
+        Prediction(
+            name, str(label), top[0].probability if top else None, true_label, flagged, oddness, top
+        )
         for name, label, top, true_label, flagged, oddness in cells
     ]
     holds = watch.threshold.rate_that_holds(rate) if watch.threshold else None
     return Predictions(
-        **fields, names=names, unfamiliar=unfamiliar, novelty=novelty, predictions=table, false_alarm_rate=holds
+        **fields,
+        names=names,
+        unfamiliar=unfamiliar,
+        novelty=novelty,
+        predictions=table,
+        false_alarm_rate=holds,
     )
 
 
@@ -174,21 +235,35 @@ def predict(
     with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         rows, net = select_rows(data, split), as_model(model)
-        inputs, folder = inputs_of(model, data), None if maps is None or isinstance(maps, bool) else Path(maps)
+        inputs, folder = (
+            inputs_of(model, data),
+            None if maps is None or isinstance(maps, bool) else Path(maps),
+        )
         if plot is not None:
             check_file(Path(plot), force, inputs=inputs)
         if folder:
             check_output(folder, force, pictures.MAPS, inputs=inputs)
-        contract, preprocessing = (known := require_weights(net, classifier=True)), with_background(known, background)
+        contract, preprocessing = (
+            (known := require_weights(net, classifier=True)),
+            with_background(known, background),
+        )
         rows, skipped = without_damaged(data, rows, preprocessing) if skip_damaged else (rows, [])
-        watch = Watch(fast_for(on_device(net, device), len(rows)), preprocessing, origin_of(net).reference)
+        watch = Watch(
+            fast_for(on_device(net, device), len(rows)), preprocessing, origin_of(net).reference
+        )
         if maps and not watch.detects:
-            raise HybridsError(f"{option('maps')} needs a detector; fit one with {option('method', 'one-class')}.")
+            raise HybridsError(
+                f"{option('maps')} needs a detector; fit one with {option('method', 'one-class')}."
+            )
         if watch.detects and not watch.threshold:
-            raise HybridsError("This detector lacks its threshold; open the folder that fit wrote, or fit it again.")
+            raise HybridsError(
+                "This detector lacks its threshold; open the folder that fit wrote, or fit it again."
+            )
         truth = None if watch.detects else true_outputs(contract.labels, data, rows)
         columns = contract.num_classes if keep_probabilities and not watch.detects else 0
-        found = run_over(watch, data, rows, top_k, columns, bool(truth) or (watch.detects and any(data.labels)))
+        found = run_over(
+            watch, data, rows, top_k, columns, bool(truth) or (watch.detects and any(data.labels))
+        )
         # The batch is tested at check's default, so that flagging more images does not bring more warnings.
         report = judge(net, contract, data, rows, watch, false_alarm_rate, batch_rate=0.01)
         _warn_of_shift(report, watch)
@@ -205,7 +280,11 @@ def predict(
                 pictures.write_maps(draft, result.names, _maps(watch, data, rows), limit)
         if plot is not None:
             shown = result, data, rows, preprocessing
-            sheet = pictures.map_sheet(*shown, watch.maps, limit) if watch.detects else pictures.error_sheet(*shown)
+            sheet = (
+                pictures.map_sheet(*shown, watch.maps, limit)
+                if watch.detects
+                else pictures.error_sheet(*shown)
+            )
             with staged_file(Path(plot), force, inputs=inputs) as draft:
                 plots.write(sheet, draft)
         return replace(result, maps=_stacked(_maps(watch, data, rows))) if maps is True else result

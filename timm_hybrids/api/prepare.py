@@ -9,7 +9,7 @@ from PIL import Image
 
 from ..contracts import Preprocessing
 from ..data.dataset import Dataset, folder_name
-from ..data.preprocess import decode, unit
+from ..data.preprocess import decode, to_floats
 from ..data.spec import measure_spec
 from ..data.splits import Splits, make_splits
 from ..errors import HybridsError
@@ -37,7 +37,9 @@ def _is_prepared(folder: Path) -> bool:
     return marked and (folder / "class_map.txt").is_file() and (folder / "images/train").is_dir()
 
 
-_LAYOUT = OutputFolder(("train.yaml", "class_map.txt", PREPARED, f"images/*/*/{'[0-9]' * 7}.png"), _is_prepared)
+_LAYOUT = OutputFolder(
+    ("train.yaml", "class_map.txt", PREPARED, f"images/*/*/{'[0-9]' * 7}.png"), _is_prepared
+)
 
 
 def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> None:
@@ -47,20 +49,33 @@ def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> N
             folders = [root / folder_name(split) / folder_name(label) for label in splits.classes]
             for label, folder in zip(splits.classes, folders, strict=True):
                 if folder.exists():
-                    raise HybridsError(f"The class {label!r} needs a folder that another class has; rename one.")
+                    raise HybridsError(
+                        f"The class {label!r} needs a folder that another class has; rename one."
+                    )
                 folder.mkdir(parents=True)
             for row, target in zip(rows, splits.targets(rows).tolist(), strict=True):
-                pixels = (255 * unit(decode(splits.data, [row], preprocessing, warn=False)[0])).round().byte().numpy()
-                image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+                pixels = (
+                    (255 * to_floats(decode(splits.data, [row], preprocessing, warn=False)[0]))
+                    .round()
+                    .byte()
+                    .numpy()
+                )
+                image = Image.fromarray(
+                    pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
+                )
                 image.save(folders[target] / f"{row:07d}.png", compress_level=1)
                 advance(1)
 
 
-def _config(choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: Recipe, out: Path) -> dict[str, object]:
+def _config(
+    choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: Recipe, out: Path
+) -> dict[str, object]:
     name, (height, width) = timm_name(choice.name), known.size
     if name.startswith("local-dir:"):
         name = f"local-dir:{Path(name.removeprefix('local-dir:')).resolve()}"
-    model_args = {key: value for key, value in choice.constructor_args().items() if key != "in_chans"}
+    model_args = {
+        key: value for key, value in choice.constructor_args().items() if key != "in_chans"
+    }
     return {
         "model": name,
         "pretrained": choice.starts_from_weights(),
@@ -115,17 +130,31 @@ def prepare(
     model, _ = choice.build(splits.classes, seed)  # What train.py could not build should fail here.
     log(splits.describe())
     recipe = recipe.for_job(len(splits.rows["train"]), min(known.size), model)
-    config = _config(choice, splits, known, recipe, out.resolve()) | {"seed": seed, "device": str(pick_device(device))}
+    config = _config(choice, splits, known, recipe, out.resolve()) | {
+        "seed": seed,
+        "device": str(pick_device(device)),
+    }
     with staged_folder(out, force, _LAYOUT, inputs=inputs) as folder:
         _write_images(splits, folder / "images", known)
-        (folder / "train.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+        (folder / "train.yaml").write_text(
+            yaml.safe_dump(config, sort_keys=False), encoding="utf-8"
+        )
         # validate.py takes no config, and a class map only as a file.
         names = "".join(f"{folder_name(label)}\n" for label in splits.classes)
         (folder / "class_map.txt").write_text(names, encoding="utf-8")
         facts = {"title": data.title, "terms": data.terms, "label_type": data.label_type}
         write_json(
-            folder / PREPARED, facts | {name: getattr(known, name) for name in ("background", "levels", "pixel_type")}
+            folder / PREPARED,
+            facts | {name: getattr(known, name) for name in ("background", "levels", "pixel_type")},
         )
     train = ["python", "train.py", "-c", str(out / "train.yaml"), "--experiment", "first"]
-    convert = ["timm-hybrids", "convert", str(out / "runs/first/model_best.pth.tar"), "--out", str(out / "model")]
-    return Prepared(out / "train.yaml", splits.classes, splits.sizes(), (shlex.join(train), shlex.join(convert)))
+    convert = [
+        "timm-hybrids",
+        "convert",
+        str(out / "runs/first/model_best.pth.tar"),
+        "--out",
+        str(out / "model"),
+    ]
+    return Prepared(
+        out / "train.yaml", splits.classes, splits.sizes(), (shlex.join(train), shlex.join(convert))
+    )

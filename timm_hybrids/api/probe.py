@@ -8,9 +8,9 @@ from functools import partial
 from ..data.memory import Images, Values
 from ..data.reader import as_dataset
 from ..data.spec import measure_spec
-from ..data.splits import given_splits, within_reach
-from ..features.blocks import raw_input
+from ..data.splits import drop_unneeded_images, given_splits
 from ..features.candidates import input_size
+from ..features.views import raw_input
 from ..hub.backbones import open_backbone
 from ..hub.folder import write_json
 from ..hub.resolve import ModelLike
@@ -53,7 +53,11 @@ class ProbeResult(TrainingResult):
 
     def _extras(self) -> Writers:
         fields = asdict(replace(self, model=None))  # type: ignore[arg-type]
-        report = {name: own for name, own in fields.items() if name not in ("model", "out") and name[0] != "_"}
+        report = {
+            name: own
+            for name, own in fields.items()
+            if name not in ("model", "out") and name[0] != "_"
+        }
         return super()._extras() | {PROBE_REPORT: partial(write_json, content=report)}
 
 
@@ -110,7 +114,10 @@ def probe(
     with torch_defaults(progress):
         data = as_dataset(images, labels, groups=groups, group=group, label_column=label_column)
         inputs, seed = checked_inputs(data, [model], max_labels, out, force), int(seed)
-        splits, backbone = within_reach(given_splits(data), max_labels, seed), open_backbone(model)
+        splits, backbone = (
+            drop_unneeded_images(given_splits(data), max_labels, seed),
+            open_backbone(model),
+        )
         spec = measure_spec(data, splits.rows["train"], background)
         known = spec.onto(raw_input(spec.channels, image_size(img_size) or input_size(spec.size)))
         conditions = Conditions(seed, pick_device(device), log or silent, balance, max_labels)
@@ -121,7 +128,9 @@ def probe(
 
         def result() -> ProbeResult:
             return ProbeResult(
-                **result_fields(job, found.trained, assess(job, found.trained, license, command), inputs),
+                **result_fields(
+                    job, found.trained, assess(job, found.trained, license, command), inputs
+                ),
                 beats_pixels=margin > (found.pixels.standard_error or 0),
                 chosen=found.chosen,
                 pixels=found.pixels,

@@ -67,7 +67,9 @@ class TrainingResult:
 
     def __repr__(self) -> str:
         split = main_split(self.scores)
-        summary = f"{split} {headline(self.scores[split]).partition(';')[0]}" if split else "no score"
+        summary = (
+            f"{split} {headline(self.scores[split]).partition(';')[0]}" if split else "no score"
+        )
         return f"<{type(self).__name__}: {len(self.labels)} classes, {summary}>"
 
     def _extras(self) -> Writers:
@@ -102,7 +104,13 @@ class TrainingResult:
             extras = self._extras() if origin.contract.metrics else {}
             contract = described(origin.contract, license=license)
             write_folder(
-                self.model, Path(folder), contract, origin.reference, force=force, extras=extras, inputs=self._inputs
+                self.model,
+                Path(folder),
+                contract,
+                origin.reference,
+                force=force,
+                extras=extras,
+                inputs=self._inputs,
             )
             self.out = Path(folder)
             if push:
@@ -147,5 +155,7 @@ class FitResult(TrainingResult):
 
         extras = super()._extras()
         if self.epochs:
-            extras[PICTURES[0]] = partial(plots.write, plots.learning_curve(self.epochs, self.best_epoch))
+            extras[PICTURES[0]] = partial(
+                plots.write, plots.learning_curve(self.epochs, self.best_epoch)
+            )
         return extras

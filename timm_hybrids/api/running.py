@@ -26,14 +26,21 @@ def with_background(contract: Contract, background: str | None) -> Preprocessing
     try:
         ImageColor.getrgb(background)
     except (ValueError, TypeError, AttributeError):
-        raise HybridsError(f"{option('background', background)} is no colour; try black, white or '#808080'.") from None
+        raise HybridsError(
+            f"{option('background', background)} is no colour; try black, white or '#808080'."
+        ) from None
     return replace(contract.preprocessing, background=background)
 
 
 def fast_for(model: nn.Module, images: int) -> nn.Module:
     """An optimized copy where that pays, with the same outputs; otherwise the model."""
     like = next(model.parameters())
-    if images < FEWEST_TO_OPTIMIZE or not like.is_cpu or like.dtype != torch.float32 or is_fused(model):
+    if (
+        images < FEWEST_TO_OPTIMIZE
+        or not like.is_cpu
+        or like.dtype != torch.float32
+        or is_fused(model)
+    ):
         return model
     # glibc keeps up to twice the largest block that was freed. With less, every batch faults its maps in again.
     torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8)

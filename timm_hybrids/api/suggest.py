@@ -18,10 +18,10 @@ from ..data.spec import measure_spec
 from ..data.splits import Splits
 from ..data.worklist import Worklist
 from ..errors import HybridsError, option
-from ..features.blocks import Block, raw_input
 from ..features.candidates import candidates, input_size
 from ..features.copies import copy_numbers, copy_radius, sketch, with_groups
 from ..features.extraction import Extractor
+from ..features.views import Block, raw_input
 from ..hub.backbones import listed, open_backbones
 from ..hub.resolve import ModelLike
 from ..inference.feed import batches
@@ -68,13 +68,18 @@ class Suggestions:
 
         def caption(row: int) -> str:
             number = f"row {lines[row]}" if row in lines else "" if self._table else f"image {row}"
-            return "\n".join(filter(None, [number, short_name(data.names[row]) if data.sources else ""]))
+            return "\n".join(
+                filter(None, [number, short_name(data.names[row]) if data.sources else ""])
+            )
 
         changes = [
             f"{caption(row)}\n{str(data.labels[row])[:16]}\nor {str(other)[:16]}?"
             for row, other in zip(self.to_check, self.likelier, strict=True)
         ]
-        parts = ("to label", self.to_label, [*map(caption, self.to_label)]), ("to check", self.to_check, changes)
+        parts = (
+            ("to label", self.to_label, [*map(caption, self.to_label)]),
+            ("to check", self.to_check, changes),
+        )
         return stacked_sheets(
             [
                 (decode(data, rows[:MOST_DRAWN], self._preprocessing, warn=False), captions, title)
@@ -85,7 +90,11 @@ class Suggestions:
 
 
 def _describe(
-    data: Dataset, rows: np.ndarray, preprocessing: Preprocessing, blocks: Sequence[Block], device: torch.device
+    data: Dataset,
+    rows: np.ndarray,
+    preprocessing: Preprocessing,
+    blocks: Sequence[Block],
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """A short vector and a sketch for each of these images, which are never all in memory."""
     require_memory(2 * WIDTH * len(rows), "The features")
@@ -114,13 +123,26 @@ def _pool(
     return rows, np.flatnonzero(usable & known)
 
 
-def _read(images: Images, labels: Values | None, groups: Values | None, columns: Columns) -> tuple[Dataset, np.ndarray]:
+def _read(
+    images: Images, labels: Values | None, groups: Values | None, columns: Columns
+) -> tuple[Dataset, np.ndarray]:
     """The data, and which of it lies outside any test split."""
-    data = as_dataset(images, labels, groups=groups, group=columns.group, label_column=columns.label, every_image=True)
+    data = as_dataset(
+        images,
+        labels,
+        groups=groups,
+        group=columns.group,
+        label_column=columns.label,
+        every_image=True,
+    )
     if len(data) > MOST_IMAGES:
-        raise HybridsError(f"{data.title} has {len(data):,} images, over the limit of {MOST_IMAGES:,}; give a part.")
+        raise HybridsError(
+            f"{data.title} has {len(data):,} images, over the limit of {MOST_IMAGES:,}; give a part."
+        )
     if not (usable := np.array([split in (None, "train", "val") for split in data.splits])).any():
-        raise HybridsError(f"{data.title} has only test images, which must not be chosen by a model.")
+        raise HybridsError(
+            f"{data.title} has only test images, which must not be chosen by a model."
+        )
     return data, usable
 
 
@@ -164,20 +186,36 @@ def suggest(
     """
     require_valid(count=count, background=background, seed=seed)
     if count > MOST_ASKED:
-        raise HybridsError(f"{option('count', count)} is over the limit of {MOST_ASKED:,}; label in rounds.")
+        raise HybridsError(
+            f"{option('count', count)} is over the limit of {MOST_ASKED:,}; label in rounds."
+        )
     columns, count, seed = Columns(label_column, group), int(count), int(seed)
     with torch_defaults(progress):
-        (data, usable), where = _read(images, labels, groups, columns), pick_device(device or "auto")
+        (data, usable), where = (
+            _read(images, labels, groups, columns),
+            pick_device(device or "auto"),
+        )
         table, everything = Worklist.of(images, data, columns), np.arange(len(data))
         labelled = np.array([label is not None for label in data.labels])
-        spec, learnt = measure_spec(data, everything[usable], background), everything[usable & labelled]
+        spec, learnt = (
+            measure_spec(data, everything[usable], background),
+            everything[usable & labelled],
+        )
         preprocessing = spec.onto(raw_input(spec.channels, input_size(spec.size)))
         shape = open_backbones(listed(backbones), spec, {}).opened, preprocessing.input_size
 
         # Enlarged images choose no better, and cost four times as much.
-        vectors, sketches = _describe(data, everything, preprocessing, candidates(*shape, enlarge=False), where)
+        vectors, sketches = _describe(
+            data, everything, preprocessing, candidates(*shape, enlarge=False), where
+        )
         copies = copy_numbers(sketches, copy_radius(sketches))
-        pool, known = _pool(usable, labelled, np.isin(everything, list(table.lines()) if table else []), copies, count)
+        pool, known = _pool(
+            usable,
+            labelled,
+            np.isin(everything, list(table.lines()) if table else []),
+            copies,
+            count,
+        )
 
         classes = natural_order(str(data.labels[row]) for row in learnt)
         doubt, wrong, likelier = None, learnt[:0], learnt[:0]
@@ -186,7 +224,13 @@ def suggest(
             units = with_groups(copies[learnt], data, learnt)
             given = Labels(targets, units, torch.ones(len(learnt)), len(classes), balanced=True)
             doubt = doubt_of(vectors[learnt], given)
-            search = HeadSearch(candidates(*shape), decode(data, learnt, preprocessing, warn=False), given, seed, where)
+            search = HeadSearch(
+                candidates(*shape),
+                decode(data, learnt, preprocessing, warn=False),
+                given,
+                seed,
+                where,
+            )
             wrong, likelier = doubted(search.solver, given, seed)
         to_label = pick(vectors, pool, known, doubt, count, seed)
     named = [int(classes[at]) if data.label_type == "integer" else classes[at] for at in likelier]

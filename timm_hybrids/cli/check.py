@@ -13,9 +13,16 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.model_and_data(parser)
     flags.false_alarm_rate(parser, "for the batch, and for each image")
     parser.add_argument(
-        "--fail-on-shift", action="store_true", help="exit with status 1 on a shift, and 3 if nothing could be tested"
+        "--fail-on-shift",
+        action="store_true",
+        help="exit with status 1 on a shift, and 3 if nothing could be tested",
     )
-    parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the images' statistics, and the oddest images")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="PNG",
+        help="draw the images' statistics, and the oddest images",
+    )
     flags.force(parser)
     flags.device(parser)
 

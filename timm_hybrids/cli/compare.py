@@ -10,16 +10,26 @@ from . import flags, options
 from .output import Result, result, say, table
 
 SUMMARY = "a controlled comparison with intervals"
-_SWITCHES, _LISTS = ("--flip", "--pretrained", "--force", "--json"), ("--models", "--seeds", "--img-size")
+_SWITCHES, _LISTS = (
+    ("--flip", "--pretrained", "--force", "--json"),
+    ("--models", "--seeds", "--img-size"),
+)
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--models", nargs="+", metavar="M", help="the first is the control; NAME,KEY=VALUE sets arguments"
+        "--models",
+        nargs="+",
+        metavar="M",
+        help="the first is the control; NAME,KEY=VALUE sets arguments",
     )
-    parser.add_argument("--seeds", type=flags.SEED, nargs="+", default=[0, 1, 2], metavar="N", help="default: 0 1 2")
-    parser.add_argument("--config", type=Path, metavar="YAML", help="defaults for DATA and these flags")
+    parser.add_argument(
+        "--seeds", type=flags.SEED, nargs="+", default=[0, 1, 2], metavar="N", help="default: 0 1 2"
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="YAML", help="defaults for DATA and these flags"
+    )
     flags.learning(parser, data_nargs="?")
     flags.loop(parser)
     flags.device(parser, "auto")
@@ -41,7 +51,9 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
         raise HybridsError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
         raise HybridsError(f"{path} must map flag names to values, such as `epochs: 10`.")
-    pairs = cast(yaml.MappingNode, yaml.compose(path.read_bytes())).value  # Loading keeps only a key's last value.
+    pairs = cast(
+        yaml.MappingNode, yaml.compose(path.read_bytes())
+    ).value  # Loading keeps only a key's last value.
     keys = Counter(key.value.replace("_", "-") for key, _ in pairs)
     if twice := [key for key, count in keys.items() if count > 1]:
         raise HybridsError(f"{path} gives {some(twice)} more than once; keep one.")
@@ -55,7 +67,9 @@ def _config_flags(path: Path) -> tuple[str | None, list[str]]:
         if flag in _SWITCHES:
             words += [flag] if _switch(path, key, value) else []
         elif not all(isinstance(one, str) and not one.startswith("--") for one in values):
-            raise HybridsError(f"{path}: {key} must be a value as its flag takes it, or a list of such values.")
+            raise HybridsError(
+                f"{path}: {key} must be a value as its flag takes it, or a list of such values."
+            )
         elif len(values) > 1 and flag not in _LISTS:
             raise HybridsError(f"{path}: {key} takes one value, not {len(values)}.")
         elif key != "data":
@@ -86,7 +100,9 @@ def run(args: Namespace) -> Result:
     if not args.data or not args.models:
         raise HybridsError("compare needs DATA and --models, on the command line or in --config.")
     args.pretrained = bool(args.pretrained)  # All models start alike, by default at random.
-    choices = [(spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models]
+    choices = [
+        (spec, options.choice(args, *options.name_and_keywords(spec))) for spec in args.models
+    ]
     report = options.call(compare, args, options.data(args), choices, options.recipe(args), log=say)
     accuracies, differences = table(*accuracy_table(report)), table(*difference_table(report))
     return result(report, accuracies, "", differences, f"wrote {args.out}/report.md")

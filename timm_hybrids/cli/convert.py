@@ -20,18 +20,29 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.output(parser, "DIR", required=False)
     parser.add_argument("--model", help="the architecture (default: read from the file)")
     parser.add_argument("--ema", action="store_true", help="take the EMA weights")
-    parser.add_argument("--prefix", help="what the model's tensor names start with, if the file holds several models")
     parser.add_argument(
-        "--install", action="store_true", help="store a publisher's file, archive or folder for pretrained=True"
+        "--prefix",
+        help="what the model's tensor names start with, if the file holds several models",
     )
-    parser.add_argument("--labels", metavar="FILE", help="a text file with one class name a line, or: imagenet")
-    parser.add_argument("--img-size", type=flags.SIDE, nargs="+", metavar="PX", help="the size that training used")
+    parser.add_argument(
+        "--install",
+        action="store_true",
+        help="store a publisher's file, archive or folder for pretrained=True",
+    )
+    parser.add_argument(
+        "--labels", metavar="FILE", help="a text file with one class name a line, or: imagenet"
+    )
+    parser.add_argument(
+        "--img-size", type=flags.SIDE, nargs="+", metavar="PX", help="the size that training used"
+    )
     parser.add_argument("--mean", type=float, nargs="+", help="one value, or one a channel")
     parser.add_argument("--std", type=float, nargs="+", help="one value, or one a channel")
     parser.add_argument("--crop-pct", type=flags.number(float, 0.1, 2))
     parser.add_argument("--crop-mode", choices=("center", "border", "squash"))
     parser.add_argument("--interpolation", choices=("bicubic", "bilinear", "nearest", "lanczos"))
-    parser.add_argument("--reference", metavar="DATA", help="images that it has not learnt, for shift warnings")
+    parser.add_argument(
+        "--reference", metavar="DATA", help="images that it has not learnt, for shift warnings"
+    )
     flags.device(parser)
     flags.model_kwargs(parser)
     flags.publishing(parser)
@@ -46,10 +57,14 @@ def _labels(source: str | None) -> list[str] | None:
     try:
         lines = Path(str(source)).read_text(encoding="utf-8-sig").rstrip().split("\n")
     except UnicodeDecodeError as error:
-        raise HybridsError(f"{source} is not UTF-8 text; save it as UTF-8, one class name a line.") from error
+        raise HybridsError(
+            f"{source} is not UTF-8 text; save it as UTF-8, one class name a line."
+        ) from error
     labels = [nfc(line.strip()) for line in lines]
     if "" in labels:
-        raise HybridsError(f"{source}, line {labels.index('') + 1} is empty; give each output one name.")
+        raise HybridsError(
+            f"{source}, line {labels.index('') + 1} is empty; give each output one name."
+        )
     return labels
 
 
@@ -67,7 +82,9 @@ def _convert(args: Namespace) -> "list[Converted]":
     choices = Choices(args.model, args.ema, args.prefix, model_args, stated)
     if args.install and holds_several(Path(args.file)):
         if args.out or args.labels or args.license or args.reference:
-            raise HybridsError("--out, --labels, --license and --reference are for one checkpoint; name that file.")
+            raise HybridsError(
+                "--out, --labels, --license and --reference are for one checkpoint; name that file."
+            )
         return install_all(Path(args.file), choices, args.force)
     converted = convert(
         args.file,
@@ -95,8 +112,13 @@ def _as_it_is(args: Namespace) -> "Converted":
 
     folder = Path(args.file)
     known = contract(folder)
-    current = (folder / CONTRACT).is_file() and read_contract(folder / CONTRACT) == without_paths(known)
-    restated = any(getattr(args, name) for name in ("labels", "license", "reference", "img_size", *_PREPROCESSING))
+    current = (folder / CONTRACT).is_file() and read_contract(folder / CONTRACT) == without_paths(
+        known
+    )
+    restated = any(
+        getattr(args, name)
+        for name in ("labels", "license", "reference", "img_size", *_PREPROCESSING)
+    )
     if restated or not current:
         raise HybridsError(f"{folder} must be rewritten before it is pushed; add --out DIR.")
     return Converted(known, (folder,), origin_of(open_model(folder)).reference)
@@ -124,5 +146,7 @@ def run(args: Namespace) -> Result:
     for converted in done:
         lines += [_summary(converted), *(f"wrote {place}" for place in converted.folders if writes)]
     fields = {"out": str(folder), "contract": done[0].contract.to_dict()}
-    installed = {"installed": [converted.contract.name for converted in done]} if args.install else {}
+    installed = (
+        {"installed": [converted.contract.name for converted in done]} if args.install else {}
+    )
     return result(fields | installed, *lines, *options.push(args, folder))

@@ -27,7 +27,10 @@ def run(args: Namespace) -> Result:
     rows, inputs = select_rows(data, args.split), inputs_of(args.model, data)
     check_file(args.out, args.force, inputs=inputs)
     vectors = options.call(embed, args, args.model, data)
-    arrays: dict[str, Any] = {"embeddings": vectors, "names": np.array([data.names[row] for row in rows])}
+    arrays: dict[str, Any] = {
+        "embeddings": vectors,
+        "names": np.array([data.names[row] for row in rows]),
+    }
     labels = [data.labels[row] or "" for row in rows]
     if any(labels):
         integers = data.label_type == "integer" and all(labels)

@@ -10,7 +10,9 @@ SUMMARY = "train a classifier or a detector for small images and write a Hub fol
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"{flags.MODEL} (default: a head on the backbones that suit the images)")
+    parser.add_argument(
+        "--model", help=f"{flags.MODEL} (default: a head on the backbones that suit the images)"
+    )
     parser.add_argument(
         "--method",
         choices=("auto", "head", "fine-tune", "one-class"),
@@ -18,18 +20,24 @@ def add_flags(parser: ArgumentParser) -> None:
         help="without --model: a head on frozen features, fine-tuning, or a detector (default: by the labels)",
     )
     parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="the only backbones to try")
-    parser.add_argument("--max-parameters", type=flags.COUNT, metavar="N", help="the most that the model may have")
+    parser.add_argument(
+        "--max-parameters", type=flags.COUNT, metavar="N", help="the most that the model may have"
+    )
     learning.add_flags(parser, "auto")
     flags.loop(parser)
     flags.model_kwargs(parser)
-    parser.set_defaults(precision=None, optimizer=None)  # Without --model, these depend on the data.
+    parser.set_defaults(
+        precision=None, optimizer=None
+    )  # Without --model, these depend on the data.
 
 
 def _branch_line(branch: Branch) -> str:
     if not branch.levels:
         return f"branch: {branch.backbone}"
     costs = f"{branch.parameters:,} parameters" if branch.parameters else "shared weights"
-    read = "{} at {}×{}, levels {}".format(branch.view, *branch.size, ", ".join(map(str, branch.levels)))
+    read = "{} at {}×{}, levels {}".format(
+        branch.view, *branch.size, ", ".join(map(str, branch.levels))
+    )
     return f"branch: {branch.backbone} on {read} ({costs}, {branch.macs / 1e6:,.0f} MMACs)"
 
 

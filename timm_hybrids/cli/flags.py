@@ -25,7 +25,9 @@ COUNT, SEED, SIDE = number(int, 1), number(int, 0, 2**32), number(int, 1, 4097)
 
 
 def output(parser: ArgumentParser, what: str, required: bool = True) -> None:
-    parser.add_argument("--out", type=Path, required=required, metavar=what, help=f"the {what.lower()} to write")
+    parser.add_argument(
+        "--out", type=Path, required=required, metavar=what, help=f"the {what.lower()} to write"
+    )
     force(parser)
 
 
@@ -35,46 +37,76 @@ def force(parser: ArgumentParser) -> None:
 
 def device(parser: ArgumentParser, default: str = "cpu") -> None:
     parser.add_argument(
-        "--device", default=default, help="cpu, cuda, cuda:N, mps, or auto for the best there is (default: %(default)s)"
+        "--device",
+        default=default,
+        help="cpu, cuda, cuda:N, mps, or auto for the best there is (default: %(default)s)",
     )
 
 
 def reading(parser: ArgumentParser, background: str) -> None:
     parser.add_argument(
-        "--group", metavar="COLUMN", help="the column whose groups stay together (default: scene_id etc.)"
+        "--group",
+        metavar="COLUMN",
+        help="the column whose groups stay together (default: scene_id etc.)",
     )
-    parser.add_argument("--label", metavar="COLUMN", help="the table's column of labels (default: label etc.)")
-    parser.add_argument("--background", metavar="COLOUR", help=f"behind transparency (default: {background})")
+    parser.add_argument(
+        "--label", metavar="COLUMN", help="the table's column of labels (default: label etc.)"
+    )
+    parser.add_argument(
+        "--background", metavar="COLOUR", help=f"behind transparency (default: {background})"
+    )
 
 
 def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
     parser.add_argument("data", metavar="DATA", nargs=data_nargs, help=DATA)
     output(parser, "DIR")
     reading(parser, "white, unless that erases the images")
-    parser.add_argument("--seed", type=SEED, default=0, help="for the splits and for training (default: 0)")
-    parser.add_argument("--max-labels", type=COUNT, metavar="N", help="learn from at most N training images")
-    parser.add_argument("--img-size", type=SIDE, nargs="+", metavar="PX", help="a side, or height and width")
+    parser.add_argument(
+        "--seed", type=SEED, default=0, help="for the splits and for training (default: 0)"
+    )
+    parser.add_argument(
+        "--max-labels", type=COUNT, metavar="N", help="learn from at most N training images"
+    )
+    parser.add_argument(
+        "--img-size", type=SIDE, nargs="+", metavar="PX", help="a side, or height and width"
+    )
 
 
 def recipe(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--pretrained", action=BooleanOptionalAction, help="start from the model's weights, or from random ones"
+        "--pretrained",
+        action=BooleanOptionalAction,
+        help="start from the model's weights, or from random ones",
     )
-    parser.add_argument("--in-chans", type=int, choices=(1, 3), help="grey or RGB (default: the model's own)")
     parser.add_argument(
-        "--epochs", type=COUNT, metavar="N", help="passes over the training images (default: by their number)"
+        "--in-chans", type=int, choices=(1, 3), help="grey or RGB (default: the model's own)"
     )
-    parser.add_argument("--batch-size", type=number(int, 2), metavar="N", help="default: by the data and the model")
+    parser.add_argument(
+        "--epochs",
+        type=COUNT,
+        metavar="N",
+        help="passes over the training images (default: by their number)",
+    )
+    parser.add_argument(
+        "--batch-size", type=number(int, 2), metavar="N", help="default: by the data and the model"
+    )
     parser.add_argument("--lr", type=number(float, 1e-9), help="default: by the data and the model")
-    parser.add_argument("--flip", action="store_true", help="mirror images at random; wrong for most glyphs")
+    parser.add_argument(
+        "--flip", action="store_true", help="mirror images at random; wrong for most glyphs"
+    )
 
 
 def loop(parser: ArgumentParser) -> None:
     recipe(parser)
     parser.add_argument(
-        "--shift", type=number(int, 0), metavar="PX", help="the largest random shift (default: by the image size)"
+        "--shift",
+        type=number(int, 0),
+        metavar="PX",
+        help="the largest random shift (default: by the image size)",
     )
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is faster where native")
+    parser.add_argument(
+        "--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is faster where native"
+    )
     parser.add_argument(
         "--optimizer",
         choices=("adamw", "muon"),
@@ -84,13 +116,17 @@ def loop(parser: ArgumentParser) -> None:
 
 
 def publishing(parser: ArgumentParser) -> None:
-    parser.add_argument("--license", help="the licence of the weights (default: none, if you trained them)")
+    parser.add_argument(
+        "--license", help="the licence of the weights (default: none, if you trained them)"
+    )
     parser.add_argument("--push", metavar="REPO", help="upload the folder to the Hub, privately")
     parser.add_argument("--public", action="store_true", help="with --push: make it public")
 
 
 def false_alarm_rate(parser: ArgumentParser, what: str) -> None:
-    parser.add_argument("--false-alarm-rate", type=float, default=0.01, metavar="P", help=f"{what} (default: 0.01)")
+    parser.add_argument(
+        "--false-alarm-rate", type=float, default=0.01, metavar="P", help=f"{what} (default: 0.01)"
+    )
 
 
 def model_and_data(parser: ArgumentParser) -> None:
@@ -101,4 +137,6 @@ def model_and_data(parser: ArgumentParser) -> None:
 
 
 def model_kwargs(parser: ArgumentParser) -> None:
-    parser.add_argument("--model-kwargs", nargs="+", default=[], metavar="KEY=VALUE", help="constructor arguments")
+    parser.add_argument(
+        "--model-kwargs", nargs="+", default=[], metavar="KEY=VALUE", help="constructor arguments"
+    )

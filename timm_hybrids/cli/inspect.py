@@ -11,7 +11,9 @@ SUMMARY = "plot position embeddings and attention"
 def add_flags(parser: ArgumentParser) -> None:
     flags.model_and_data(parser)
     flags.output(parser, "DIR")
-    parser.add_argument("--index", type=flags.number(int, 0), default=0, help="which image of DATA (default: 0)")
+    parser.add_argument(
+        "--index", type=flags.number(int, 0), default=0, help="which image of DATA (default: 0)"
+    )
     flags.device(parser)
 
 

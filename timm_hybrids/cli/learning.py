@@ -18,14 +18,23 @@ if TYPE_CHECKING:
 
 def add_flags(parser: ArgumentParser, device: str) -> None:
     flags.learning(parser)
-    parser.add_argument("--no-balance", dest="balance", action="store_false", help="leave uneven classes as they are")
+    parser.add_argument(
+        "--no-balance",
+        dest="balance",
+        action="store_false",
+        help="leave uneven classes as they are",
+    )
     flags.device(parser, device)
     flags.publishing(parser)
 
 
-def learn(function: Callable[..., options.Outcome], args: Namespace, **more: object) -> options.Outcome:
+def learn(
+    function: Callable[..., options.Outcome], args: Namespace, **more: object
+) -> options.Outcome:
     options.check_push(args)
-    command = shlex.join(["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))])
+    command = shlex.join(
+        ["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))]
+    )
     return options.call(function, args, args.data, command=command, log=say, **more)
 
 

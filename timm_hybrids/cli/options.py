@@ -41,7 +41,9 @@ def keywords(pairs: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.isidentifier():
             raise HybridsError(f"Expected KEY=VALUE, got {pair}.")
         try:
-            parsed[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
+            parsed[key] = ast.literal_eval(
+                {"true": "True", "false": "False"}.get(text.lower(), text)
+            )
         except (ValueError, SyntaxError):
             parsed[key] = text
     return parsed
@@ -58,14 +60,18 @@ def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoic
     from ..training.settings import image_size, require_valid
 
     require_valid(background=args.background)
-    return ModelChoice(name, args.pretrained, model_args, args.in_chans, image_size(args.img_size), args.background)
+    return ModelChoice(
+        name, args.pretrained, model_args, args.in_chans, image_size(args.img_size), args.background
+    )
 
 
 def recipe(args: Namespace) -> Recipe:
     from ..training.loop import Recipe
 
     fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
-    return Recipe(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
+    return Recipe(
+        **{name: value for name in fields if (value := getattr(args, name, None)) is not None}
+    )
 
 
 def check_push(args: Namespace) -> None:
@@ -78,4 +84,6 @@ def check_push(args: Namespace) -> None:
 def push(args: Namespace, folder: Path) -> list[str]:
     from ..hub.push import upload
 
-    return [f"pushed to {upload(folder, args.push, not args.public, args.force)}"] if args.push else []
+    return (
+        [f"pushed to {upload(folder, args.push, not args.public, args.force)}"] if args.push else []
+    )

@@ -27,7 +27,11 @@ class Result:
 def to_document(value: Any) -> Any:
     """A result as JSON's types. A dataclass gives its fields, but those named _* or with `metadata={"json": False}`."""
     if is_dataclass(value):
-        names = [field.name for field in fields(value) if field.metadata.get("json", not field.name.startswith("_"))]
+        names = [
+            field.name
+            for field in fields(value)
+            if field.metadata.get("json", not field.name.startswith("_"))
+        ]
         return {name: to_document(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {str(key): to_document(item) for key, item in value.items()}
@@ -52,7 +56,9 @@ def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
         if not console.is_terminal:
             console.width = 1000  # A pipe gets whole rows.
         for line in lines:
-            console.print(_lines(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
+            console.print(
+                _lines(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str)
+            )
 
     return Result(lambda: to_document(document), show, status)
 

@@ -20,16 +20,22 @@ SUMMARY = "one row per image, and scores where DATA has labels"
 def add_flags(parser: ArgumentParser) -> None:
     flags.model_and_data(parser)
     parser.add_argument("--format", choices=("table", "csv"), default="table")
-    parser.add_argument("--top-k", type=flags.COUNT, default=1, metavar="K", help="list the K likeliest classes")
+    parser.add_argument(
+        "--top-k", type=flags.COUNT, default=1, metavar="K", help="list the K likeliest classes"
+    )
     flags.false_alarm_rate(parser, "the share of usual images that may be called unfamiliar")
-    parser.add_argument("--skip-damaged", action="store_true", help="leave out and name images that cannot be read")
+    parser.add_argument(
+        "--skip-damaged", action="store_true", help="leave out and name images that cannot be read"
+    )
     parser.add_argument(
         "--plot",
         type=Path,
         metavar="PNG",
         help="draw the most confident errors, the least sure images, or a detector's oddest",
     )
-    parser.add_argument("--maps", type=Path, metavar="DIR", help="for a detector: write each image's map there")
+    parser.add_argument(
+        "--maps", type=Path, metavar="DIR", help="for a detector: write each image's map there"
+    )
     flags.force(parser)
     flags.device(parser)
 
@@ -41,14 +47,26 @@ def _csv_rows(found: Predictions) -> Iterator[list[object]]:
     for row in found.predictions:
         flagged = None if row.unfamiliar is None else str(row.unfamiliar).lower()
         guesses = [cell for guess in row.top[1:] for cell in (guess.label, guess.probability)]
-        yield [row.image, row.label, row.probability, row.true_label, flagged, row.novelty, *guesses]
+        yield [
+            row.image,
+            row.label,
+            row.probability,
+            row.true_label,
+            flagged,
+            row.novelty,
+            *guesses,
+        ]
 
 
 def _table_lines(found: Predictions) -> Iterator[str]:
     # Not a rich table, which takes a millisecond a row.
     rows = [("image", "probability" if found.predictions[0].top else "novelty", "label", "")]
     for row in found.predictions:
-        remarks = [f"true: {row.true_label}"] if found.scores and row.true_label not in (None, row.label) else []
+        remarks = (
+            [f"true: {row.true_label}"]
+            if found.scores and row.true_label not in (None, row.label)
+            else []
+        )
         if row.unfamiliar and row.top:
             remarks.append(f"unfamiliar (novelty {row.novelty:.1f})")
         remarks += [f"or {guess.label} {guess.probability:.3f}" for guess in row.top[1:]]
@@ -78,17 +96,25 @@ def run(args: Namespace) -> Result:
     from ..api.predict import predict
     from ..output.markup import write_csv
 
-    found = options.call(predict, args, args.model, args.data, keep_probabilities=False, maps=args.maps or False)
+    found = options.call(
+        predict, args, args.model, args.data, keep_probabilities=False, maps=args.maps or False
+    )
 
     def show() -> None:
         if args.format == "csv":
             rows = _csv_rows(found)
             if sys.stdout.isatty():
-                rows = ([printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+                rows = (
+                    [printable(cell) if isinstance(cell, str) else cell for cell in row]
+                    for row in rows
+                )
             write_csv(sys.stdout, rows)
         else:
             sys.stdout.writelines(f"{line}\n" for line in _table_lines(found))
-        for line in [*_summary(found), *(f"wrote {path}" for path in (args.maps, args.plot) if path)]:
+        for line in [
+            *_summary(found),
+            *(f"wrote {path}" for path in (args.maps, args.plot) if path),
+        ]:
             print(printable(line), file=sys.stderr if args.format == "csv" else sys.stdout)
 
     return Result(lambda: to_document(found), show)

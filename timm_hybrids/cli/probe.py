@@ -18,15 +18,27 @@ def run(args: Namespace) -> Result:
 
     found = learning.learn(probe, args)
     best = sorted(found.candidates, key=lambda trial: -trial.merit(found.balanced))[:5]
-    named = [("raw pixels", found.pixels), ("usual recipe", found.usual_recipe), ("chosen", found.chosen)]
+    named = [
+        ("raw pixels", found.pixels),
+        ("usual recipe", found.usual_recipe),
+        ("chosen", found.chosen),
+    ]
     rows = [
         (
             name,
-            *("" if cell is None else cell for cell in (trial.size, trial.depth, trial.pool, trial.invert)),
+            *(
+                "" if cell is None else cell
+                for cell in (trial.size, trial.depth, trial.pool, trial.invert)
+            ),
             f"{trial.macs / 1e6:,.0f}",
-            "" if trial.cv_accuracy is None else f"{trial.merit(found.balanced):.1%} ± {trial.standard_error:.1%}",
+            ""
+            if trial.cv_accuracy is None
+            else f"{trial.merit(found.balanced):.1%} ± {trial.standard_error:.1%}",
         )
-        for name, trial in [*named, *(("", trial) for trial in best if trial not in (found.chosen, found.usual_recipe))]
+        for name, trial in [
+            *named,
+            *(("", trial) for trial in best if trial not in (found.chosen, found.usual_recipe)),
+        ]
     ]
     merit = "cross-validated balanced accuracy" if found.balanced else "cross-validated accuracy"
     grid = table(("", "size", "depth", "pool", "inverted", "MMACs", merit), rows)

@@ -13,11 +13,17 @@ SUMMARY = "choose the images to label next, and find labels to check"
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a folder of images, with or without labels, or any other data")
-    parser.add_argument("--count", type=flags.number(int, 0), default=20, metavar="N", help="default: 20")
+    parser.add_argument(
+        "data", metavar="DATA", help="a folder of images, with or without labels, or any other data"
+    )
+    parser.add_argument(
+        "--count", type=flags.number(int, 0), default=20, metavar="N", help="default: 20"
+    )
     parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="as for fit")
     flags.reading(parser, "white, unless that erases the images")
-    parser.add_argument("--seed", type=flags.SEED, default=0, help="for the folds and samples (default: 0)")
+    parser.add_argument(
+        "--seed", type=flags.SEED, default=0, help="for the folds and samples (default: 0)"
+    )
     flags.device(parser, "auto")
 
 
@@ -44,17 +50,31 @@ def run(args: Namespace) -> Result:
     lines = worklist.lines() if worklist else {row: row for row in found.names}
     rows = [(lines.get(row, ""), found.names[row], "label it") for row in asked]
     for row, other in zip(doubted, found.likelier, strict=True):
-        rows.append((lines.get(row, ""), found.names[row], f"check it: {found._data.labels[row]}, or {other}?"))
+        rows.append(
+            (
+                lines.get(row, ""),
+                found.names[row],
+                f"check it: {found._data.labels[row]}, or {other}?",
+            )
+        )
 
     told: list[str | Table] = (
-        [table(("row" if worklist else "position", "image", "to do"), rows), f"wrote {sheet}"] if rows else []
+        [table(("row" if worklist else "position", "image", "to do"), rows), f"wrote {sheet}"]
+        if rows
+        else []
     )
     if asked and worklist:
-        told.append(f"Fill in the labels of these rows of {worklist.path}, then run suggest again, or fit.")
+        told.append(
+            f"Fill in the labels of these rows of {worklist.path}, then run suggest again, or fit."
+        )
     elif asked:
-        told.append("These images are no files that a table could name; add their labels to the data itself.")
+        told.append(
+            "These images are no files that a table could name; add their labels to the data itself."
+        )
     elif args.count:
-        told.append("Every image has a label, or is a copy of one that has. Folders inside DATA are read as classes.")
+        told.append(
+            "Every image has a label, or is a copy of one that has. Folders inside DATA are read as classes."
+        )
     if not doubted and any(found._data.labels):
         told.append("No label stands out as wrong.")
     written = worklist.path if worklist and worklist.path.exists() else None

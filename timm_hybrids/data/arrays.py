@@ -40,27 +40,41 @@ def reading(path: Path) -> Iterator[None]:
     except HybridsError:
         raise
     except MemoryError as error:
-        raise HybridsError(f"Cannot read {path}: it is damaged, or too large for the memory that is free.") from error
+        raise HybridsError(
+            f"Cannot read {path}: it is damaged, or too large for the memory that is free."
+        ) from error
     except Exception as error:
-        raise HybridsError(f"Cannot read {path}: {first_line(error)}; get it again, or save it anew.") from error
+        raise HybridsError(
+            f"Cannot read {path}: {first_line(error)}; get it again, or save it anew."
+        ) from error
 
 
 def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
     shape = "×".join(map(str, images.shape))
     if images.ndim not in (3, 4) or not images.size:
-        raise HybridsError(f"{what} has shape {shape}; expected N×H×W, N×C×H×W or N×H×W×C, with N above 0.")
+        raise HybridsError(
+            f"{what} has shape {shape}; expected N×H×W, N×C×H×W or N×H×W×C, with N above 0."
+        )
     if images.ndim == 3:
         if images.shape[2] <= 4:
-            raise HybridsError(f"{what} has shape {shape}, which looks like one H×W×C image; add a first axis.")
+            raise HybridsError(
+                f"{what} has shape {shape}, which looks like one H×W×C image; add a first axis."
+            )
         return images[..., None]
     first, last = images.shape[1] <= 4 and images.shape[3] > 1, images.shape[3] <= 4
     if first == last:
-        raise HybridsError(f"{what} has shape {shape}; exactly one of axes 1 and 3 must be the 1 to 4 channels.")
+        raise HybridsError(
+            f"{what} has shape {shape}; exactly one of axes 1 and 3 must be the 1 to 4 channels."
+        )
     return images.transpose(0, 2, 3, 1) if first else images
 
 
 def _type_white(dtype: np.dtype) -> float | None:
-    return 1 if dtype.kind in "bf" else {("u", 1): 255, ("u", 2): 65535}.get((dtype.kind, dtype.itemsize))
+    return (
+        1
+        if dtype.kind in "bf"
+        else {("u", 1): 255, ("u", 2): 65535}.get((dtype.kind, dtype.itemsize))
+    )
 
 
 def _pictures(images: np.ndarray, what: str) -> np.ndarray:
@@ -69,7 +83,9 @@ def _pictures(images: np.ndarray, what: str) -> np.ndarray:
     if images.dtype.kind not in "buif":
         raise HybridsError(f"{what} holds {images.dtype}; use an integer or float type.")
     if images.shape[1] * images.shape[2] > MAX_PIXELS:
-        raise HybridsError(f"The images of {what} are over the limit of {MAX_PIXELS:,} pixels; shrink them.")
+        raise HybridsError(
+            f"The images of {what} are over the limit of {MAX_PIXELS:,} pixels; shrink them."
+        )
     if images.shape[3] in (1, 3):
         return images
     if images[..., -1].min() == images[..., -1].max() == (_type_white(images.dtype) or 255):
@@ -89,7 +105,9 @@ class ArrayImages(ImageSource):
 
     @cached_property
     def _maybe_bytes(self) -> bool:
-        return all(_type_white(array.dtype) == 65535 and array.max() <= 255 for array in self.arrays)
+        return all(
+            _type_white(array.dtype) == 65535 and array.max() <= 255 for array in self.arrays
+        )
 
     def blocks(self, rows: np.ndarray) -> Iterator[Block]:
         parts = np.searchsorted(self.starts, rows, side="right") - 1
@@ -140,7 +158,9 @@ class _Positions(Sequence[str]):
 
 
 def _images(title: str, parts: Sequence[Part], names: Sequence[str]) -> ArrayImages | ImageFiles:
-    arrays = [_pictures(part.images, title) for part in parts if isinstance(part.images, np.ndarray)]
+    arrays = [
+        _pictures(part.images, title) for part in parts if isinstance(part.images, np.ndarray)
+    ]
     if not arrays:
         return ImageFiles([file for part in parts for file in part.images], names)
     return ArrayImages(arrays, np.cumsum([0, *map(len, arrays)]))
@@ -158,7 +178,11 @@ def from_arrays(title: str, parts: Sequence[Part]) -> Dataset:
     types, order = set(), []
     for part in parts:
         count, start = len(part.images), len(splits)
-        splits += [part.split] * count if part.split is None or isinstance(part.split, str) else part.split
+        splits += (
+            [part.split] * count
+            if part.split is None or isinstance(part.split, str)
+            else part.split
+        )
         if part.groups is not None:
             groups += as_groups(part.groups, count, f"The groups of {title}")
         elif grouped:
@@ -168,7 +192,9 @@ def from_arrays(title: str, parts: Sequence[Part]) -> Dataset:
             continue
         texts, label_type = as_texts(part.labels, count, f"The labels of {title}")
         if part.class_names is not None:
-            texts, label_type, classes = with_class_names(texts, label_type, part.class_names, title)
+            texts, label_type, classes = with_class_names(
+                texts, label_type, part.class_names, title
+            )
             order += classes
         labels += texts
         if any(texts):

@@ -12,8 +12,12 @@ def jitter(images: Tensor, shift: int, flip: bool, generator: torch.Generator) -
     rows = (torch.arange(height) + offsets[0]).clamp(0, height - 1)
     columns = (torch.arange(width) + offsets[1]).clamp(0, width - 1)
     if flip:
-        columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
-    pixels = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
+        columns = torch.where(
+            torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns
+        )
+    pixels = (
+        (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
+    )
     return images.flatten(2).gather(2, pixels).view(images.shape)
 
 
@@ -33,4 +37,6 @@ def corrupt(images: Tensor, seed: int) -> Tensor:
     """Shifts of up to 2 pixels, blur of sigma 0.7 and noise of sigma 0.1, in that order."""
     generator = torch.Generator().manual_seed(seed)
     batches = images.split(256)
-    return torch.cat([noise(blur(jitter(batch, 2, False, generator), 0.7), 0.1, generator) for batch in batches])
+    return torch.cat(
+        [noise(blur(jitter(batch, 2, False, generator), 0.7), 0.1, generator) for batch in batches]
+    )

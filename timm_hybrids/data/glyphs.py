@@ -57,8 +57,12 @@ def _scene(glyph: str, random: np.random.RandomState) -> list[np.ndarray]:
     width, ink, paper = random.uniform(0.9, 1.9), random.uniform(0.5, 1.0), random.uniform(0.0, 0.2)
     views = []
     for _ in range(VIEWS):
-        pose = np.concatenate([strokes, clutter]) @ _rotation(random.normal(0, 0.06)) + random.normal(0, 0.6, 2)
-        views.append(paper + (ink - paper) * _draw(pose, width) + random.normal(0, 0.06, (SIZE, SIZE)))
+        pose = np.concatenate([strokes, clutter]) @ _rotation(
+            random.normal(0, 0.06)
+        ) + random.normal(0, 0.6, 2)
+        views.append(
+            paper + (ink - paper) * _draw(pose, width) + random.normal(0, 0.06, (SIZE, SIZE))
+        )
     return views
 
 
@@ -68,7 +72,10 @@ def glyphs(seed: int = 0) -> Dataset:
     for split, count in SCENES.items():
         labels = np.arange(count) % len(names)
         views = np.array([view for label in labels for view in _scene(names[label], random)])
-        images, scenes = np.rint(views.clip(0, 1) * 255).astype(np.uint8), [f"{split}-{at}" for at in range(count)]
+        images, scenes = (
+            np.rint(views.clip(0, 1) * 255).astype(np.uint8),
+            [f"{split}-{at}" for at in range(count)],
+        )
         parts.append(Part(images, labels.repeat(VIEWS), split, np.repeat(scenes, VIEWS), names))
     corrupted = corrupt(torch.from_numpy(images)[:, None], seed)[:, 0].numpy()
     parts.append(replace(parts[-1], images=corrupted, split="test_corrupted"))
@@ -77,14 +84,22 @@ def glyphs(seed: int = 0) -> Dataset:
 
 def _holds_glyphs(folder: Path) -> bool:
     with (folder / "metadata.csv").open(encoding="utf-8") as file:
-        return [file.readline(99), file.readline(99)] == ["label,split,scene_id\n", "A,train,train-0\n"]
+        return [file.readline(99), file.readline(99)] == [
+            "label,split,scene_id\n",
+            "A,train,train-0\n",
+        ]
 
 
 def write_glyphs(out: Path, seed: int, force: bool) -> int:
     """Write images.npy and metadata.csv. Returns the number of images."""
-    with staged_folder(out, force, OutputFolder(("images.npy", "metadata.csv"), _holds_glyphs)) as folder:
+    with staged_folder(
+        out, force, OutputFolder(("images.npy", "metadata.csv"), _holds_glyphs)
+    ) as folder:
         data = glyphs(seed)
-        np.save(folder / "images.npy", np.stack([np.asarray(data.image(index, "black")) for index in range(len(data))]))
+        np.save(
+            folder / "images.npy",
+            np.stack([np.asarray(data.image(index, "black")) for index in range(len(data))]),
+        )
         with (folder / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
             rows = zip(data.labels, data.splits, data.groups or (), strict=True)
             csv.writer(file).writerows([("label", "split", "scene_id"), *rows])

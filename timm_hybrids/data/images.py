@@ -86,7 +86,12 @@ def _shallow(image: Image.Image) -> Block:
         image = image.convert("LA")
     if image.has_transparency_data:
         values = np.asarray(image.convert("RGBA"))[None]
-        return Block(values[..., :3], 255, values[..., 3:] if values[..., 3].min() < 255 else None, from_file=True)
+        return Block(
+            values[..., :3],
+            255,
+            values[..., 3:] if values[..., 3].min() < 255 else None,
+            from_file=True,
+        )
     values = np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
     return Block(np.atleast_3d(values)[None], 255, from_file=True)
 
@@ -100,8 +105,14 @@ def _block(image: Image.Image) -> Block:
     if signed or (image.mode == "I" and image.format not in ("PPM", "PNG")):
         return Block(values.view(np.int8) if values.itemsize == 1 else values, None, from_file=True)
     white = 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-    alpha = (values != image.info["transparency"]) * np.uint8(255) if "transparency" in image.info else None
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # White is zero; Pillow sees to that up to 8 bits.
+    alpha = (
+        (values != image.info["transparency"]) * np.uint8(255)
+        if "transparency" in image.info
+        else None
+    )
+    if (
+        tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    ):  # White is zero; Pillow sees to that up to 8 bits.
         values = white - values
     return Block(values, white, alpha, from_file=True)
 
@@ -113,7 +124,10 @@ def _require_one_picture(image: Image.Image, name: str) -> None:
             f"{name} has several pages or frames; save each as a file, or pass PIL.ImageSequence.all_frames(image)."
         )
     tags = getattr(image, "tag_v2", {})
-    bands, extra = tags.get(ExifTags.Base.SamplesPerPixel, 1), tags.get(ExifTags.Base.ExtraSamples, (0,))
+    bands, extra = (
+        tags.get(ExifTags.Base.SamplesPerPixel, 1),
+        tags.get(ExifTags.Base.ExtraSamples, (0,)),
+    )
     if bands not in (1, 3) and image.mode != "CMYK" and 0 in extra:
         raise HybridsError(f"{name} has {bands} bands, and images have 1 or 3; save that many.")
 
@@ -127,7 +141,9 @@ def _upright(block: Block, image: Image.Image) -> Block:
     def turn(values: np.ndarray) -> np.ndarray:
         return (values.swapaxes(1, 2) if swap else values)[:, ::down, ::across]
 
-    return replace(block, values=turn(block.values), alpha=None if block.alpha is None else turn(block.alpha))
+    return replace(
+        block, values=turn(block.values), alpha=None if block.alpha is None else turn(block.alpha)
+    )
 
 
 def _read(item: Path | bytes | Image.Image, name: str) -> Block:
@@ -136,7 +152,11 @@ def _read(item: Path | bytes | Image.Image, name: str) -> Block:
             image = item
         else:
             # Given a name, Pillow maps the file: that locks it on Windows, and scrambles a rotated TIFF.
-            file = io.BytesIO(item) if isinstance(item, bytes) else opened.enter_context(item.open("rb"))
+            file = (
+                io.BytesIO(item)
+                if isinstance(item, bytes)
+                else opened.enter_context(item.open("rb"))
+            )
             image = Image.open(file, formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
@@ -148,7 +168,11 @@ def _read(item: Path | bytes | Image.Image, name: str) -> Block:
         image.load()
         block = _block(image)
         if len(stored) == 1 and (raw_mode := stored.pop())[:-1] in ("RGB;16", "RGBA;16"):
-            block = replace(block, values=block.values * np.uint16(256) + _low_bytes(file, raw_mode), white=65535)
+            block = replace(
+                block,
+                values=block.values * np.uint16(256) + _low_bytes(file, raw_mode),
+                white=65535,
+            )
         return _upright(block, image)
 
 
@@ -167,11 +191,19 @@ class ImageFiles(ImageSource):
         try:
             return _read(self.items[index], name)
         except Image.DecompressionBombError:
-            raise DamagedImageError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; shrink it.", name) from None
+            raise DamagedImageError(
+                f"{name} is over the limit of {MAX_PIXELS:,} pixels; shrink it.", name
+            ) from None
         except HybridsError as error:
             raise DamagedImageError(str(error), name) from None
         except (Warning, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
-            reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else first_line(error)
-            raise DamagedImageError(f"Cannot read the image {name} ({reason}); repair or remove it.", name) from error
+            reason = (
+                "its format is unknown"
+                if isinstance(error, UnidentifiedImageError)
+                else first_line(error)
+            )
+            raise DamagedImageError(
+                f"Cannot read the image {name} ({reason}); repair or remove it.", name
+            ) from error

@@ -42,30 +42,46 @@ def _plain(value: Any, what: str) -> str | int | None:
     if isinstance(value, str):
         return nfc(readable(value)) or None
     # pandas' own missing value, known by name so that pandas need not be there.
-    if value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and math.isnan(value)):
+    if (
+        value is None
+        or type(value).__name__ == "NAType"
+        or (isinstance(value, float) and math.isnan(value))
+    ):
         return None
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    found = f"fractions, such as {value}" if isinstance(value, float) else f"values of type {type(value).__name__}"
+    found = (
+        f"fractions, such as {value}"
+        if isinstance(value, float)
+        else f"values of type {type(value).__name__}"
+    )
     raise HybridsError(f"{what} hold {found}; give one name or whole number for each image.")
 
 
 def _column(values: Any, count: int, what: str) -> np.ndarray:
     if isinstance(values, Mapping | Set):
-        raise HybridsError(f"{what} are a {type(values).__name__}; give a list, in the order of the images.")
+        raise HybridsError(
+            f"{what} are a {type(values).__name__}; give a list, in the order of the images."
+        )
     if not hasattr(values, "__len__") and hasattr(values, "__iter__"):
         values = list(values)
     if isinstance(values, Tensor):
         values = (values.double() if values.is_floating_point() else values).numpy(force=True)
-    array = np.atleast_1d(values if isinstance(values, np.ndarray) else np.array(values, dtype=object))
+    array = np.atleast_1d(
+        values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
+    )
     if array.shape in ((count,), (count, 1)):
         return array.reshape(count)
     if array.ndim == 2 and len(array) == count and array.size and array.dtype.kind in "buifO":
         ones = array == 1
         if (ones | (array == 0)).all() and ones.sum(1).max() == 1:
-            return np.array(from_one_hot(ones, list(getattr(values, "columns", range(array.shape[1])))), object)
+            return np.array(
+                from_one_hot(ones, list(getattr(values, "columns", range(array.shape[1])))), object
+            )
     shape = "×".join(map(str, array.shape))
-    raise HybridsError(f"{what} have shape {shape} for {count} images; give one value, or one one-hot row, for each.")
+    raise HybridsError(
+        f"{what} have shape {shape} for {count} images; give one value, or one one-hot row, for each."
+    )
 
 
 def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], LabelType]:
@@ -73,10 +89,16 @@ def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], Labe
     array = _column(values, count, what)
     # Millions of images share a few texts.
     distinct, which = (
-        (array, slice(None)) if array.dtype.kind not in "buifSU" else np.unique(array, return_inverse=True)
+        (array, slice(None))
+        if array.dtype.kind not in "buifSU"
+        else np.unique(array, return_inverse=True)
     )
     plain = [_plain(value, what) for value in distinct]
-    given = {type(value) for value in set(plain) - {None} if isinstance(value, int) or not may_mean_missing(str(value))}
+    given = {
+        type(value)
+        for value in set(plain) - {None}
+        if isinstance(value, int) or not may_mean_missing(str(value))
+    }
     texts = np.array([None if value is None else sys.intern(str(value)) for value in plain], object)
     return texts[which].tolist(), "integer" if given == {int} else "text"
 
@@ -95,12 +117,23 @@ def with_class_names(
     texts, names_type = as_texts(np.ravel(listed), np.size(listed), f"The class names of {title}")
     names = list(dict.fromkeys(filter(None, texts)))
     if len(names) < len(texts):
-        warnings.warn(f"{title} has empty or repeated class names; classes of one name are merged.", stacklevel=2)
-    by_position: dict[str | None, str | None] = {str(position): name for position, name in enumerate(texts)}
+        warnings.warn(
+            f"{title} has empty or repeated class names; classes of one name are merged.",
+            stacklevel=2,
+        )
+    by_position: dict[str | None, str | None] = {
+        str(position): name for position, name in enumerate(texts)
+    }
     present = set(filter(None, labels))
     if missing := set(filter(may_mean_missing, present - set(names))):
-        warnings.warn(f"{title}: images with the label {some(sorted(missing))} are read as unlabelled.", stacklevel=2)
-        labels, present = [None if label in missing else label for label in labels], present - missing
+        warnings.warn(
+            f"{title}: images with the label {some(sorted(missing))} are read as unlabelled.",
+            stacklevel=2,
+        )
+        labels, present = (
+            [None if label in missing else label for label in labels],
+            present - missing,
+        )
     are_names, are_positions = present <= set(names), present <= by_position.keys()
     if not are_names and not are_positions:
         strays = natural_order(present - by_position.keys() - set(names) or present)
@@ -108,9 +141,17 @@ def with_class_names(
     if are_names and are_positions:
         are_positions = label_type == "integer"
         if any(by_position[label] != label for label in present):
-            reading = "positions in its class names" if are_positions else "class names, not as positions among them"
+            reading = (
+                "positions in its class names"
+                if are_positions
+                else "class names, not as positions among them"
+            )
             warnings.warn(f"The labels of {title} are read as {reading}.", stacklevel=2)
-    return [by_position.get(label) for label in labels] if are_positions else labels, names_type, names
+    return (
+        [by_position.get(label) for label in labels] if are_positions else labels,
+        names_type,
+        names,
+    )
 
 
 def _means_missing(label: str, others: Collection[str], data: Dataset) -> bool:
@@ -123,7 +164,9 @@ def _means_missing(label: str, others: Collection[str], data: Dataset) -> bool:
     elif label not in _DOUBTFUL:  # Among other syllables or elements, na and Na are classes.
         return label not in ("na", "Na") or not any(len(other) == 2 for other in others)
     else:
-        among_symbols = label != "None" and any(len(other) == 1 and not other.isalnum() for other in others)
+        among_symbols = label != "None" and any(
+            len(other) == 1 and not other.isalnum() for other in others
+        )
         if among_symbols or any(path.parent.name == label for path in data.sources):
             return False
     raise HybridsError(
@@ -150,9 +193,13 @@ def with_settled_labels(data: Dataset) -> Dataset:
     spellings: dict[str, dict[str, str]] = defaultdict(dict)
     for label in filterfalse(changes.__contains__, own):
         plain = " ".join(label.translate(_INVISIBLE).split()) or label
-        key = plain.casefold() if len(plain) > 1 else plain  # The letters A and a may well be two classes.
+        key = (
+            plain.casefold() if len(plain) > 1 else plain
+        )  # The letters A and a may well be two classes.
         changes[label] = spellings[key].setdefault(plain, label)
-    if alike := [" and ".join(map(repr, sorted(found))) for found in spellings.values() if len(found) > 1]:
+    if alike := [
+        " and ".join(map(repr, sorted(found))) for found in spellings.values() if len(found) > 1
+    ]:
         raise HybridsError(
             f"{data.title} has labels that differ only in case: {some(alike)}; spell each class one way, or give "
             "different classes different names."

@@ -19,7 +19,16 @@ from .dataset import Dataset, natural_order, readable, require_rows
 from .images import ImageFiles
 from .labels import as_groups, as_texts, with_class_names, with_settled_labels
 
-Images = str | os.PathLike[str] | Dataset | torch_data.Dataset[Any] | Image.Image | Tensor | ArrayLike | Iterable[Any]
+Images = (
+    str
+    | os.PathLike[str]
+    | Dataset
+    | torch_data.Dataset[Any]
+    | Image.Image
+    | Tensor
+    | ArrayLike
+    | Iterable[Any]
+)
 Values = ArrayLike | Tensor | Iterable[Any]
 
 TITLE = "images in memory"
@@ -28,7 +37,9 @@ TITLE = "images in memory"
 def to_array(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
-        return (values.float() if values.is_floating_point() else values).numpy()  # numpy has no bfloat16.
+        return (
+            values.float() if values.is_floating_point() else values
+        ).numpy()  # numpy has no bfloat16.
     return np.asarray(values)
 
 
@@ -62,10 +73,14 @@ def _from_files(items: list[Any]) -> Dataset:
     paths = [item for item in items if isinstance(item, Path)]
     if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113, which raises on a long name.
         raise HybridsError(f"No such image file: {some(missing)}.")
-    names = [readable(str(item if isinstance(item, Path) else index)) for index, item in enumerate(items)]
+    names = [
+        readable(str(item if isinstance(item, Path) else index)) for index, item in enumerate(items)
+    ]
     opened = [Path(os.fsdecode(name)) for item in items if (name := getattr(item, "filename", ""))]
     title, nothing = "image files" if paths else TITLE, [None] * len(items)
-    return Dataset(title, names, ImageFiles(items, names), nothing, list(nothing), sources=(*paths, *opened))
+    return Dataset(
+        title, names, ImageFiles(items, names), nothing, list(nothing), sources=(*paths, *opened)
+    )
 
 
 def _from_items(items: list[Any], labels: Any) -> Dataset:
@@ -86,22 +101,35 @@ def _from_items(items: list[Any], labels: Any) -> Dataset:
     if len({(array.shape, array.dtype) for array in arrays}) == 1:
         return _from_array(np.stack(arrays), labels)
     if any(array.ndim < 2 for array in arrays):
-        raise HybridsError("The list holds flat rows of several lengths; give each image as H×W or H×W×C.")
-    return replace(from_arrays("The list", [Part(np.atleast_3d(array)[None]) for array in arrays]), title=TITLE)
+        raise HybridsError(
+            "The list holds flat rows of several lengths; give each image as H×W or H×W×C."
+        )
+    return replace(
+        from_arrays("The list", [Part(np.atleast_3d(array)[None]) for array in arrays]), title=TITLE
+    )
 
 
 def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
     """A dataset of images, or of (image, label) pairs, with the names of its classes where it has them."""
     require_rows(len(dataset) if isinstance(dataset, Sized) else 0, "The dataset")
     items: Iterable[Any]
-    if isinstance(dataset, DatasetFolder) and dataset.loader is default_loader and not dataset.transform:
+    if (
+        isinstance(dataset, DatasetFolder)
+        and dataset.loader is default_loader
+        and not dataset.transform
+    ):
         # From the files, since torchvision's loader drops bit depth and transparency.
-        items = ((path, (dataset.target_transform or int)(label)) for path, label in dataset.samples)
+        items = (
+            (path, (dataset.target_transform or int)(label)) for path, label in dataset.samples
+        )
     elif isinstance(dataset, Sized) and not isinstance(dataset, Iterable):
         items = (dataset[index] for index in range(len(dataset)))
     else:
         items = iter(dataset)
-    rows = [[_kept(value) for value in item] if isinstance(item, tuple | list) else [_kept(item)] for item in items]
+    rows = [
+        [_kept(value) for value in item] if isinstance(item, tuple | list) else [_kept(item)]
+        for item in items
+    ]
     data = _from_items([row[0] for row in rows], None)
     if len(rows[0]) == 1:
         return data
@@ -110,7 +138,9 @@ def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
         dataset = dataset.dataset
     if not hasattr(dataset, "classes") or getattr(dataset, "target_transform", None):
         return data
-    labels, label_type, classes = with_class_names(list(data.labels), data.label_type, dataset.classes, "The dataset")
+    labels, label_type, classes = with_class_names(
+        list(data.labels), data.label_type, dataset.classes, "The dataset"
+    )
     return replace(data, labels=labels, label_type=label_type, class_order=classes)
 
 
@@ -131,7 +161,12 @@ def from_memory(images: Any, labels: Values | None = None) -> Dataset:
         return _from_torch(images)
     if hasattr(images, "__array__"):
         array = _in_pixel_order(images)
-        if isinstance(images, Tensor) and array.ndim == 3 and len(array) == 3 and not _one_each(labels, array):
+        if (
+            isinstance(images, Tensor)
+            and array.ndim == 3
+            and len(array) == 3
+            and not _one_each(labels, array)
+        ):
             raise HybridsError(
                 "A tensor of 3×H×W could be one colour image or three grey ones; pass tensor[None] for one image, "
                 "or tensor[:, None] for three."
@@ -143,14 +178,18 @@ def from_memory(images: Any, labels: Values | None = None) -> Dataset:
         raise HybridsError(
             f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list of images or paths."
         )
-    return _from_items(list(images if isinstance(images, list | tuple) else map(_kept, images)), labels)
+    return _from_items(
+        list(images if isinstance(images, list | tuple) else map(_kept, images)), labels
+    )
 
 
 def annotated(data: Dataset, labels: Values | None, groups: Values | None) -> Dataset:
     """The data with the labels and groups that a caller gives."""
     if labels is not None:
         texts, label_type = as_texts(labels, len(data), "The labels")
-        data = with_settled_labels(replace(data, labels=texts, label_type=label_type, class_order=None))
+        data = with_settled_labels(
+            replace(data, labels=texts, label_type=label_type, class_order=None)
+        )
     if groups is not None:
         data = replace(data, groups=as_groups(groups, len(data), "The groups"))
     return data

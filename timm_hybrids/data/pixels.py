@@ -32,7 +32,13 @@ class Block:
 
     @property
     def pixel_type(self) -> PixelType:
-        return "8-bit" if self.values.dtype == np.uint8 else "float" if self.values.dtype.kind == "f" else "integer"
+        return (
+            "8-bit"
+            if self.values.dtype == np.uint8
+            else "float"
+            if self.values.dtype.kind == "f"
+            else "integer"
+        )
 
     def extremes(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and the highest value of each image."""
@@ -57,10 +63,14 @@ class ImageSource(ABC):
 
 
 def to_bytes(values: np.ndarray, white: float | np.ndarray) -> np.ndarray:
-    return np.rint(values.astype(np.float32) * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+    return (
+        np.rint(values.astype(np.float32) * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+    )
 
 
-def to_picture(pixels: np.ndarray, alpha: np.ndarray | None = None, background: str = "white") -> Image.Image:
+def to_picture(
+    pixels: np.ndarray, alpha: np.ndarray | None = None, background: str = "white"
+) -> Image.Image:
     """H×W×C bytes as an L or RGB image, with transparency composited on the background."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     if alpha is None:
@@ -85,14 +95,18 @@ def _usual_white(block: Block, typed: bool) -> np.ndarray:
         return np.where(in_unit_range(low, high), 1, np.nan)
     if block.white is None:
         white = np.where((low >= 0) & (high <= 255) & (not block.from_file), 255, np.nan)
-    elif typed and block.white > 255:  # Fewer bits, or a sensor's narrow band, may be stored in these.
+    elif (
+        typed and block.white > 255
+    ):  # Fewer bits, or a sensor's narrow band, may be stored in these.
         white = np.where((high - low > block.white / 4) | (high == low), block.white, np.nan)
     else:
         white = np.full(len(low), np.nan if block.maybe_bytes else block.white)
     return white if typed or block.from_file else np.where((low >= 0) & (high <= 1), 1, white)
 
 
-def _to_model_units(block: Block, pixel_type: PixelType | None, black: float, white: float) -> np.ndarray:
+def _to_model_units(
+    block: Block, pixel_type: PixelType | None, black: float, white: float
+) -> np.ndarray:
     """The factor from each image's values to those that the levels count in; NaN where it is ambiguous."""
     low, high = block.extremes()
     same = np.where(np.isfinite(high - low), 1, np.nan)
@@ -120,5 +134,7 @@ def factors(block: Block, preprocessing: Preprocessing, stated: bool = False) ->
     NaN marks an image that could be read in more than one way, unless the caller has `stated` the same levels.
     """
     if preprocessing.levels:
-        return _to_model_units(block, None if stated else preprocessing.pixel_type, *preprocessing.levels)
+        return _to_model_units(
+            block, None if stated else preprocessing.pixel_type, *preprocessing.levels
+        )
     return 255 / _usual_white(block, typed=preprocessing.pixel_type is not None)

@@ -34,7 +34,9 @@ def _resized(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
         image = image.resize((width, height), str_to_pil_interp(preprocessing.interpolation))
         return np.asarray(image).reshape(height, width, -1).transpose(2, 0, 1)
     if min(image.size) * max(height, width) < max(image.size):
-        raise DamagedImageError(f"An image of {image.height}×{image.width} is too thin to resize to {height}×{width}.")
+        raise DamagedImageError(
+            f"An image of {image.height}×{image.width} is too thin to resize to {height}×{width}."
+        )
     return _transform(preprocessing)(image).numpy()
 
 
@@ -55,7 +57,9 @@ def _resized_floats(values: np.ndarray, preprocessing: Preprocessing) -> np.ndar
 def _ambiguous(block: Block, index: int, name: str, preprocessing: Preprocessing) -> HybridsError:
     low, high = (extreme[index] for extreme in block.extremes())
     if not np.isfinite(high - low):
-        return DamagedImageError(f"The image {name} holds NaN or infinity; fill those pixels in.", name)
+        return DamagedImageError(
+            f"The image {name} holds NaN or infinity; fill those pixels in.", name
+        )
     fix = "scale them to 0..1 as floats, or to 0..255 as uint8"
     if levels := preprocessing.levels:
         fix = f"give them as in training: {preprocessing.pixel_type} values from about {levels[0]:g} to {levels[1]:g}"
@@ -79,9 +83,13 @@ class _Decoder:
     def __call__(self, rows: Rows) -> Tensor:
         how, rows, start = self.preprocessing, np.asarray(rows, int), 0
         if how.channels not in (1, 3):
-            raise HybridsError(f"Images are read with 1 or 3 channels, but the model takes {how.channels}.")
+            raise HybridsError(
+                f"Images are read with 1 or 3 channels, but the model takes {how.channels}."
+            )
         dtype = np.dtype(np.float32 if how.levels else np.uint8)
-        require_memory(len(rows) * math.prod(how.input_size) * dtype.itemsize, f"{len(rows)} decoded images")
+        require_memory(
+            len(rows) * math.prod(how.input_size) * dtype.itemsize, f"{len(rows)} decoded images"
+        )
         pixels = np.empty((len(rows), *how.input_size), dtype)
         for block in self.data.image.blocks(rows):
             part = slice(start, start := start + len(block.values))
@@ -103,24 +111,34 @@ class _Decoder:
             values = block.values if as_they_are else to_bytes(block.values, 255 / factor)
             if block.alpha is None:
                 return values
-            return np.array([to_picture(*one, how.background) for one in zip(values, block.alpha, strict=True)])
-        values = ((block.values * factor - how.levels[0]) / (how.levels[1] - how.levels[0])).astype(np.float32)
+            return np.array(
+                [to_picture(*one, how.background) for one in zip(values, block.alpha, strict=True)]
+            )
+        values = ((block.values * factor - how.levels[0]) / (how.levels[1] - how.levels[0])).astype(
+            np.float32
+        )
         self.clipped += rows[(np.abs(values - 0.5) > 1).mean((1, 2, 3)) > 0.1].tolist()
         values = values.clip(0, 1)
         if block.alpha is not None:
             behind = np.array(ImageColor.getrgb(how.background)[:3], np.float32) / 255
             values = behind + (values - behind) * (block.alpha / np.float32(255))
-        return (values * _LUMA.T).sum(3, keepdims=True) if values.shape[3] > how.channels else values
+        return (
+            (values * _LUMA.T).sum(3, keepdims=True) if values.shape[3] > how.channels else values
+        )
 
     def _fill(self, pixels: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
         how, flat = self.preprocessing, values.reshape(len(values), -1)
-        self.blank += rows[(flat[:, values.shape[3] :] == flat[:, : -values.shape[3]]).all(1)].tolist()
+        self.blank += rows[
+            (flat[:, values.shape[3] :] == flat[:, : -values.shape[3]]).all(1)
+        ].tolist()
         if how.crop_pct == 1 and values.shape[1:3] == how.size and values.shape[3] <= how.channels:
             pixels[:] = values.transpose(0, 3, 1, 2)
             return
         for index, image in enumerate(values):
             try:
-                pixels[index] = _resized_floats(image, how) if how.levels else to_pixels(to_picture(image), how)
+                pixels[index] = (
+                    _resized_floats(image, how) if how.levels else to_pixels(to_picture(image), how)
+                )
             except DamagedImageError as error:
                 name = self.data.names[rows[index]]
                 raise DamagedImageError(f"{name}: {error}", name) from None
@@ -132,7 +150,9 @@ class _Decoder:
         ):
             if rows:
                 names = some(self.data.names[row] for row in rows)
-                warnings.warn(f"{len(rows)} image(s) of {self.data.title} {what}: {names}.", stacklevel=3)
+                warnings.warn(
+                    f"{len(rows)} image(s) of {self.data.title} {what}: {names}.", stacklevel=3
+                )
         if 0 < self.brightest - self.darkest <= 16:
             warnings.warn(
                 f"Images of {self.data.title} are nearly black or flat to this model (all within 16 of 255 levels); "
@@ -163,21 +183,26 @@ def stream(data: Dataset, rows: Rows, preprocessing: Preprocessing) -> Iterator[
     step, decoder = batch_size(preprocessing.input_size), _Decoder(data, preprocessing)
     for start in range(0, len(rows), step):
         pixels = decoder(rows[start : start + step])
-        if start + step >= len(rows):  # Before the last batch, since a caller may not ask for one more.
+        if start + step >= len(
+            rows
+        ):  # Before the last batch, since a caller may not ask for one more.
             decoder.warn()
         yield pixels
 
 
-def unit(images: Tensor) -> Tensor:
+def to_floats(images: Tensor) -> Tensor:
     """Bytes to floats in 0..1; floats pass."""
     return images.float() / 255 if images.dtype == torch.uint8 else images
 
 
 def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Bytes, or floats in 0..1, to the model's input."""
-    images = unit(images)
+    images = to_floats(images)
     low, high = preprocessing.value_range
     if (low, high) != (0, 1):
         images = images * (high - low) + low
-    mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+    mean, std = (
+        images.new_tensor(values).view(-1, 1, 1)
+        for values in (preprocessing.mean, preprocessing.std)
+    )
     return (images - mean) / std

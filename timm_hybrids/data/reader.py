@@ -38,10 +38,18 @@ def _read_file(path: Path, columns: Columns) -> Dataset:
         if is_idx(path) and is_idx(root):  # Kaggle unpacks each file into a folder of its name.
             root, beside = root.parent, list(root.parent.glob("*/*"))
         title = path.resolve().parent.name if path.name == "images.npy" else path.name
-        return read_bundles(title, [path], root, [file for file in beside if file != path and file.is_file()], columns)
+        return read_bundles(
+            title,
+            [path],
+            root,
+            [file for file in beside if file != path and file.is_file()],
+            columns,
+        )
     if not is_image(path):
         advice = _ADVICE.get(path.suffix.lower(), _FROM_PYTHON)
-        raise HybridsError(f"{path} is no image, CSV, JSON Lines, Parquet, .npy, .npz or IDX file; {advice}.")
+        raise HybridsError(
+            f"{path} is no image, CSV, JSON Lines, Parquet, .npy, .npz or IDX file; {advice}."
+        )
     columns.refuse_label(path)
     return read_one(path)
 
@@ -49,7 +57,9 @@ def _read_file(path: Path, columns: Columns) -> Dataset:
 def _bundles(files: Sequence[Path], root: Path, *, strict: bool) -> list[Path]:
     """The files that hold many images, in the first format that has any. Unless `strict`, bad tables are passed by."""
     for kind in READERS:
-        found = distinct((file for file in files if format_of(file) == kind and not holds_labels(file)), root)
+        found = distinct(
+            (file for file in files if format_of(file) == kind and not holds_labels(file)), root
+        )
         if kind in TABLE_SUFFIXES:
             found = [file for file in found[:MOST_TABLES] if _has_pixels(file, strict)]
         if found:
@@ -66,12 +76,18 @@ def _has_pixels(path: Path, strict: bool) -> bool:
         return False
 
 
-def _read_bundles(root: Path, bundles: Sequence[Path], files: Sequence[Path], columns: Columns) -> Dataset:
+def _read_bundles(
+    root: Path, bundles: Sequence[Path], files: Sequence[Path], columns: Columns
+) -> Dataset:
     data = read_bundles(root.resolve().name, bundles, root, files, columns)
     copies = set(filter(is_idx, files)) - set(distinct(filter(is_idx, files), root))
     unread = sorted(set(files) - set(data.sources) - copies)
-    if ignored := [file for file in unread if format_of(file) in READERS or has_image_suffix(file.name)]:
-        warnings.warn(f"Ignored in {root}: {some(file.relative_to(root) for file in ignored)}.", stacklevel=2)
+    if ignored := [
+        file for file in unread if format_of(file) in READERS or has_image_suffix(file.name)
+    ]:
+        warnings.warn(
+            f"Ignored in {root}: {some(file.relative_to(root) for file in ignored)}.", stacklevel=2
+        )
     return data
 
 
@@ -86,14 +102,20 @@ def _read_folder(root: Path, columns: Columns) -> Dataset:
     bundles = _bundles(found.files, root, strict=not images)
     # Beside a training set in one file, a few loose pictures are its illustrations.
     training = any(split_in(file.relative_to(root).as_posix()) == "train" for file in bundles)
-    if bundles and (not images or (training and len(images) < 20 and not places_of(images, root).has_classes)):
+    if bundles and (
+        not images or (training and len(images) < 20 and not places_of(images, root).has_classes)
+    ):
         return _read_bundles(root, bundles, found.files, columns)
     if images:
         return read_folder(root, found, images, columns)
     others = [path.relative_to(root) for path in (*found.files, *found.passed_over)]
     if not others:
         raise HybridsError(f"{root} holds no images.")
-    advice = "unpack it first" if any(path.suffix.lower() in _ARCHIVES for path in others) else _FROM_PYTHON
+    advice = (
+        "unpack it first"
+        if any(path.suffix.lower() in _ARCHIVES for path in others)
+        else _FROM_PYTHON
+    )
     raise HybridsError(f"{root} holds no images that can be read, only {some(others)}; {advice}.")
 
 
@@ -105,17 +127,24 @@ def _read(source: str, columns: Columns) -> Dataset:
     if not exists:
         raise HybridsError(f"No such data: {source}.{suggest(source, BUILT_IN)}")
     if source in BUILT_IN:
-        warnings.warn(f"Reading the path ./{source}, not the built-in data set of that name.", stacklevel=2)
+        warnings.warn(
+            f"Reading the path ./{source}, not the built-in data set of that name.", stacklevel=2
+        )
     return _read_folder(path, columns) if path.is_dir() else _read_file(path, columns)
 
 
 def read_data(
-    source: str, group: str | None = None, label_column: str | None = None, every_image: bool = False
+    source: str,
+    group: str | None = None,
+    label_column: str | None = None,
+    every_image: bool = False,
 ) -> Dataset:
     """The data at a path, or of a built-in name."""
     data = _read(source, Columns(label_column, group, every_image=every_image))
     if group and data.groups is None:
-        raise HybridsError(f"{source} has no column or array named {group}; leave out {option('group', group)}.")
+        raise HybridsError(
+            f"{source} has no column or array named {group}; leave out {option('group', group)}."
+        )
     return with_settled_labels(data)
 
 
@@ -143,14 +172,22 @@ def as_dataset(
         ("groups", groups, "group", group),
     ):
         if isinstance(values, str):
-            raise HybridsError(f"{given}= takes one value for each image; a column is named with {chosen}=.")
+            raise HybridsError(
+                f"{given}= takes one value for each image; a column is named with {chosen}=."
+            )
         if column is not None and values is not None:
             raise HybridsError(f"Give {given}= or {chosen}=, not both.")
         if column is not None and not isinstance(images, str | os.PathLike):
-            raise HybridsError(f"{chosen}= names a column of a file; images in memory come with {given}=.")
+            raise HybridsError(
+                f"{chosen}= names a column of a file; images in memory come with {given}=."
+            )
     if isinstance(images, str | os.PathLike):
         data = read_data(os.fspath(images), group, label_column, every_image)
-        if (labels is not None or groups is not None) and isinstance(data.image, ImageFiles) and Path(images).is_dir():
+        if (
+            (labels is not None or groups is not None)
+            and isinstance(data.image, ImageFiles)
+            and Path(images).is_dir()
+        ):
             raise HybridsError(
                 f"The files in {images} have no order that labels= or groups= could follow; pass a list of paths."
             )

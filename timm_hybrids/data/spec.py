@@ -36,7 +36,12 @@ class ImageSpec:
 
     def onto(self, preprocessing: Preprocessing) -> Preprocessing:
         """A model's preprocessing, reading pixel values as these images need. Its channels and size stay."""
-        return replace(preprocessing, levels=self.levels, pixel_type=self.pixel_type, background=self.background)
+        return replace(
+            preprocessing,
+            levels=self.levels,
+            pixel_type=self.pixel_type,
+            background=self.background,
+        )
 
 
 def _has_colour(block: Block) -> bool:
@@ -61,9 +66,13 @@ def _ranges(block: Block) -> np.ndarray:
     values = block.values.reshape(len(block.values), -1)
     pixels = values.shape[1] // block.values.shape[3]
     few = min(max(5, pixels // 500), pixels // 16) * block.values.shape[3]
-    ordered = np.sort(values, kind="stable" if values.itemsize == 1 else None)  # For bytes, that is a radix sort.
+    ordered = np.sort(
+        values, kind="stable" if values.itemsize == 1 else None
+    )  # For bytes, that is a radix sort.
     places = np.tile([0, few, -1 - few, -1], (len(ordered), 1))
-    if block.pixel_type == "integer" and block.white:  # Stuck pixels sit at the ends of the range, and may be many.
+    if (
+        block.pixel_type == "integer" and block.white
+    ):  # Stuck pixels sit at the ends of the range, and may be many.
         stuck = np.stack([(ordered == end).sum(1) for end in (0, block.white)], 1)
         places[:, 1:3] += np.where(stuck <= ordered.shape[1] // 16, stuck, 0) * [1, -1]
     return np.take_along_axis(ordered, places, 1).astype(float)
@@ -86,7 +95,9 @@ def _with_headroom(low: float, high: float) -> tuple[float, float]:
     room = _HEADROOM * (high - low) or 1
     if not 0 <= low <= room:
         return low - room, high + room
-    return 0.0, float(min(high + room, *(white for white in (*_USUAL_WHITES, np.inf) if white >= high)))
+    return 0.0, float(
+        min(high + room, *(white for white in (*_USUAL_WHITES, np.inf) if white >= high))
+    )
 
 
 def _levels(
@@ -107,27 +118,46 @@ def measure_spec(data: Dataset, rows: np.ndarray, background: str | None = None)
     """Reads each of these images once. Without `background`, it is white unless that erases images."""
     if not len(rows):
         raise HybridsError(f"{data.title} has no images to learn from.")
-    colour, erased, sizes, start = False, np.zeros(len(_BACKGROUNDS), int), np.empty((len(rows), 2), np.int32), 0
+    colour, erased, sizes, start = (
+        False,
+        np.zeros(len(_BACKGROUNDS), int),
+        np.empty((len(rows), 2), np.int32),
+        0,
+    )
     ranges, kinds = np.empty((len(rows), 4)), np.empty(len(rows), np.int8)
     types: dict[tuple[PixelType, float | None], int] = {}
     for block in data.image.blocks(np.asarray(rows)):
         part = slice(start, start := start + len(block.values))
         colour = colour or _has_colour(block)
         sizes[part], ranges[part] = block.values.shape[1:3], _ranges(block)
-        from_file = block.white is None and block.from_file  # Such integers are never taken for bytes.
-        kinds[part] = types.setdefault((block.pixel_type, 0 if from_file else block.white), len(types))
+        from_file = (
+            block.white is None and block.from_file
+        )  # Such integers are never taken for bytes.
+        kinds[part] = types.setdefault(
+            (block.pixel_type, 0 if from_file else block.white), len(types)
+        )
         if block.alpha is not None:
             erased += _erased_on(block, block.alpha)
     if len(broken := np.asarray(rows)[~np.isfinite(ranges).all(1)]):
         names = some([data.names[row] for row in broken[:100]])
-        raise HybridsError(f"Images of {data.title} hold NaN or infinity ({names}); fill those pixels in.")
-    found = {_levels(ranges[kinds == kind] if len(types) > 1 else ranges, *key) for key, kind in types.items()}
+        raise HybridsError(
+            f"Images of {data.title} hold NaN or infinity ({names}); fill those pixels in."
+        )
+    found = {
+        _levels(ranges[kinds == kind] if len(types) > 1 else ranges, *key)
+        for key, kind in types.items()
+    }
     if len(found) > 1 and all(levels in (None, (0, 65535)) for _, levels in found):
         found = {("8-bit", None)}  # Each type fills its range, so they can be told in one.
     if len(found) > 1:
         examples = some(data.names[rows[np.argmax(kinds == kind)]] for kind in types.values())
-        raise HybridsError(f"{data.title} mixes pixel types whose ranges differ (as in {examples}); save all alike.")
-    (pixel_type, levels), (height, width) = found.pop(), np.median(sizes, axis=0).round().astype(int).tolist()
+        raise HybridsError(
+            f"{data.title} mixes pixel types whose ranges differ (as in {examples}); save all alike."
+        )
+    (pixel_type, levels), (height, width) = (
+        found.pop(),
+        np.median(sizes, axis=0).round().astype(int).tolist(),
+    )
     if data.levels:
         usual = data.levels == (0, {"8-bit": 255, "float": 1}.get(pixel_type))
         levels = None if usual else (float(data.levels[0]), float(data.levels[1]))

@@ -45,7 +45,9 @@ class Splits:
 
 def group_ids(data: Dataset, rows: np.ndarray) -> np.ndarray:
     """A number for each row's group; without groups, each image is its own."""
-    return np.unique([data.groups[row] for row in rows] if data.groups else rows, return_inverse=True)[1]
+    return np.unique(
+        [data.groups[row] for row in rows] if data.groups else rows, return_inverse=True
+    )[1]
 
 
 def one_per_group(data: Dataset, rows: np.ndarray, most: int) -> np.ndarray:
@@ -54,7 +56,9 @@ def one_per_group(data: Dataset, rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.sort(np.unique(group_ids(data, rows), return_index=True)[1])][:most]
 
 
-def draw(data: Dataset, rows: np.ndarray, wanted: float, seed: int, spare_classes: bool = True) -> np.ndarray:
+def draw(
+    data: Dataset, rows: np.ndarray, wanted: float, seed: int, spare_classes: bool = True
+) -> np.ndarray:
     """About `wanted` rows in whole groups, taken at even steps through the groups in order of class."""
     members = defaultdict(list)
     for row, group in zip(rows, group_ids(data, rows), strict=True):
@@ -75,7 +79,11 @@ def draw(data: Dataset, rows: np.ndarray, wanted: float, seed: int, spare_classe
 
 
 def _report_shared_groups(data: Dataset, rows: dict[str, np.ndarray]) -> None:
-    groups = {name: {data.groups[row] for row in part} for name, part in rows.items()} if data.groups else {}
+    groups = (
+        {name: {data.groups[row] for row in part} for name, part in rows.items()}
+        if data.groups
+        else {}
+    )
     # Test splits may share scenes with one another: a corrupted one is made from the clean one.
     for first in ("train", "val"):
         own = groups.pop(first, set())
@@ -92,7 +100,11 @@ def given_splits(data: Dataset) -> Splits:
         if label is not None:
             given[split or "train"].append(row)
     if not given:
-        advice = "put the images in one folder a class, or add metadata.csv" if data.sources else "pass labels="
+        advice = (
+            "put the images in one folder a class, or add metadata.csv"
+            if data.sources
+            else "pass labels="
+        )
         raise HybridsError(
             f"{data.title} has no labels; {advice}. If all the images are good ones, {option('method', 'one-class')} "
             "learns to flag others."
@@ -104,12 +116,20 @@ def given_splits(data: Dataset) -> Splits:
     rows = {name: np.array(part) for name, part in given.items()}
 
     present = {str(data.labels[row]) for row in rows["train"]}
-    classes = [name for name in data.class_order if name in present] if data.class_order else natural_order(present)
+    classes = (
+        [name for name in data.class_order if name in present]
+        if data.class_order
+        else natural_order(present)
+    )
     if len(classes) < 2:
-        raise HybridsError(f"{data.title} has one class, {classes[0]}; a classifier needs two or more.")
+        raise HybridsError(
+            f"{data.title} has one class, {classes[0]}; a classifier needs two or more."
+        )
     for name, part in rows.items():
         if strays := natural_order({str(data.labels[row]) for row in part} - present):
-            raise HybridsError(f"The {name} split has classes that train lacks: {some(strays)}; rename or move them.")
+            raise HybridsError(
+                f"The {name} split has classes that train lacks: {some(strays)}; rename or move them."
+            )
     return Splits(data, tuple(classes), _in_order(rows), ())
 
 
@@ -120,9 +140,13 @@ def weighed(data: Dataset, weights: Values | None) -> tuple[Dataset, np.ndarray 
     values = to_array(weights if hasattr(weights, "__array__") else list(weights))  # type: ignore[arg-type]
     numbers = values.shape == (len(data),) and values.dtype.kind in "buif"
     if not (numbers and (values >= 0).all() and 0 < values.sum() < np.inf):
-        raise HybridsError(f"sample_weight needs {len(data)} finite weights, none below zero and not all zero.")
+        raise HybridsError(
+            f"sample_weight needs {len(data)} finite weights, none below zero and not all zero."
+        )
     labels = [label if weight else None for label, weight in zip(data.labels, values, strict=True)]
-    return replace(data, labels=labels), values.astype(float) if np.ptp(values[values > 0].astype(float)) else None
+    return replace(data, labels=labels), values.astype(float) if np.ptp(
+        values[values > 0].astype(float)
+    ) else None
 
 
 def for_training(data: Dataset) -> np.ndarray:
@@ -139,7 +163,11 @@ def good_splits(data: Dataset) -> Splits:
     if not training.any():
         raise HybridsError(f"{data.title} has no train split, only {some(set(data.splits))}.")
     present = natural_order(filter(None, labels[training]))
-    good = present if len(present) == 1 else [name for name in present if name.casefold() in GOOD_NAMES]
+    good = (
+        present
+        if len(present) == 1
+        else [name for name in present if name.casefold() in GOOD_NAMES]
+    )
     if present and len(good) != 1:
         raise HybridsError(
             f"{data.title} has the classes {some(present)}; name the one to learn from good, or give its images alone."
@@ -149,7 +177,11 @@ def good_splits(data: Dataset) -> Splits:
         warnings.warn(f"Left out {unlabelled} image(s) without a label.", stacklevel=2)
     rows = {"train": np.flatnonzero(learnt), "test": np.flatnonzero(~learnt & labels.astype(bool))}
     faults = natural_order(labels[rows["test"]])
-    name = good[0] if present else next((name for name in faults if name.casefold() in GOOD_NAMES), GOOD_NAMES[0])
+    name = (
+        good[0]
+        if present
+        else next((name for name in faults if name.casefold() in GOOD_NAMES), GOOD_NAMES[0])
+    )
     labels[learnt] = name
     classes = (name, *(fault for fault in faults if fault != name))
     rows = {split: own for split, own in rows.items() if len(own)}
@@ -166,7 +198,11 @@ def hold_out(splits: Splits, seed: int, wanted: Sequence[str]) -> Splits:
     size = max(1, min(HELD_OUT_MOST, HELD_OUT_SHARE * len(rows["train"])))
     # Test first, so that it is the same with and without validation: fit may start from probe's result.
     for name in ("test", "val"):
-        if name in wanted and name not in rows and len(drawn := draw(splits.data, rows["train"], size, seed)):
+        if (
+            name in wanted
+            and name not in rows
+            and len(drawn := draw(splits.data, rows["train"], size, seed))
+        ):
             rows["train"], rows[name] = np.setdiff1d(rows["train"], drawn), drawn
             made.append(name)
     return replace(splits, rows=_in_order(rows), made=tuple(made))
@@ -208,27 +244,38 @@ def limit_labels(splits: Splits, max_labels: int | None, seed: int) -> Splits:
         raise HybridsError(
             f"{option('max_labels', max_labels)} is too few for {len(splits.classes)} classes; raise it."
         )
-    return replace(splits, rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], max_labels, seed)})
+    return replace(
+        splits,
+        rows=splits.rows | {"train": sample(splits.data, splits.rows["train"], max_labels, seed)},
+    )
 
 
-def within_reach(splits: Splits, max_labels: int | None, seed: int) -> Splits:
+def drop_unneeded_images(splits: Splits, max_labels: int | None, seed: int) -> Splits:
     """Without the training images that neither `max_labels` nor a split that is made could use."""
     most = max_labels and max(2 * max_labels, MOST_DRAWN_FROM, len(splits.classes))
     return limit_labels(splits, most, seed)
 
 
-def make_splits(data: Dataset, seed: int, max_labels: int | None = None, need_test: bool = False) -> Splits:
+def make_splits(
+    data: Dataset, seed: int, max_labels: int | None = None, need_test: bool = False
+) -> Splits:
     """The data's splits with a validation split, and a test split if needed; or an error if these cannot be made."""
     given = given_splits(data)
     _report_shared_groups(data, given.rows)
     splits = hold_out(given, seed, ("val", "test") if need_test else for_epochs(given))
     if "val" not in splits.rows or (need_test and "test" not in splits.rows):
-        raise HybridsError(f"{data.title} has too few images or groups to hold any out; add some, or a val split.")
+        raise HybridsError(
+            f"{data.title} has too few images or groups to hold any out; add some, or a val split."
+        )
     return limit_labels(splits, max_labels, seed)
 
 
 def make_folds(
-    targets: Sequence[int] | np.ndarray, groups: np.ndarray, most: int, seed: int, every_image: bool = False
+    targets: Sequence[int] | np.ndarray,
+    groups: np.ndarray,
+    most: int,
+    seed: int,
+    every_image: bool = False,
 ) -> np.ndarray:
     """The fold, from 0, in which each image is held out for cross-validation; whole groups stay together.
 

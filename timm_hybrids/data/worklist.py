@@ -26,9 +26,13 @@ class Worklist:
         root, self.columns = source if source.is_dir() else source.parent, columns
         self.images, tables = data.sources[: len(data)], data.sources[len(data) :]
         self.finder = Finder(self.images, root)
-        self.path = next((path for path in tables if split_of(path, root) != "test"), root / NEW_TABLE)
+        self.path = next(
+            (path for path in tables if split_of(path, root) != "test"), root / NEW_TABLE
+        )
         if self.path.exists() and self.path not in tables and len(read_table(self.path, columns)):
-            raise HybridsError(f"The labels are not from {self.path}; pass that table as the data, or move it away.")
+            raise HybridsError(
+                f"The labels are not from {self.path}; pass that table as the data, or move it away."
+            )
 
     @classmethod
     def of(cls, source: object, data: Dataset, columns: Columns) -> "Worklist | None":
@@ -36,14 +40,22 @@ class Worklist:
         if not isinstance(source, str | os.PathLike) or not isinstance(data.image, ImageFiles):
             return None
         path = Path(source)
-        files = isinstance(data.image.items[0], Path) and (path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES)
+        files = isinstance(data.image.items[0], Path) and (
+            path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES
+        )
         return cls(path, data, columns) if files else None
 
     def _read(self) -> tuple[Table, str]:
         table = read_table(self.path, self.columns)
-        heading = self.finder.file_column(table, self.columns) if len(table) else next(iter(table.headings), None)
+        heading = (
+            self.finder.file_column(table, self.columns)
+            if len(table)
+            else next(iter(table.headings), None)
+        )
         if heading is None or len(table.headings) < 2:
-            raise HybridsError(f"{self.path} needs a column of file names and one of labels; mend it or move it away.")
+            raise HybridsError(
+                f"{self.path} needs a column of file names and one of labels; mend it or move it away."
+            )
         return table, heading
 
     def lines(self) -> dict[int, int]:
@@ -53,7 +65,9 @@ class Worklist:
         (table, heading), rows = self._read(), {path: row for row, path in enumerate(self.images)}
         place = self.finder.folder_of(table), split_of(table.path, self.finder.root)
         named = zip(table.column(heading), table.numbers, strict=True)
-        return {rows[path]: line for name, line in named for path in self.finder.find(name, *place)[:1]}
+        return {
+            rows[path]: line for name, line in named for path in self.finder.find(name, *place)[:1]
+        }
 
     def _name(self, image: Path) -> str:
         """Behind ./, no spreadsheet takes a name for a formula, a number or a date."""
@@ -67,10 +81,14 @@ class Worklist:
         ending = next((own for own in ("\r\n", "\r") if own.encode() in old), "\n")
         rows = [table.new_row(heading, name) for name in names]
         if self.path.suffix.lower() in JSON_SUFFIXES:
-            text = "".join(json.dumps({key: cell or None for key, cell in row}) + ending for row in rows)
+            text = "".join(
+                json.dumps({key: cell or None for key, cell in row}) + ending for row in rows
+            )
         else:
             text = _csv(
-                ([cell for _, cell in row] for row in rows), delimiter_of(self.path, self.columns.label), ending
+                ([cell for _, cell in row] for row in rows),
+                delimiter_of(self.path, self.columns.label),
+                ending,
             )
         return (text if old.endswith((b"\n", b"\r")) else ending + text).encode()
 
@@ -83,12 +101,17 @@ class Worklist:
             content = self._new_rows(names)
         else:  # Excel takes a file for UTF-8 only behind this mark, which some other programs dislike.
             mark = b"" if all(map(str.isascii, self.finder.relative.values())) else codecs.BOM_UTF8
-            content = mark + _csv([("file", "label"), *((name, "") for name in names)], ",", "\n").encode()
+            content = (
+                mark
+                + _csv([("file", "label"), *((name, "") for name in names)], ",", "\n").encode()
+            )
         try:
             with self.path.open("ab" if exists else "xb") as file:
                 file.write(content)
         except OSError as error:
-            raise HybridsError(f"Cannot add to {self.path}: {error.strerror}; close it if it is open.") from error
+            raise HybridsError(
+                f"Cannot add to {self.path}: {error.strerror}; close it if it is open."
+            ) from error
 
 
 def _csv(rows: Iterable[Sequence[str]], delimiter: str, ending: str) -> str:

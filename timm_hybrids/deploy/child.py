@@ -24,7 +24,9 @@ class Child:
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         with ExitStack() as stack:
             self.log, pipe = stack.enter_context(TemporaryFile()), subprocess.PIPE
-            process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=self.log)
+            process = subprocess.Popen(
+                command, env=environment, stdin=pipe, stdout=pipe, stderr=self.log
+            )
             stack.enter_context(suppress(OSError))  # From closing the pipe to a process that died.
             self.process: Any = stack.enter_context(process)
             stack.callback(process.kill)
@@ -39,7 +41,10 @@ class Child:
         status = self.process.wait()
         self.log.seek(0)
         raise RuntimeError(
-            [f"exit status {status}", *self.log.read().decode(errors="replace").strip().splitlines()][-1]
+            [
+                f"exit status {status}",
+                *self.log.read().decode(errors="replace").strip().splitlines(),
+            ][-1]
         )
 
 

@@ -34,7 +34,9 @@ def _stream_at(model: fx.GraphModule, start: fx.Node, seen: set[fx.Node]) -> _St
         seen.add(node)
         if node.target in _HOMOGENEOUS:
             pending += node.all_input_nodes
-            scalable &= node.target not in _SUMS or all(isinstance(term, fx.Node) for term in node.args)
+            scalable &= node.target not in _SUMS or all(
+                isinstance(term, fx.Node) for term in node.args
+            )
         else:
             stream.writers.append(module_at(model, node))
         for reader in node.users:
@@ -43,9 +45,9 @@ def _stream_at(model: fx.GraphModule, start: fx.Node, seen: set[fx.Node]) -> _St
             else:
                 stream.readers.append(module_at(model, reader))
     on_maps = all(isinstance(layer, nn.Conv2d) for layer in stream.writers + stream.readers)
-    on_tokens = all(isinstance(layer, nn.LayerNorm | nn.Linear) for layer in stream.writers) and all(
-        isinstance(layer, nn.Linear) for layer in stream.readers
-    )
+    on_tokens = all(
+        isinstance(layer, nn.LayerNorm | nn.Linear) for layer in stream.writers
+    ) and all(isinstance(layer, nn.Linear) for layer in stream.readers)
     if scalable and stream.readers and (on_maps or on_tokens):
         return stream if len({len(layer.weight) for layer in stream.writers}) == 1 else None
     return None

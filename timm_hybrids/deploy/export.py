@@ -54,7 +54,9 @@ class Plan:
 
     def for_micro(self, contract: Contract) -> bool:
         small = max(contract.preprocessing.size) <= micro.LARGEST_SIDE
-        return self.backend is tflite_file and self.precision == "int8" and (small or self.as_header)
+        return (
+            self.backend is tflite_file and self.precision == "int8" and (small or self.as_header)
+        )
 
     def budget(self, contract: Contract) -> float | None:
         """The share of predictions that int8 may change. None for an output that names no class."""
@@ -74,20 +76,30 @@ class Plan:
                 ".h (a microcontroller) or .pte (ExecuTorch)."
             )
         if self.precision not in TOLERANCE:
-            raise HybridsError(f"{option('precision', self.precision)} is unknown; choose fp32 or int8.")
+            raise HybridsError(
+                f"{option('precision', self.precision)} is unknown; choose fp32 or int8."
+            )
         if self.as_header and self.precision != "int8":
-            raise HybridsError(f"A .h file is for a microcontroller; give {option('precision', 'int8')}.")
+            raise HybridsError(
+                f"A .h file is for a microcontroller; give {option('precision', 'int8')}."
+            )
         if self.max_disagreement is not None and not self.max_disagreement >= 0:
-            raise HybridsError(f"{option('max_disagreement', self.max_disagreement)} must be at least 0.")
+            raise HybridsError(
+                f"{option('max_disagreement', self.max_disagreement)} must be at least 0."
+            )
         if self.max_disagreement is not None and self.backend is tflite_file:
-            raise HybridsError(f"In LiteRT every layer is int8, so leave out {option('max_disagreement')}.")
+            raise HybridsError(
+                f"In LiteRT every layer is int8, so leave out {option('max_disagreement')}."
+            )
         if self.built_in == "everything" and self.backend is not onnx_file:
             raise HybridsError(
                 f"A {self.out.suffix} file takes images of one size, so {option('preprocess', True)} is for ONNX; "
                 f"use {option('normalize', True)}."
             )
         if not all(map(find_spec, self.backend.PACKAGES)):
-            raise HybridsError(f'export needs more packages; run `pip install "timm-hybrids[{self.backend.EXTRA}]"`.')
+            raise HybridsError(
+                f'export needs more packages; run `pip install "timm-hybrids[{self.backend.EXTRA}]"`.'
+            )
 
 
 def _choose_rows(data: Dataset, calibrating: int) -> tuple[np.ndarray, np.ndarray]:
@@ -98,9 +110,13 @@ def _choose_rows(data: Dataset, calibrating: int) -> tuple[np.ndarray, np.ndarra
     if len(others) in (0, len(rows)):  # No split sets images aside, so half are.
         others = rows[: len(rows) // 2]
     calibration = others[:calibrating]
-    measured = np.setdiff1d(rows[splits == "test"] if "test" in splits else rows, calibration, assume_unique=True)
+    measured = np.setdiff1d(
+        rows[splits == "test"] if "test" in splits else rows, calibration, assume_unique=True
+    )
     if calibrating and (len(calibration) < 8 or not len(measured)):
-        raise HybridsError(f"int8 needs at least 16 images, half to calibrate and half to check; got {len(data)}.")
+        raise HybridsError(
+            f"int8 needs at least 16 images, half to calibrate and half to check; got {len(data)}."
+        )
     return calibration, measured[:MOST_COMPARED]
 
 
@@ -115,7 +131,9 @@ def _naming_failures(backend: ModuleType) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise HybridsError(f"This model cannot be exported for {backend.NAME}: {first_line(cause)}") from error
+        raise HybridsError(
+            f"This model cannot be exported for {backend.NAME}: {first_line(cause)}"
+        ) from error
 
 
 def _job(exact: nn.Module, origin: Origin, plan: Plan, calibration: Tensor | None) -> Job:
@@ -129,12 +147,16 @@ def _job(exact: nn.Module, origin: Origin, plan: Plan, calibration: Tensor | Non
     }
     if plan.false_alarm_rate is not None:
         model = Flagged(model, how, origin.reference, plan.false_alarm_rate)
-        described["novelty"] = {"threshold": model.limit, "false_alarm_rate": model.false_alarm_rate}
+        described["novelty"] = {
+            "threshold": model.limit,
+            "false_alarm_rate": model.false_alarm_rate,
+        }
     return Job(
         served := Served(model, contract, plan.built_in),
         normalize(example, takes),
         served.outputs,
-        metadata={key: json.dumps(value) for key, value in described.items()} | {"precision": plan.precision},
+        metadata={key: json.dumps(value) for key, value in described.items()}
+        | {"precision": plan.precision},
         calibration=None if calibration is None else normalize(calibration, takes),
         budget=plan.budget(contract),
         resize=Resize(how) if plan.built_in == "everything" else None,
@@ -142,24 +164,39 @@ def _job(exact: nn.Module, origin: Origin, plan: Plan, calibration: Tensor | Non
     )
 
 
-def _run_in_micro(result: ExportResult, verifier: Verifier, pixels: Tensor, draft: Path) -> ExportResult:
+def _run_in_micro(
+    result: ExportResult, verifier: Verifier, pixels: Tensor, draft: Path
+) -> ExportResult:
     """Raises unless Micro gives what PyTorch gives."""
     assert verifier.takes is not None
     if result.missing_operators:
         raise HybridsError(f"{micro.NAME} lacks the operators {some(result.missing_operators)}.")
     if not micro.installed():
         return result
-    (actual, arena), expected = micro.run(draft, normalize(pixels, verifier.takes)), verifier.expected(pixels)
-    error = largest_error(tuple(one[:4] for one in actual), tuple(one[:4] for one in expected), int8=True)
+    (actual, arena), expected = (
+        micro.run(draft, normalize(pixels, verifier.takes)),
+        verifier.expected(pixels),
+    )
+    error = largest_error(
+        tuple(one[:4] for one in actual), tuple(one[:4] for one in expected), int8=True
+    )
     if error > TOLERANCE["int8"]:
         raise HybridsError(f"The outputs of {micro.NAME} are off by {error:.2g}.")
     if result.flag_agreement is not None:
-        result = replace(result, flag_agreement=min(result.flag_agreement, share_equal(actual[2], expected[2])))
-    agreement = share_equal(actual[0].argmax(1), expected[0].argmax(1)) if verifier.contract.num_classes > 1 else None
+        result = replace(
+            result, flag_agreement=min(result.flag_agreement, share_equal(actual[2], expected[2]))
+        )
+    agreement = (
+        share_equal(actual[0].argmax(1), expected[0].argmax(1))
+        if verifier.contract.num_classes > 1
+        else None
+    )
     return replace(result, arena_bytes=arena, micro_agreement=agreement)
 
 
-def _for_micro(result: ExportResult, plan: Plan, verifier: Verifier, pixels: Tensor, draft: Path) -> ExportResult:
+def _for_micro(
+    result: ExportResult, plan: Plan, verifier: Verifier, pixels: Tensor, draft: Path
+) -> ExportResult:
     """With what Micro needs. The draft becomes a header if one is asked for."""
     operators, contract = micro.operators_in(draft), verifier.contract
     missing = tuple(operator for operator in operators if not micro.method_for(operator))
@@ -172,7 +209,9 @@ def _for_micro(result: ExportResult, plan: Plan, verifier: Verifier, pixels: Ten
         warnings.warn(f"{plan.out.name} is for LiteRT alone. {error}", stacklevel=4)
     if plan.as_header:
         given = left_to_the_caller(contract.preprocessing, plan.built_in) or {}
-        text = header.header_text(draft, header.prefix_for(plan.out), contract.labels or (), given, result.arena_bytes)
+        text = header.header_text(
+            draft, header.prefix_for(plan.out), contract.labels or (), given, result.arena_bytes
+        )
         draft.write_text(text, encoding="ascii")
     return result
 
@@ -184,7 +223,12 @@ def write_verified(
     origin, backend, int8 = origin_of(model), plan.backend, plan.precision == "int8"
     contract, how = origin.contract, origin.contract.preprocessing
     require_finite(model.state_dict())
-    if int8 and backend is tflite_file and plan.built_in != "nothing" and pixel_dtype(how).is_floating_point:
+    if (
+        int8
+        and backend is tflite_file
+        and plan.built_in != "nothing"
+        and pixel_dtype(how).is_floating_point
+    ):
         raise HybridsError(
             f"An int8 input cannot hold raw {how.pixel_type} pixels; leave out {option('normalize', True)}."
         )
@@ -199,7 +243,12 @@ def write_verified(
         advance(1)
         takes = None if job.resize else input_of(how, plan.built_in)
         verifier = Verifier(
-            exact, backend.Runtime(draft), contract, takes, origin.reference or {}, plan.false_alarm_rate
+            exact,
+            backend.Runtime(draft),
+            contract,
+            takes,
+            origin.reference or {},
+            plan.false_alarm_rate,
         )
         error = verifier.max_error(data, measured, int8)
     if error > TOLERANCE[plan.precision]:
@@ -220,13 +269,21 @@ def warn_of_costs(result: ExportResult) -> None:
     messages = []
     if result.accuracy is not None and result.accuracy_change is not None:
         if result.accuracy_change < -0.01:
-            messages.append(f"{result.precision} costs {-100 * result.accuracy_change:.1f} points of accuracy.")
+            messages.append(
+                f"{result.precision} costs {-100 * result.accuracy_change:.1f} points of accuracy."
+            )
     elif result.agreement is not None and result.agreement < 0.99:
-        messages.append(f"{result.precision} changes {1 - result.agreement:.1%} of the predictions.")
+        messages.append(
+            f"{result.precision} changes {1 - result.agreement:.1%} of the predictions."
+        )
     if result.micro_agreement is not None and result.micro_agreement < 0.97:
-        messages.append(f"In {micro.NAME}, {1 - result.micro_agreement:.1%} of the predictions change.")
+        messages.append(
+            f"In {micro.NAME}, {1 - result.micro_agreement:.1%} of the predictions change."
+        )
     if result.flag_agreement is not None and result.flag_agreement < 0.97:
-        messages.append(f"The file's flag differs from `predict`'s on {1 - result.flag_agreement:.1%} of images.")
+        messages.append(
+            f"The file's flag differs from `predict`'s on {1 - result.flag_agreement:.1%} of images."
+        )
     if result.precision == "int8" and result.int8_layers < result.layers / 2:
         messages.append(
             "Most layers stay in float, since the model's top classes lie close on these images; expect little "

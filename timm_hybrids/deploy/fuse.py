@@ -22,7 +22,11 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     # deepcopy refuses tensors that autograd made, such as pruned weights and the attention biases that LeViT caches.
     held = [value for module in model.modules() for value in vars(module).values()]
     held += [item for value in held if isinstance(value, dict) for item in value.values()]
-    memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
+    memo = {
+        id(value): value.detach().clone()
+        for value in held
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
     return deepcopy(model, memo).eval().requires_grad_(False)
 
 
@@ -37,7 +41,9 @@ def _written_here(module: nn.Module) -> bool:
 def _rewrite(module: nn.Module, classifier: Any, foreign: bool) -> None:
     for name, child in module.named_children():
         # Some of timm's models lose `get_classifier` when their head is fused.
-        spared = not _written_here(child) and (not foreign or any(part is classifier for part in child.modules()))
+        spared = not _written_here(child) and (
+            not foreign or any(part is classifier for part in child.modules())
+        )
         if (method := _method(child)) and not spared:
             replacement = getattr(child, method)()
             if method == "fuse":
@@ -56,24 +62,34 @@ def _rewritten(model: Any, foreign: bool) -> nn.Module:
 
 def _same_function(first: nn.Module, second: nn.Module) -> bool:
     shape = timm.models.get_model_input_config(first)["input_size"]
-    x = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0)).to(next(first.parameters()))
+    x = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0)).to(
+        next(first.parameters())
+    )
     with evaluating(first), evaluating(second):
         expected, actual = first(x), second(x)
-    pairs = [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
+    pairs = (
+        [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
+    )
     return all(relative_error(*pair) < 1e-3 for pair in pairs)
 
 
 def fused_copy(model: nn.Module) -> nn.Module:
     model = bare(model)
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise HybridsError("The model is on the meta device, so it has no weights; load them first.")
+        raise HybridsError(
+            "The model is on the meta device, so it has no weights; load them first."
+        )
     fused = None
     if any(_method(module) and not _written_here(module) for module in model.modules()):
         # timm's own rewrites assume the layers that timm built: they fail on another norm, and drop LoRA in silence.
-        with suppress(AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        with suppress(
+            AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
+        ):
             trial = _rewritten(model, foreign=True)
             if _same_function(frozen_copy(model), trial):
-                fused = trial.train().eval()  # Changing mode empties the caches that the trial filled.
+                fused = (
+                    trial.train().eval()
+                )  # Changing mode empties the caches that the trial filled.
     if fused is None:
         fused = _rewritten(model, foreign=False)
     mark_fused(fused)

@@ -27,14 +27,19 @@ def _layer(target: Any, *args: Any) -> nn.Module:
     if target is aten.layer_norm.default:
         shape, weight, bias, eps = args[:4]
         layer = nn.LayerNorm(shape, eps, device="meta")
-        weight, bias = torch.ones(shape) if weight is None else weight, torch.zeros(shape) if bias is None else bias
+        weight, bias = (
+            torch.ones(shape) if weight is None else weight,
+            torch.zeros(shape) if bias is None else bias,
+        )
     elif target is aten.linear.default:
         weight, bias = args
         layer = nn.Linear(weight.shape[1], len(weight), device="meta")
     else:
         weight, bias, stride, padding, dilation, groups = args
         sizes = weight.shape[1] * groups, len(weight), tuple(weight.shape[2:])
-        layer = nn.Conv2d(*sizes, tuple(stride), tuple(padding), tuple(dilation), groups, device="meta")
+        layer = nn.Conv2d(
+            *sizes, tuple(stride), tuple(padding), tuple(dilation), groups, device="meta"
+        )
     layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
     layer.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.clone())
     return layer
@@ -43,26 +48,35 @@ def _layer(target: Any, *args: Any) -> nn.Module:
 def arguments(node: fx.Node) -> list[Any]:
     """Every argument of an ATen call in order, defaults included."""
     rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
-    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
+    return [
+        *node.args,
+        *(node.kwargs.get(argument.name, argument.default_value) for argument in rest),
+    ]
 
 
 @torch.no_grad()
 def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
     """The graph takes any batch size, and gives a tuple. What depends on the weights alone is computed here, once."""
-    source = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
+    source = torch.export.export(
+        model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    ).module()
     root, graph = nn.Module(), fx.Graph()
     constants: dict[fx.Node, Any] = {}
     copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            root.register_buffer(node.name, constants[node].detach().clone(memory_format=torch.contiguous_format))
+            root.register_buffer(
+                node.name, constants[node].detach().clone(memory_format=torch.contiguous_format)
+            )
             copies[node] = graph.get_attr(node.name)
         return copies[node]
 
     for node in source.graph.nodes:
         inputs = node.all_input_nodes
-        if node.op == "call_module" or "assert" in str(node.target):  # The exporter's checks of the input.
+        if node.op == "call_module" or "assert" in str(
+            node.target
+        ):  # The exporter's checks of the input.
             continue
         if node.op == "get_attr":
             constants[node] = attrgetter(node.target)(source)
@@ -76,7 +90,9 @@ def capture(model: nn.Module, example: Tensor) -> fx.GraphModule:
         ):
             copies[node] = copies[inputs[0]]
         elif node.target in _LAYERS and all(one in constants for one in inputs[1:]):
-            root.add_module(node.name, _layer(node.target, *fx.node.map_arg(arguments(node)[1:], constants.get)))
+            root.add_module(
+                node.name, _layer(node.target, *fx.node.map_arg(arguments(node)[1:], constants.get))
+            )
             copies[node] = graph.call_module(node.name, (copies[inputs[0]],))
         else:
             copies[node] = graph.node_copy(node, copy_of)
@@ -99,12 +115,20 @@ def serialized(model: nn.Module, example: Tensor) -> bytes:
 
 
 def module_at(model: fx.GraphModule, node: fx.Node | None) -> Any:
-    return model.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
+    return (
+        model.get_submodule(str(node.target))
+        if node is not None and node.op == "call_module"
+        else None
+    )
 
 
 def nodes_of(model: fx.GraphModule, kind: Any) -> Iterator[tuple[fx.Node, Any]]:
     """The calls of layers of this kind in the order that they run, each with its layer."""
-    return ((node, layer) for node in list(model.graph.nodes) if isinstance(layer := module_at(model, node), kind))
+    return (
+        (node, layer)
+        for node in list(model.graph.nodes)
+        if isinstance(layer := module_at(model, node), kind)
+    )
 
 
 def only_reader(node: fx.Node) -> fx.Node | None:
@@ -118,12 +142,17 @@ def batches(images: Tensor) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def run_watched(
-    model: nn.Module, images: Tensor, layers: Iterable[nn.Module], observe: Callable[[nn.Module, Tensor, Tensor], None]
+    model: nn.Module,
+    images: Tensor,
+    layers: Iterable[nn.Module],
+    observe: Callable[[nn.Module, Tensor, Tensor], None],
 ) -> Tensor:
     """A captured model's first output. `observe` gets each of the layers with its input and output, batch by batch."""
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(
-                layer.register_forward_hook(lambda one, inputs, output: observe(one, inputs[0], output))
+                layer.register_forward_hook(
+                    lambda one, inputs, output: observe(one, inputs[0], output)
+                )
             )
         return torch.cat([model(batch)[0] for batch in batches(images)])

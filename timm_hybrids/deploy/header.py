@@ -8,13 +8,19 @@ from pathlib import Path
 from . import micro, tflite_file
 
 # Without the question mark, which can start a trigraph.
-_AS_THEY_ARE = frozenset((string.ascii_letters + string.digits + " !#$%&'()+,-.:;<=>@[]^_{|}~").encode())
+_AS_THEY_ARE = frozenset(
+    (string.ascii_letters + string.digits + " !#$%&'()+,-.:;<=>@[]^_{|}~").encode()
+)
 
 
 def _text(text: str) -> str:
     """A literal of the text's UTF-8. Octal escapes end after three digits, where hexadecimal ones would run on."""
     encoded = text.encode(errors="replace")
-    return '"' + "".join(chr(byte) if byte in _AS_THEY_ARE else f"\\{byte:03o}" for byte in encoded) + '"'
+    return (
+        '"'
+        + "".join(chr(byte) if byte in _AS_THEY_ARE else f"\\{byte:03o}" for byte in encoded)
+        + '"'
+    )
 
 
 def _number(value: float) -> str:
@@ -32,11 +38,22 @@ def prefix_for(path: Path) -> str:
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
-def header_text(path: Path, name: str, labels: Sequence[str], given: Mapping, arena_bytes: int | None) -> str:
+def header_text(
+    path: Path, name: str, labels: Sequence[str], given: Mapping, arena_bytes: int | None
+) -> str:
     """`path` is the .tflite file, and `given` the preprocessing that it leaves to its caller."""
-    content, file, operators = path.read_bytes(), tflite_file.Runtime(path), micro.operators_in(path)
+    content, file, operators = (
+        path.read_bytes(),
+        tflite_file.Runtime(path),
+        micro.operators_in(path),
+    )
     upper, (channels, height, width) = name.upper(), given["input_size"]
-    numbers = {"BYTES": len(content), "ARENA_BYTES": arena_bytes, "OPERATORS": len(operators), "LABELS": len(labels)}
+    numbers = {
+        "BYTES": len(content),
+        "ARENA_BYTES": arena_bytes,
+        "OPERATORS": len(operators),
+        "LABELS": len(labels),
+    }
     numbers |= {"HEIGHT": height, "WIDTH": width, "CHANNELS": channels}
     numbers["INPUT_SCALE"], numbers["INPUT_ZERO_POINT"] = file.input["quantization"]
     for index, output in enumerate(file.outputs):
@@ -49,7 +66,11 @@ def header_text(path: Path, name: str, labels: Sequence[str], given: Mapping, ar
     lines = [
         f"/* A model for {micro.NAME}, written by timm-hybrids. Include it in one source file. */",
         f"#ifndef {upper}_MODEL_H_\n#define {upper}_MODEL_H_\n\n#include <stdalign.h>\n#include <stdint.h>\n",
-        *(f"#define {upper}_{key} {_number(value)}" for key, value in numbers.items() if value is not None),
+        *(
+            f"#define {upper}_{key} {_number(value)}"
+            for key, value in numbers.items()
+            if value is not None
+        ),
         f"\n#define {upper}_ADD_OPERATORS(resolver) do {{ \\",
         *(f"    (resolver).{micro.method_for(operator)}(); \\" for operator in operators),
         "} while (0)\n",
@@ -60,7 +81,11 @@ def header_text(path: Path, name: str, labels: Sequence[str], given: Mapping, ar
         f"    float level = x / {upper}_INPUT_SCALE + {upper}_INPUT_ZERO_POINT + 128.5f;",
         "    return (int8_t)(level < 0 ? -128 : level > 255 ? 127 : (int)level - 128);",
         "}\n",
-        *(_array(f"static const char *const {name}_labels[]", map(_text, labels)) if labels else ()),
+        *(
+            _array(f"static const char *const {name}_labels[]", map(_text, labels))
+            if labels
+            else ()
+        ),
         *_array(f"\nalignas(16) static const unsigned char {name}_tflite[]", rows),
         "\n#endif\n",
     ]

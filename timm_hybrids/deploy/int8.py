@@ -27,7 +27,9 @@ def geometry(conv: Any) -> tuple[Any, ...]:
 class Int8Layer(nn.Module):
     """A convolution or linear layer from bytes to bytes, with the ReLU after it, or with `gated` the GELU."""
 
-    def __init__(self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool, gated: bool) -> None:
+    def __init__(
+        self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool, gated: bool
+    ) -> None:
         super().__init__()
         self.exact, self.relu = exact, ranges.relu is not None
         self.gelu = gated and ranges.gelu is not None
@@ -35,17 +37,23 @@ class Int8Layer(nn.Module):
         peak = ranges.safe_peak() if narrow_sums and getattr(exact, "groups", 1) == 1 else 127
         self.levels, self.steps, self.bias = round_weights(exact, peak, inputs, self.grid_in.step)
         self.active = True
-        self.fed_bytes = False  # Whether the input comes straight from another int8 layer, on this grid already.
+        self.fed_bytes = (
+            False  # Whether the input comes straight from another int8 layer, on this grid already.
+        )
 
     def in_float(self) -> nn.Module:
-        return nn.Sequential(self.exact, nn.ReLU() if self.relu else nn.GELU() if self.gelu else nn.Identity())
+        return nn.Sequential(
+            self.exact, nn.ReLU() if self.relu else nn.GELU() if self.gelu else nn.Identity()
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
             return self.in_float()(x)
         x = self.grid_in.snap(x)
         if isinstance(self.exact, nn.Conv2d):
-            x = F.conv2d(x, self.levels * self.steps.view(-1, 1, 1, 1), self.bias, *geometry(self.exact))
+            x = F.conv2d(
+                x, self.levels * self.steps.view(-1, 1, 1, 1), self.bias, *geometry(self.exact)
+            )
         else:
             x = F.linear(x, self.levels * self.steps.view(-1, 1), self.bias)
         x = self.grid_out.snap(x)  # After a ReLU the grid starts at zero, which does its work.
@@ -66,7 +74,9 @@ def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
     return [(node, layer) for node, layer in layers.items() if node in after and node in before]
 
 
-def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool) -> int:
+def quantize(
+    model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool
+) -> int:
     """Make a captured model int8, in place, from normalised images. Returns the number of int8 layers.
 
     With `max_disagreement` None every candidate becomes int8. In ONNX Runtime, GELU and residual sums are faster
@@ -84,7 +94,9 @@ def quantize(model: fx.GraphModule, images: Tensor, max_disagreement: float | No
     scores = run_watched(model, images, ranges, observe)
     work = {}
     for node, layer in chosen:
-        rounded = Int8Layer(layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated)
+        rounded = Int8Layer(
+            layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated
+        )
         model.set_submodule(str(node.target), rounded)
         work[rounded] = ranges[layer].work
         if activation := ranges[layer].gelu if rounded.gelu else ranges[layer].relu:
@@ -114,10 +126,18 @@ def graph_of(job: Job) -> fx.GraphModule:
     return graph
 
 
-def lowered(job: Job, operators: Callable[[Int8Layer], nn.Module], *, for_onnx: bool) -> tuple[fx.GraphModule, Written]:
+def lowered(
+    job: Job, operators: Callable[[Int8Layer], nn.Module], *, for_onnx: bool
+) -> tuple[fx.GraphModule, Written]:
     """The job's graph, with any int8 layers in a back end's operators."""
     eligible = len(candidates(graph := graph_of(job)))
-    count = 0 if job.calibration is None else quantize(graph, job.calibration, job.budget, for_onnx=for_onnx)
+    count = (
+        0
+        if job.calibration is None
+        else quantize(graph, job.calibration, job.budget, for_onnx=for_onnx)
+    )
     for node, layer in nodes_of(graph, Int8Layer):
-        graph.set_submodule(str(node.target), operators(layer) if layer.active else layer.in_float())
+        graph.set_submodule(
+            str(node.target), operators(layer) if layer.active else layer.in_float()
+        )
     return graph.eval(), Written(count, eligible)

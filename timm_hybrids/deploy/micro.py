@@ -25,14 +25,24 @@ _METHODS = """
 
 def method_for(operator: str) -> str | None:
     """The resolver's method that registers an operator, such as AddConv2D for CONV_2D. None if Micro lacks it."""
-    return next((f"Add{name}" for name in _METHODS.split() if name.upper() == operator.replace("_", "")), None)
+    return next(
+        (f"Add{name}" for name in _METHODS.split() if name.upper() == operator.replace("_", "")),
+        None,
+    )
 
 
 def operators_in(path: Path) -> tuple[str, ...]:
     from ai_edge_litert.tools import flatbuffer_utils
 
     model = flatbuffer_utils.convert_bytearray_to_object(path.read_bytes())
-    return tuple(sorted({flatbuffer_utils.opcode_to_name(model, code) for code in range(len(model.operatorCodes))}))
+    return tuple(
+        sorted(
+            {
+                flatbuffer_utils.opcode_to_name(model, code)
+                for code in range(len(model.operatorCodes))
+            }
+        )
+    )
 
 
 def installed() -> bool:

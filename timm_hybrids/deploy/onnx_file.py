@@ -35,19 +35,29 @@ def _require_room(weight_bytes: int) -> None:
         )
 
 
-def _operator(name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
+def _operator(
+    name: str, x: Tensor, *inputs: Tensor, dtype: torch.dtype, **attributes: Any
+) -> Tensor:
     return torch.onnx.ops.symbolic(name, (x, *inputs), attributes, dtype=dtype, shape=x.shape)
 
 
 def _snap(x: Tensor, *grid: Any, order: Sequence[int] | None = None) -> Tensor:
     as_bytes = _operator("QuantizeLinear", x, *grid, dtype=torch.uint8)
-    return _operator("DequantizeLinear", as_bytes.permute(*order) if order else as_bytes, *grid, dtype=torch.float32)
+    return _operator(
+        "DequantizeLinear",
+        as_bytes.permute(*order) if order else as_bytes,
+        *grid,
+        dtype=torch.float32,
+    )
 
 
 class _Snap(nn.Module):
     def __init__(self, grid: Grid) -> None:
         super().__init__()
-        self.step, self.zero = nn.Buffer(torch.tensor(grid.step)), nn.Buffer(torch.tensor(grid.zero, dtype=torch.uint8))
+        self.step, self.zero = (
+            nn.Buffer(torch.tensor(grid.step)),
+            nn.Buffer(torch.tensor(grid.zero, dtype=torch.uint8)),
+        )
 
     def forward(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         return _snap(x, self.step, self.zero, order=order)
@@ -57,7 +67,11 @@ def _spell_skips(graph: fx.GraphModule) -> None:
     """A transpose after one moves onto its bytes, or ONNX Runtime would go through floats there."""
     for call, skip in nodes_of(graph, Int8Skip):
         graph.set_submodule(str(call.target), _Snap(skip.grid) if skip.active else nn.Identity())
-        if skip.active and len(call.users) == 1 and (reader := next(iter(call.users))).target is aten.permute.default:
+        if (
+            skip.active
+            and len(call.users) == 1
+            and (reader := next(iter(call.users))).target is aten.permute.default
+        ):
             call.args += reader.args[1:]
             call.meta = reader.meta
             reader.replace_all_uses_with(call)
@@ -70,7 +84,10 @@ class _Int8Conv(nn.Module):
     def __init__(self, layer: Int8Layer) -> None:
         super().__init__()
         linear = isinstance(layer.exact, nn.Linear)
-        self.fed_bytes, self.geometry = layer.fed_bytes and not linear, () if linear else geometry(layer.exact)
+        self.fed_bytes, self.geometry = (
+            layer.fed_bytes and not linear,
+            () if linear else geometry(layer.exact),
+        )
         bias_steps = layer.steps * layer.grid_in.step
         tensors: dict[str, Tensor | None] = {
             "weight": layer.levels[..., None, None] if linear else layer.levels,
@@ -79,7 +96,9 @@ class _Int8Conv(nn.Module):
             "bias": (layer.bias / bias_steps).round().int(),
             "bias_steps": bias_steps,
         }
-        tensors["step_steep"] = torch.tensor(layer.grid_out.step * GELU_SLOPE) if layer.gelu else None
+        tensors["step_steep"] = (
+            torch.tensor(layer.grid_out.step * GELU_SLOPE) if layer.gelu else None
+        )
         for side, grid in (("in", layer.grid_in), ("out", layer.grid_out), ("gate", GATE)):
             tensors[f"step_{side}"] = torch.tensor(grid.step)
             tensors[f"zero_{side}"] = torch.tensor(grid.zero, dtype=torch.uint8)
@@ -88,14 +107,20 @@ class _Int8Conv(nn.Module):
 
     def forward(self: Any, x: Tensor) -> Tensor:
         by_row: dict[str, Any] = {"dtype": torch.float32, "axis": 0}
-        weight = _operator("DequantizeLinear", self.weight, self.weight_steps, self.weight_zeros, **by_row)
+        weight = _operator(
+            "DequantizeLinear", self.weight, self.weight_steps, self.weight_zeros, **by_row
+        )
         bias = _operator("DequantizeLinear", self.bias, self.bias_steps, **by_row)
         x = x if self.fed_bytes else _snap(x, self.step_in, self.zero_in)
         x = F.conv2d(x, weight, bias, *self.geometry)
         as_bytes = _operator("QuantizeLinear", x, self.step_out, self.zero_out, dtype=torch.uint8)
-        x = _operator("DequantizeLinear", as_bytes, self.step_out, self.zero_out, dtype=torch.float32)
+        x = _operator(
+            "DequantizeLinear", as_bytes, self.step_out, self.zero_out, dtype=torch.float32
+        )
         if self.step_steep is not None:  # The same bytes with a longer step, which saves a product.
-            steep = _operator("DequantizeLinear", as_bytes, self.step_steep, self.zero_out, dtype=torch.float32)
+            steep = _operator(
+                "DequantizeLinear", as_bytes, self.step_steep, self.zero_out, dtype=torch.float32
+            )
             return x * _snap(steep.sigmoid(), self.step_gate, self.zero_gate)
         return x
 
@@ -130,7 +155,11 @@ def write(job: Job, path: Path) -> Written:
     graph, written = lowered(job, _in_operators, for_onnx=True)
     _spell_skips(graph)
     for call in graph.graph.nodes:
-        if call.target is aten.add.Tensor and isinstance(call.args[1], float) and 0 < call.args[1] < 1e-7:
+        if (
+            call.target is aten.add.Tensor
+            and isinstance(call.args[1], float)
+            and 0 < call.args[1] < 1e-7
+        ):
             call.target = _add_tiny
     plain_operators(graph)
     model: nn.Module = graph.eval()
@@ -154,7 +183,9 @@ def write(job: Job, path: Path) -> Written:
     for node in program.model.graph:  # The exporter's stack traces hold local paths.
         node.metadata_props.clear()
     program.model.metadata_props.update(job.metadata)
-    program.model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
+    program.model.ir_version = onnx.helper.find_min_ir_version_for(
+        [onnx.helper.make_opsetid("", OPSET)]
+    )
     program.save(path, external_data=False)
     return written
 
@@ -169,9 +200,15 @@ class Runtime:
 
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-            options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch runs in between.
+            options.add_session_config_entry(
+                "session.force_spinning_stop", "1"
+            )  # PyTorch runs in between.
             # From bytes, because Windows cannot rename a file that is open.
-            self.session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession(
+                path.read_bytes(), options, providers=["CPUExecutionProvider"]
+            )
 
     def __call__(self, batch: Tensor) -> Outputs:
-        return tuple(map(torch.from_numpy, self.session.run(None, {"images": batch.contiguous().numpy()})))
+        return tuple(
+            map(torch.from_numpy, self.session.run(None, {"images": batch.contiguous().numpy()}))
+        )

@@ -24,7 +24,9 @@ def drop_shape_arithmetic(model: ir.Model) -> None:
         return added.outputs[0]
 
     for node in list(graph):
-        if node.op_type not in ("Reshape", "Expand") or not (sides := _pattern(output := node.outputs[0])):
+        if node.op_type not in ("Reshape", "Expand") or not (
+            sides := _pattern(output := node.outputs[0])
+        ):
             continue
         source = node.inputs[0]
         if node.op_type == "Reshape":
@@ -32,13 +34,24 @@ def drop_shape_arithmetic(model: ir.Model) -> None:
             node.attributes.pop("allowzero", None)
         elif source.shape == output.shape:
             output.replace_all_uses_with(source)
-        elif source.const_value is not None and _pattern(images) and output.shape[0] == images.shape[0]:
+        elif (
+            source.const_value is not None
+            and _pattern(images)
+            and output.shape[0] == images.shape[0]
+        ):
             # A token for each image is the token plus a zero for each image.
-            ends = [constant(node, *one) for one in (("start", [0] * 3), ("end", [1] * 3), ("axes", [1, 2, 3]))]
+            ends = [
+                constant(node, *one)
+                for one in (("start", [0] * 3), ("end", [1] * 3), ("axes", [1, 2, 3]))
+            ]
             column = constant(node, "column", [-1] + [1] * (len(sides) - 1))
             pixel = before(node, "Reshape", before(node, "Slice", images, *ends), column)
             if source.dtype == images.dtype:
                 token = np.broadcast_to(source.const_value.numpy(), [1, *sides[1:]])
-                zero = before(node, "Mul", pixel, constant(node, "zeros", np.zeros_like(token), np.float32))
-                output.replace_all_uses_with(before(node, "Add", zero, constant(node, "token", token, np.float32)))
+                zero = before(
+                    node, "Mul", pixel, constant(node, "zeros", np.zeros_like(token), np.float32)
+                )
+                output.replace_all_uses_with(
+                    before(node, "Add", zero, constant(node, "token", token, np.float32))
+                )
     optimizer.remove_unused_nodes(model)

@@ -20,7 +20,9 @@ def _to_float32(_: nn.Module, __: Any, output: Any) -> Any:
     return output.float() if isinstance(output, Tensor) else [part.float() for part in output]
 
 
-def optimize(model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", compile: bool = False) -> nn.Module:
+def optimize(
+    model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", compile: bool = False
+) -> nn.Module:
     """A copy for inference, with norms folded and weights packed for the CPU. The outputs stay the same.
 
     The copy cannot be trained or saved. Layers that were altered, such as by LoRA, stay as they are.
@@ -34,7 +36,9 @@ def optimize(model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", c
         >>> fast = optimize(timm.create_model("edgevit_nano_24", pretrained=True))
     """
     if precision not in ("fp32", "bf16"):
-        raise HybridsError(f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use export.")
+        raise HybridsError(
+            f"precision must be 'fp32' or 'bf16', got {precision!r}; for int8, use export."
+        )
     origin = origin_of(model)
     with torch_defaults():
         fast: Any = fused_copy(model)

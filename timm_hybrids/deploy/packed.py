@@ -37,7 +37,12 @@ class _Packed(nn.Module):
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
             return False
         plain = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and x.numel() > 0
-        return plain and not x.requires_grad and not self.weight.requires_grad and not torch.is_autocast_enabled("cpu")
+        return (
+            plain
+            and not x.requires_grad
+            and not self.weight.requires_grad
+            and not torch.is_autocast_enabled("cpu")
+        )
 
     def _packed(self, x: Tensor) -> Tensor:
         weight = self.weight
@@ -63,7 +68,9 @@ class PackedLinear(_Packed, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._usable(x):
-            return torch.ops.mkldnn._linear_pointwise(x, self._packed(x), self.bias, *self._activation())
+            return torch.ops.mkldnn._linear_pointwise(
+                x, self._packed(x), self.bias, *self._activation()
+            )
         return self._finish(F.linear(x, self.weight, self.bias))
 
 
@@ -85,15 +92,23 @@ class PackedConv(_Packed, nn.Conv2d):
 
 def _works() -> bool:
     """Whether this torch has oneDNN for x86, with operators that still do what they did: they are private."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+    if not (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    ):
         return False
     like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
     with seeded():
-        x, layers = torch.ones(1, 2, 2, 2, **like), (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like))
+        x, layers = (
+            torch.ones(1, 2, 2, 2, **like),
+            (PackedLinear(2, 2, **like), PackedConv(2, 2, 1, **like)),
+        )
     plains: tuple[Any, ...] = F.linear, F.conv2d
     for layer, plain in zip(layers, plains, strict=True):
         try:
-            if not torch.allclose(layer.requires_grad_(False)(x), plain(x, layer.weight, layer.bias), atol=1e-5):
+            if not torch.allclose(
+                layer.requires_grad_(False)(x), plain(x, layer.weight, layer.bias), atol=1e-5
+            ):
                 return False
         except (AttributeError, RuntimeError, TypeError):
             return False
@@ -107,13 +122,21 @@ def pack(model: nn.Module) -> None:
     for module in model.modules():
         if is_plain(module, nn.Linear):
             module.__class__ = PackedLinear
-        elif is_plain(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str):
+        elif (
+            is_plain(module, nn.Conv2d)
+            and module.padding_mode == "zeros"
+            and not isinstance(module.padding, str)
+        ):
             module.__class__ = PackedConv
     for module in list(model.modules()):
         for layer_name, norm_name, act_name in _CHAINS.get(type(module), ()):
             layer, act = getattr(module, layer_name), getattr(module, act_name)
             between = getattr(module, norm_name) if norm_name else nn.Identity()
-            if isinstance(layer, _Packed) and (name := _kernel_name(act)) and isinstance(between, nn.Identity):
+            if (
+                isinstance(layer, _Packed)
+                and (name := _kernel_name(act))
+                and isinstance(between, nn.Identity)
+            ):
                 layer.activation = name
                 setattr(module, act_name, nn.Identity())
 

@@ -20,8 +20,12 @@ def lower(program: bytes, metadata: dict[str, str]) -> tuple[bytes, tuple[str, .
         constant_methods=metadata,
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )
-    calls = [node.target for node in edge.exported_program().graph.nodes if node.op == "call_function"]
-    return edge.to_executorch().buffer, tuple(call.__name__ for call in calls if hasattr(call, "_schema"))
+    calls = [
+        node.target for node in edge.exported_program().graph.nodes if node.op == "call_function"
+    ]
+    return edge.to_executorch().buffer, tuple(
+        call.__name__ for call in calls if hasattr(call, "_schema")
+    )
 
 
 @cache
@@ -33,5 +37,11 @@ def load(path: Path) -> tuple[Any, Any]:
 
 
 def run(path: Path, batch: np.ndarray) -> list[np.ndarray]:
-    images = (torch.from_numpy(image)[None].clone(memory_format=torch.contiguous_format) for image in batch)
-    return [np.concatenate(column) for column in zip(*(load(path)[1].execute([one]) for one in images), strict=True)]
+    images = (
+        torch.from_numpy(image)[None].clone(memory_format=torch.contiguous_format)
+        for image in batch
+    )
+    return [
+        np.concatenate(column)
+        for column in zip(*(load(path)[1].execute([one]) for one in images), strict=True)
+    ]

@@ -20,7 +20,10 @@ NAME, EXTRA, PACKAGES = "ExecuTorch", "executorch", ("executorch",)
 
 
 def _snap(x: Tensor, grid: Grid) -> Tensor:
-    operators, how = torch.ops.quantized_decomposed, (grid.step, grid.zero - 128, -128, 127, torch.int8)
+    operators, how = (
+        torch.ops.quantized_decomposed,
+        (grid.step, grid.zero - 128, -128, 127, torch.int8),
+    )
     return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *how), *how)
 
 
@@ -41,7 +44,11 @@ class _Int8(nn.Module):
             self.levels, self.steps, self.zeros, 0, -127, 127, torch.int8
         )
         x = _snap(x, self.grid_in) if self.grid_in else x
-        x = F.conv2d(x, weight, self.bias, *self.geometry) if self.geometry else F.linear(x, weight, self.bias)
+        x = (
+            F.conv2d(x, weight, self.bias, *self.geometry)
+            if self.geometry
+            else F.linear(x, weight, self.bias)
+        )
         return _snap(x, self.grid_out)
 
 
@@ -49,7 +56,9 @@ def write(job: Job, path: Path) -> Written:
     """The file takes one image at a time: XNNPACK gets no reshape or slice of a tensor whose size may vary."""
     graph, written = lowered(job, _Int8, for_onnx=False)
     delegable(graph)
-    content, undelegated = Child("pte_converter.py")("lower", serialized(graph, job.example), dict(job.metadata))
+    content, undelegated = Child("pte_converter.py")(
+        "lower", serialized(graph, job.example), dict(job.metadata)
+    )
     path.write_bytes(content)
     return replace(written, undelegated=undelegated)
 

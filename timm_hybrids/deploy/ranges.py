@@ -38,10 +38,16 @@ class Ranges:
         self.low_in = self.high_in = self.common_in = self.low = self.high = 0.0
 
     def add(self, x: Tensor, output: Tensor) -> None:
-        self.low_in, self.high_in = min(self.low_in, float(x.min())), max(self.high_in, float(x.max()))
+        self.low_in, self.high_in = (
+            min(self.low_in, float(x.min())),
+            max(self.high_in, float(x.max())),
+        )
         sample = x.flatten()[:: x.numel() // 20_000 * 2 + 1]
         self.common_in = max(self.common_in, float(sample.topk(len(sample) // 1000 + 1).values[-1]))
-        self.low, self.high = min(self.low, float(output.min())), max(self.high, float(output.max()))
+        self.low, self.high = (
+            min(self.low, float(output.min())),
+            max(self.high, float(output.max())),
+        )
         self.work = output.numel() / len(output) * self.layer.weight[0].numel()
 
     def grid_in(self) -> Grid:

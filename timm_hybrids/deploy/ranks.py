@@ -34,7 +34,9 @@ def _negated(values: Tensor, rank: int) -> Tensor:
 def without_topk(model: fx.GraphModule) -> None:
     """Rewrite `x.topk(k).values.mean(1, keepdim=True)` and `(-x.topk(k).values)[:, i]` in a captured model."""
 
-    def replace(node: fx.Node, function: Callable[[Tensor, int], Tensor], *given: fx.Node | int) -> None:
+    def replace(
+        node: fx.Node, function: Callable[[Tensor, int], Tensor], *given: fx.Node | int
+    ) -> None:
         node.target, node.args, node.kwargs = function, given, {}
 
     for topk in list(model.graph.nodes):
@@ -45,7 +47,11 @@ def without_topk(model: fx.GraphModule) -> None:
             if reader.target is aten.mean.dim and arguments(reader)[1:3] == [[1], True]:
                 replace(reader, _mean_of_largest, values, count)
             elif reader.target is aten.neg.default:
-                for cell in [cell for cell in reader.users if cell.target is aten.select.int and cell.args[1] == 1]:
+                for cell in [
+                    cell
+                    for cell in reader.users
+                    if cell.target is aten.select.int and cell.args[1] == 1
+                ]:
                     replace(cell, _negated, values, arguments(cell)[2] % count + 1)
     model.graph.eliminate_dead_code()
     model.recompile()

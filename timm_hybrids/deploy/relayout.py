@@ -29,10 +29,14 @@ def _averaged(model: fx.GraphModule, node: fx.Node, dims: list[int], reader: fx.
     if node.target is aten.permute.default:
         inner = [arguments(node)[1][dim] % 4 for dim in dims]
     elif node.target is aten.add.Tensor:
-        sources = sources if all(one.meta.get("sides") == node.meta["sides"] for one in sources) else []
+        sources = (
+            sources if all(one.meta.get("sides") == node.meta["sides"] for one in sources) else []
+        )
     else:
         is_linear = isinstance(module_at(model, node), nn.Linear) and 3 not in dims
-        is_norm = node.target is aten.batch_norm.default and 1 not in dims and not arguments(node)[5]
+        is_norm = (
+            node.target is aten.batch_norm.default and 1 not in dims and not arguments(node)[5]
+        )
         sources = sources[:1] if is_linear or is_norm else []
     if not sources or len(node.users) > 1:
         with model.graph.inserting_before(reader):
@@ -46,16 +50,22 @@ def pool_early(model: fx.GraphModule) -> None:
     """Average a map before the linear layer that ends it, which then runs on one cell in place of all."""
     for node in list(model.graph.nodes):
         if node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
-            node.replace_all_uses_with(mean := _averaged(model, node.all_input_nodes[0], [2, 3], node))
+            node.replace_all_uses_with(
+                mean := _averaged(model, node.all_input_nodes[0], [2, 3], node)
+            )
             mean.meta = node.meta
             model.graph.erase_node(node)
     model.recompile()
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool) -> Tensor:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool
+) -> Tensor:
     """Two products and a softmax. The exporters' own spelling adds copies and guards against masked rows."""
     if causal or grouped or (mask is not None and mask.dtype == torch.bool):
-        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+        )
     leading = q.shape[:-2]
     q, k, v = (part.reshape(-1, *part.shape[-2:]) for part in (q, k, v))
     scores = torch.bmm(q * (scale or 1 / math.sqrt(q.shape[-1])), k.transpose(1, 2))
@@ -73,7 +83,9 @@ def linear_of(matrix: Tensor) -> nn.Linear:
 class _Separable(nn.Module):
     """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
 
-    def __init__(self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]):
+    def __init__(
+        self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]
+    ):
         super().__init__()
         self.passes = nn.ModuleList()
         for before, after in zip(given[::-1], size[::-1], strict=True):
@@ -88,13 +100,18 @@ class _Separable(nn.Module):
 
 
 def _resampler(node: fx.Node) -> nn.Module | None:
-    if node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec) or not node.args[1]:
+    if (
+        node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec)
+        or not node.args[1]
+    ):
         return None
     given, (_, size, *rest) = node.all_input_nodes[0].meta["sides"][-2:], arguments(node)
     if tuple(size) == given:
         return nn.Identity()
     if node.target is aten.upsample_bicubic2d.vec:
-        return _Separable(partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size)
+        return _Separable(
+            partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size
+        )
     if given[0] % size[0] or given[1] % size[1]:
         return _Separable(F.adaptive_avg_pool2d, given, size)
     return nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
@@ -102,7 +119,9 @@ def _resampler(node: fx.Node) -> nn.Module | None:
 
 def _only_divides(node: fx.Node) -> bool:
     """Whether `x.expand_as(y)` is only used in `y / x`, which broadcasts by itself. `F.normalize` writes that."""
-    return all(user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users)
+    return all(
+        user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users
+    )
 
 
 def plain_operators(model: fx.GraphModule) -> None:
@@ -110,7 +129,12 @@ def plain_operators(model: fx.GraphModule) -> None:
     for node in list(model.graph.nodes):
         if resampler := _resampler(node):
             model.add_module(node.name, resampler)
-            node.op, node.target, node.args, node.kwargs = "call_module", node.name, node.args[:1], {}
+            node.op, node.target, node.args, node.kwargs = (
+                "call_module",
+                node.name,
+                node.args[:1],
+                {},
+            )
         elif node.target is aten.scaled_dot_product_attention.default:
             node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _attention
         elif node.target is aten.expand_as.default and _only_divides(node):

@@ -50,7 +50,9 @@ class Inputs:
             return None
         mean, moments = self.total / self.count, self.products / self.count
         covariance = moments - mean.outer(mean)
-        covariance.diagonal().add_(_DAMPING * moments.diag().mean() + 1e-12)  # A sample leaves directions unseen.
+        covariance.diagonal().add_(
+            _DAMPING * moments.diag().mean() + 1e-12
+        )  # A sample leaves directions unseen.
         return covariance
 
 
@@ -60,7 +62,9 @@ def _round(levels: Tensor, peak: int, covariance: Tensor) -> Tensor:
     upper = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
     upper = upper / upper.diag()
     exact, errors = levels.T.contiguous(), torch.zeros(levels.shape[::-1])
-    free = exact.abs() < peak - 0.01  # The largest weight stays, since a quantiser takes the step from it.
+    free = (
+        exact.abs() < peak - 0.01
+    )  # The largest weight stays, since a quantiser takes the step from it.
     for start in range(0, len(exact), _BLOCK):
         block = slice(start, start + _BLOCK)
         targets = exact[block] + upper[:start, block].T @ errors[:start]
@@ -71,14 +75,18 @@ def _round(levels: Tensor, peak: int, covariance: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def round_weights(layer: Any, peak: int, inputs: Inputs, input_step: float) -> tuple[Tensor, Tensor, Tensor]:
+def round_weights(
+    layer: Any, peak: int, inputs: Inputs, input_step: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """The weights as whole numbers within ±peak, each output channel's step, and the bias that goes with them.
 
     Grouped and very wide layers go to the nearest step.
     """
     weight = layer.weight.flatten(1)
     # The bias is counted in steps of the product, and must fit in 32 bits even beside a row of zeros.
-    step = torch.maximum(weight.abs().amax(1) / peak, layer.bias.abs() / input_step / 2**29).clamp(min=1e-7)
+    step = torch.maximum(weight.abs().amax(1) / peak, layer.bias.abs() / input_step / 2**29).clamp(
+        min=1e-7
+    )
     levels, covariance = weight / step[:, None], inputs.covariance()
     levels = levels.round() if covariance is None else _round(levels, peak, covariance)
     bias = layer.bias + ((weight - levels * step[:, None]) * inputs.mean()).sum(1)

@@ -36,7 +36,10 @@ def keep_within_budget(
         return float((errors[:, :1] - errors[:, 1:]).square().mean())
 
     def acceptable(variance: float) -> bool:
-        return float(torch.special.ndtr(-margins / (variance + 1e-20) ** 0.5).mean()) <= max_disagreement
+        return (
+            float(torch.special.ndtr(-margins / (variance + 1e-20) ** 0.5).mean())
+            <= max_disagreement
+        )
 
     if skips and acceptable(noise([*work, *skips], 256)):
         return

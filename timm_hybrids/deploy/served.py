@@ -60,7 +60,9 @@ class Served(nn.Module):
         super().__init__()
         self.model, self.built_in, self.how = model, built_in, contract.preprocessing
         self.taps = () if contract.num_classes else contract.embedding
-        self.outputs: tuple[str, ...] = model.output_names if isinstance(model, Flagged) else ("output",)
+        self.outputs: tuple[str, ...] = (
+            model.output_names if isinstance(model, Flagged) else ("output",)
+        )
         self.eval()
 
     def _normalized(self, x: Tensor) -> Tensor:
@@ -68,9 +70,13 @@ class Served(nn.Module):
         shift = [-mean / std for mean, std in zip(wanted.mean, wanted.std, strict=True)]
         if self.how.levels and self.built_in != "everything":
             # Values beyond the levels are clipped, as in `predict`. ReLU6 is the clip that every runtime has.
-            x = F.relu6(_affine(x, [6 * std for std in given.std], [6 * mean for mean in given.mean]))
+            x = F.relu6(
+                _affine(x, [6 * std for std in given.std], [6 * mean for mean in given.mean])
+            )
             return _affine(x, [1 / 6 / std for std in wanted.std], shift)
-        return x if self.built_in == "nothing" else _affine(x, [1 / std for std in wanted.std], shift)
+        return (
+            x if self.built_in == "nothing" else _affine(x, [1 / std for std in wanted.std], shift)
+        )
 
     def forward(self, images: Tensor) -> Outputs:
         x = self._normalized(images)

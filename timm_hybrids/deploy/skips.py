@@ -25,13 +25,20 @@ class Int8Skip(nn.Module):
 
 
 def _unpermuted(node: Any) -> Any:
-    return _unpermuted(node.args[0]) if getattr(node, "target", None) is aten.permute.default else node
+    return (
+        _unpermuted(node.args[0]) if getattr(node, "target", None) is aten.permute.default else node
+    )
 
 
-def _sums_up_to(end: fx.Node, layers: Mapping[fx.Node, Any], readers: Mapping[fx.Node, Any]) -> list[fx.Node]:
+def _sums_up_to(
+    end: fx.Node, layers: Mapping[fx.Node, Any], readers: Mapping[fx.Node, Any]
+) -> list[fx.Node]:
     """The stream, back to where an int8 layer last read it. Empty unless only int8 layers add to it in between."""
     stream: list[Any] = [end]
-    while getattr(node := stream[-1], "target", None) is aten.add.Tensor and _unpermuted(node.args[1]) in layers:
+    while (
+        getattr(node := stream[-1], "target", None) is aten.add.Tensor
+        and _unpermuted(node.args[1]) in layers
+    ):
         stream.append(_unpermuted(node.args[0]))
         if stream[-1] in readers:
             return stream
@@ -42,7 +49,9 @@ def _observe(skip: Any, x: Tensor, _: Tensor) -> None:
     skip.low, skip.high = min(skip.low, float(x.min())), max(skip.high, float(x.max()))
 
 
-def add_skips(model: fx.GraphModule, layers: Mapping[fx.Node, Any], images: Tensor) -> list[Int8Skip]:
+def add_skips(
+    model: fx.GraphModule, layers: Mapping[fx.Node, Any], images: Tensor
+) -> list[Int8Skip]:
     """Put an inactive `Int8Skip` on each side of the sums between these int8 layers."""
     readers = {_unpermuted(node.args[0]): layer for node, layer in layers.items()}
     stream = dict.fromkeys(node for end in readers for node in _sums_up_to(end, layers, readers))

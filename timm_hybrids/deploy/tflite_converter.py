@@ -28,10 +28,14 @@ def _in_float(content: bytes, outputs: Sequence[str]) -> schema.ModelT:
     for index, tensor in enumerate(graph.tensors):
         tensor.name = b"%d" % index
     for code in model.operatorCodes:
-        if code.builtinCode == schema.BuiltinOperator.SELECT:  # Micro has only the later form, which does as much.
+        if (
+            code.builtinCode == schema.BuiltinOperator.SELECT
+        ):  # Micro has only the later form, which does as much.
             code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.SELECT_V2
     signature.outputs.sort(key=lambda entry: entry.name)
-    for entry, name in zip([*signature.inputs, *signature.outputs], ["images", *outputs], strict=True):
+    for entry, name in zip(
+        [*signature.inputs, *signature.outputs], ["images", *outputs], strict=True
+    ):
         entry.name = name.encode()
     return model
 
@@ -84,7 +88,9 @@ def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
     for operator in graph.operators:
         if floor := _FLOORS.get(flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)):
             source = operator.inputs[0]
-            others = [one for one in graph.operators if source in one.inputs and one is not operator]
+            others = [
+                one for one in graph.operators if source in one.inputs and one is not operator
+            ]
             if source in ranges and all(operator.outputs[0] in one.inputs for one in others):
                 ranges[source][0] = max(ranges[source][0], floor)
     return ranges
@@ -98,7 +104,9 @@ def _in_int8(model: schema.ModelT) -> str:
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     if len(signature.outputs) == 1:
         return ".*"
-    stages = {signature.outputs[0].tensorIndex: 0}  # How many layers follow a tensor, on the way to `output`.
+    stages = {
+        signature.outputs[0].tensorIndex: 0
+    }  # How many layers follow a tensor, on the way to `output`.
     chosen: list[int] = []
     for operator in reversed(graph.operators):
         if following := [stages[index] for index in operator.outputs if index in stages]:
@@ -120,7 +128,10 @@ def _quantized(model: schema.ModelT, images: np.ndarray, input_range: list[float
         low, high = ends.reshape(2, *[1] * len(graph.tensors[index].shape))
         calibration[graph.tensors[index].name.decode()] = {"min": low, "max": high}
     converter = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
-    for pattern, kind in ((_in_int8(model), TFLOperationName.ALL_SUPPORTED), (".*", TFLOperationName.INPUT)):
+    for pattern, kind in (
+        (_in_int8(model), TFLOperationName.ALL_SUPPORTED),
+        (".*", TFLOperationName.INPUT),
+    ):
         converter.add_static_config(pattern, kind, activation_num_bits=8, weight_num_bits=8)
     done = converter.quantize(calibration, enable_progress_report=False)
     # Reading puts large weights back inside the flatbuffer. Micro would take any bytes for those outside it.
@@ -139,14 +150,20 @@ def _save_memory(graph: schema.SubGraphT) -> None:
         return sum(sizes[index] for index in operator.outputs) - freed
 
     while waiting:
-        waiting.remove(chosen := min((one for one in waiting if unmade.isdisjoint(one.inputs)), key=growth))
+        waiting.remove(
+            chosen := min((one for one in waiting if unmade.isdisjoint(one.inputs)), key=growth)
+        )
         graph.operators.append(chosen)
         unmade.difference_update(chosen.outputs)
         readers.subtract(set(chosen.inputs))
 
 
 def convert(
-    program: bytes, outputs: Sequence[str], metadata: dict[str, str], images: np.ndarray | None, span: list[float]
+    program: bytes,
+    outputs: Sequence[str],
+    metadata: dict[str, str],
+    images: np.ndarray | None,
+    span: list[float],
 ) -> bytes:
     """The file, with its input and outputs named and in order. With `images` it is int8, its input over `span`."""
     model = _in_float(program, outputs)
@@ -161,5 +178,8 @@ def convert(
     graph.outputs = [entry.tensorIndex for entry in signature.outputs]
     for name, text in metadata.items():
         model.buffers.append(schema.BufferT(data=np.frombuffer(text.encode(), np.uint8)))
-        model.metadata = [*(model.metadata or ()), schema.MetadataT(name.encode(), len(model.buffers) - 1)]
+        model.metadata = [
+            *(model.metadata or ()),
+            schema.MetadataT(name.encode(), len(model.buffers) - 1),
+        ]
     return _to_bytes(model)

@@ -37,7 +37,10 @@ def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
     """Micro joins at most ten tensors at once. The added axis keeps the converter from merging the joins again."""
     if len(parts) <= 10:
         return torch.cat(parts, dim)
-    tens = ([part[..., None] for part in parts[start : start + 10]] for start in range(0, len(parts), 10))
+    tens = (
+        [part[..., None] for part in parts[start : start + 10]]
+        for start in range(0, len(parts), 10)
+    )
     return torch.cat([torch.cat(ten, dim % parts[0].ndim).squeeze(-1) for ten in tens], dim)
 
 
@@ -47,11 +50,21 @@ _FOR_MICRO: dict[Any, Any] = {aten.gelu.default: _sigmoid_gelu, aten.cat.default
 def convert(model: nn.Module, job: Job, path: Path) -> None:
     """Write a model as it is."""
     span = [float(job.example.min()), float(job.example.max())]
-    if span[0] < 0:  # Pixels would fall halfway between two bytes, and be rounded up or down at random.
+    if (
+        span[0] < 0
+    ):  # Pixels would fall halfway between two bytes, and be rounded up or down at random.
         span = [1.001 * end for end in span]
     program = serialized(_ChannelsLast(model), job.example.permute(0, 2, 3, 1))
-    images = None if job.calibration is None else job.calibration.permute(0, 2, 3, 1).contiguous().numpy()
-    path.write_bytes(Child("tflite_converter.py")("convert", program, job.outputs, dict(job.metadata), images, span))
+    images = (
+        None
+        if job.calibration is None
+        else job.calibration.permute(0, 2, 3, 1).contiguous().numpy()
+    )
+    path.write_bytes(
+        Child("tflite_converter.py")(
+            "convert", program, job.outputs, dict(job.metadata), images, span
+        )
+    )
 
 
 def write(job: Job, path: Path) -> Written:
@@ -76,7 +89,10 @@ class Runtime:
 
     def to_input(self, batch: Tensor) -> np.ndarray:
         """N×C×H×W floats as the file takes them."""
-        images, (step, zero) = batch.permute(0, 2, 3, 1).contiguous().numpy(), self.input["quantization"]
+        images, (step, zero) = (
+            batch.permute(0, 2, 3, 1).contiguous().numpy(),
+            self.input["quantization"],
+        )
         return (np.rint(images / step) + zero).clip(-128, 127).astype(np.int8) if step else images
 
     def from_outputs(self, arrays: list[np.ndarray]) -> Outputs:
@@ -87,4 +103,6 @@ class Runtime:
         )
 
     def __call__(self, batch: Tensor) -> Outputs:
-        return self.from_outputs(self.child("run", self.path, torch.get_num_threads(), self.to_input(batch)))
+        return self.from_outputs(
+            self.child("run", self.path, torch.get_num_threads(), self.to_input(batch))
+        )

@@ -48,7 +48,9 @@ def run_in_micro(path: Path, outputs: int, images: np.ndarray) -> tuple[list[np.
 
     def runs(arena: int) -> bool:
         # Forked, since an arena that is too small can crash the interpreter.
-        process = multiprocessing.get_context("fork").Process(target=answers, args=(arena, images[:1]))
+        process = multiprocessing.get_context("fork").Process(
+            target=answers, args=(arena, images[:1])
+        )
         process.start()
         process.join()
         return process.exitcode == 0

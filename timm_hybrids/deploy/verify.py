@@ -121,7 +121,9 @@ class Verifier:
         flags = output, watch.novelty(), watch.unfamiliar(self.false_alarm_rate)
         if not watch.maps:
             return flags
-        return *flags, F.interpolate(torch.stack(watch.maps)[:, None], how.size, mode="bilinear")[:, 0]
+        return *flags, F.interpolate(torch.stack(watch.maps)[:, None], how.size, mode="bilinear")[
+            :, 0
+        ]
 
     @torch.no_grad()
     def expected(self, pixels: Tensor) -> Outputs:
@@ -129,10 +131,15 @@ class Verifier:
 
     def _actual(self, pixels: Tensor, data: Dataset | None, rows: np.ndarray) -> Outputs:
         if self.takes:  # A detector's file holds the distances of a whole batch at once.
-            parts = normalize(pixels, self.takes).split(_FEW if self.contract.detector else len(pixels))
+            parts = normalize(pixels, self.takes).split(
+                _FEW if self.contract.detector else len(pixels)
+            )
             return _joined(map(self.runtime, parts))
         assert data is not None
-        return _joined(self.runtime(image[None]) for image in _as_stored(data, rows, self.contract.preprocessing))
+        return _joined(
+            self.runtime(image[None])
+            for image in _as_stored(data, rows, self.contract.preprocessing)
+        )
 
     def max_error(self, data: Dataset | None, rows: np.ndarray, int8: bool) -> float:
         """On a few images or on noise, at two batch sizes; where the file resizes, at several sizes."""
@@ -141,7 +148,10 @@ class Verifier:
             data, rows = _odd_images(how), np.arange(3)
         pixels = decode(data, rows[:_FEW], how, warn=False) if data else sample_images(how, _FEW)
         parts = [(pixels[:count], rows[:count]) for count in (1, _FEW)]
-        return max(largest_error(self._actual(part, data, own), self.expected(part), int8) for part, own in parts)
+        return max(
+            largest_error(self._actual(part, data, own), self.expected(part), int8)
+            for part, own in parts
+        )
 
     def _verdicts(self, pixels: Tensor, data: Dataset, rows: np.ndarray) -> Outputs:
         """PyTorch's classes, the file's, which images were learnt, and which get the same flag."""
@@ -156,7 +166,9 @@ class Verifier:
         pixels = decode(odd, rows, self.contract.preprocessing, warn=False)
         return share_equal(self._actual(pixels, odd, rows)[2], self.expected(pixels)[2])
 
-    def with_agreement(self, found: ExportResult, data: Dataset | None, rows: np.ndarray) -> ExportResult:
+    def with_agreement(
+        self, found: ExportResult, data: Dataset | None, rows: np.ndarray
+    ) -> ExportResult:
         classifies = self.contract.num_classes and not self.contract.detector
         flags = None if self.false_alarm_rate is None else self._flags_on_odd_images()
         if not data or (flags is None and not classifies):
@@ -164,7 +176,9 @@ class Verifier:
         parts, start = [], 0
         with progress("Comparing", len(rows)) as advance:
             for pixels in stream(data, rows, self.contract.preprocessing):
-                parts.append(self._verdicts(pixels, data, rows[start : (start := start + len(pixels))]))
+                parts.append(
+                    self._verdicts(pixels, data, rows[start : (start := start + len(pixels))])
+                )
                 advance(len(pixels))
         before, after, learnt, same_flag = (column.numpy() for column in _joined(parts))
         flags = None if flags is None else min(flags, float(same_flag.mean()))
@@ -179,9 +193,15 @@ class Verifier:
         unseen = ~learnt & np.array([data.splits[row] != "train" for row in rows])
         # Training images would flatter an accuracy. Where there are no others, they still show what int8 changes.
         scored = unseen if unseen.any() else ~unseen
-        right, was_right = (float((classes == wanted)[scored].mean()) for classes in (after, before))
+        right, was_right = (
+            float((classes == wanted)[scored].mean()) for classes in (after, before)
+        )
         found = replace(found, accuracy_change=right - was_right)
-        return replace(found, accuracy=right, accuracy_images=int(unseen.sum())) if unseen.any() else found
+        return (
+            replace(found, accuracy=right, accuracy_images=int(unseen.sum()))
+            if unseen.any()
+            else found
+        )
 
 
 def _as_stored(data: Dataset, rows: np.ndarray, how: Preprocessing) -> Iterable[Tensor]:
@@ -191,13 +211,20 @@ def _as_stored(data: Dataset, rows: np.ndarray, how: Preprocessing) -> Iterable[
         if block.alpha is not None:
             values = np.concatenate([values, block.alpha], axis=3)
         images = torch.from_numpy(values)
-        yield from images.float() if pixel_dtype(how).is_floating_point else images.round().clamp(0, 255).byte()
+        yield from (
+            images.float()
+            if pixel_dtype(how).is_floating_point
+            else images.round().clamp(0, 255).byte()
+        )
 
 
 def _odd_images(how: Preprocessing) -> Dataset:
     """Noise at three sizes, and three blank frames."""
     draw, (height, width) = np.random.RandomState(0), how.size
-    sizes = [(round(height * down), round(width * across)) for down, across in ((1, 1), (1.7, 1.3), (0.7, 0.9))]
+    sizes = [
+        (round(height * down), round(width * across))
+        for down, across in ((1, 1), (1.7, 1.3), (0.7, 0.9))
+    ]
     shares = [draw.rand(*size, how.channels) for size in sizes]
     shares += [np.full_like(shares[0], grey) for grey in (0, 0.4, 1)]
     black, white = how.levels or (0, 255)

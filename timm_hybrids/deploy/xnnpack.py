@@ -38,7 +38,11 @@ class _LayerNorm(nn.Module):
 def _centre_ahead(model: fx.GraphModule, node: fx.Node) -> bool:
     """If this norm alone reads a convolution's channels, take their mean out of its weights. Returns whether."""
     source = node.all_input_nodes[0]
-    if source.target is not aten.permute.default or source.args[1] != [0, 2, 3, 1] or only_reader(source) is not node:
+    if (
+        source.target is not aten.permute.default
+        or source.args[1] != [0, 2, 3, 1]
+        or only_reader(source) is not node
+    ):
         return False
     conv = module_at(model, maker := source.all_input_nodes[0])
     if done := isinstance(conv, nn.Conv2d) and conv.groups == 1 and only_reader(maker) is source:
@@ -89,7 +93,9 @@ def _expand(x: Tensor, size: Sequence[int], _: bool) -> Tensor:
 def _mean(x: Tensor, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> Tensor:
     axes = sorted(dim % x.ndim for dim in dims or range(x.ndim))
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    shape = [side if axis in kept else 1 for axis, side in enumerate(x.shape) if keepdim or axis in kept]
+    shape = [
+        side if axis in kept else 1 for axis, side in enumerate(x.shape) if keepdim or axis in kept
+    ]
     if x.ndim != 4 or axes != [2, 3]:  # Only the mean of a map's cells is delegated.
         x = x.permute(*kept, *axes).reshape(math.prod(shape), 1, 1, -1)
     return x.mean((2, 3), keepdim=True).reshape(shape)
@@ -109,7 +115,12 @@ def _as_normalize(node: Any) -> tuple[Any, ...] | None:
     if getattr(floor, "target", None) is not aten.clamp_min.default:
         return None
     length, eps = floor.args
-    whole = length.target is aten.linalg_vector_norm.default and arguments(length)[:4] == [x, 2, [1], True]
+    whole = length.target is aten.linalg_vector_norm.default and arguments(length)[:4] == [
+        x,
+        2,
+        [1],
+        True,
+    ]
     return (x, eps) if whole else None
 
 

@@ -8,12 +8,16 @@ import torch
 from ..contracts import Branch, Contract, derive
 from ..models.branched import COLOURS, IMAGE
 from ..models.macs import count_parameters, macs_of
-from .blocks import Block, Source, depths
+from .views import Block, Source, depths
 
 
 def backbone_name(contract: Contract) -> str:
     """What a user would type to get these weights, as far as that is known."""
-    return contract.source if not contract.tag and contract.source.startswith("hf-hub:") else contract.name
+    return (
+        contract.source
+        if not contract.tag and contract.source.startswith("hf-hub:")
+        else contract.name
+    )
 
 
 def cost(source: Source, depth: int) -> tuple[int, int]:
@@ -36,7 +40,9 @@ def describe(blocks: Sequence[Block], size: tuple[int, int]) -> tuple[Branch, ..
             parameters = 0 if deepest is None else cost(source, deepest)[0]
         macs *= 2 if view == COLOURS else 1
         terms = derive(known).parent_license, known.training_data, known.data_terms
-        branches.append(Branch(backbone_name(known), view, source.size, levels, parameters, macs, *terms))
+        branches.append(
+            Branch(backbone_name(known), view, source.size, levels, parameters, macs, *terms)
+        )
     return tuple(branches)
 
 

@@ -8,7 +8,7 @@ from ..errors import HybridsError
 from ..models.adapter import has_tokens
 from ..models.branched import BRIGHTNESS, COLOURS, IMAGE, PIXELS, STATISTICS
 from ..models.pooling import Pool
-from .blocks import Block, Pretrained, Source
+from .views import Block, Pretrained, Source
 
 # Up to SMALL pixels, a backbone was made for small images. Up to TINY, grey images gain nothing from ImageNet.
 SMALL, TINY = 64, 32
@@ -32,7 +32,9 @@ def is_for_small_images(backbone: Pretrained) -> bool:
 
 
 def takes_any_size(backbone: Pretrained) -> bool:
-    fixed = backbone.model.pretrained_cfg.get("fixed_input_size") and not hasattr(backbone.model, "set_input_size")
+    fixed = backbone.model.pretrained_cfg.get("fixed_input_size") and not hasattr(
+        backbone.model, "set_input_size"
+    )
     return bool(backbone.levels) and not fixed
 
 
@@ -48,20 +50,40 @@ def _pools(source: Source, level: int, thorough: bool) -> Iterator[Pool]:
     # Only grids that divide the map, since few runtimes pool to others.
     sides = [side for side in (1, 2, 3, 4, 6) if height % side == width % side == 0]
     sides = [side for side in sides if side == 1 or info["num_chs"] * side**2 <= WIDEST_BLOCK]
-    yield from (side for side in sides if side in ((1, 3) if 3 in sides else (1, 2, 4)) or (thorough and side == 6))
-    if height > 3 and not (has_tokens(source.backbone.model) and not is_for_small_images(source.backbone)):
+    yield from (
+        side
+        for side in sides
+        if side in ((1, 3) if 3 in sides else (1, 2, 4)) or (thorough and side == 6)
+    )
+    if height > 3 and not (
+        has_tokens(source.backbone.model) and not is_for_small_images(source.backbone)
+    ):
         yield "max"
         if thorough and height <= SMALLEST_INPUT and max(source.size) <= TINY:
-            yield from ("rows", "columns")  # For spectrograms and the like, whose axes mean different things.
-    if getattr(source.backbone.model, "num_prefix_tokens", 0) and level == len(source.backbone.levels) - 1:
+            yield from (
+                "rows",
+                "columns",
+            )  # For spectrograms and the like, whose axes mean different things.
+    if (
+        getattr(source.backbone.model, "num_prefix_tokens", 0)
+        and level == len(source.backbone.levels) - 1
+    ):
         yield "token"
 
 
-def _blocks(source: Source, view: str, levels: Sequence[int], thorough: bool = False) -> list[Block]:
-    return [Block(source, view, level, pool) for level in levels for pool in _pools(source, level, thorough)]
+def _blocks(
+    source: Source, view: str, levels: Sequence[int], thorough: bool = False
+) -> list[Block]:
+    return [
+        Block(source, view, level, pool)
+        for level in levels
+        for pool in _pools(source, level, thorough)
+    ]
 
 
-def _small_backbone(backbone: Pretrained, size: tuple[int, int], colour: bool, largest: int) -> list[Block]:
+def _small_backbone(
+    backbone: Pretrained, size: tuple[int, int], colour: bool, largest: int
+) -> list[Block]:
     """At its own size and twice that; and its first levels on larger images as they are, for their fine detail."""
     own, levels = backbone.contract.preprocessing.size, spread_levels(backbone)
     grey = backbone.contract.preprocessing.channels == 1
@@ -72,7 +94,11 @@ def _small_backbone(backbone: Pretrained, size: tuple[int, int], colour: bool, l
             blocks += _blocks(source, view, levels, thorough=True)
             blocks += _blocks(source, COLOURS, levels[:colour_levels]) if colour and grey else []
     if takes_any_size(backbone) and min(size) > 2 * max(own):
-        blocks += [Block(Source(backbone, size), view, level, pool) for level in levels[:2] for pool in (1, "max")]
+        blocks += [
+            Block(Source(backbone, size), view, level, pool)
+            for level in levels[:2]
+            for pool in (1, "max")
+        ]
     return blocks
 
 
@@ -81,36 +107,57 @@ def photo_size(backbone: Pretrained, side: int, largest: int = LARGEST_INPUT) ->
     if not takes_any_size(backbone):
         return backbone.contract.preprocessing.size
     step = backbone.levels[-1]["reduction"]
-    wanted = LARGEST_INPUT if has_tokens(backbone.model) else max(SMALLEST_PHOTO, step * round(side / step))
+    wanted = (
+        LARGEST_INPUT
+        if has_tokens(backbone.model)
+        else max(SMALLEST_PHOTO, step * round(side / step))
+    )
     wanted = max(step, min(wanted, largest) // step * step)
     return wanted, wanted
 
 
-def candidates(backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: bool = True) -> list[Block]:
+def candidates(
+    backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: bool = True
+) -> list[Block]:
     """The blocks for a model whose input is C×H×W, cheapest branches first."""
     channels, height, width = shape
     largest = LARGEST_INPUT if enlarge else max(SMALLEST_INPUT, height, width)
     blocks = [Block(None, STATISTICS), Block(None, PIXELS, pool=12)]
     for backbone in backbones:
         if not backbone.levels:
-            found = [Block(Source(backbone, backbone.contract.preprocessing.size, True), IMAGE, 0, "model")]
+            found = [
+                Block(
+                    Source(backbone, backbone.contract.preprocessing.size, True), IMAGE, 0, "model"
+                )
+            ]
         elif is_for_small_images(backbone):
             found = _small_backbone(backbone, (height, width), channels == 3, largest)
         else:
             source = Source(backbone, photo_size(backbone, max(height, width), largest))
             found = _blocks(source, IMAGE, spread_levels(backbone))
-        blocks += [block for block in found if enlarge or not block.source or max(block.source.size) <= largest]
+        blocks += [
+            block
+            for block in found
+            if enlarge or not block.source or max(block.source.size) <= largest
+        ]
     return blocks
 
 
-def patch_blocks(backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: bool = True) -> list[Block]:
+def patch_blocks(
+    backbones: Sequence[Pretrained], shape: Sequence[int], enlarge: bool = True
+) -> list[Block]:
     """What a detector compares: one middle level, whose cells see a part of the image, averaged over 3×3 cells."""
     (channels, *size), blocks = shape, []
     largest = LARGEST_INPUT if enlarge else max(SMALLEST_INPUT, *size)
     for backbone in backbones:
         if not backbone.levels:
-            raise HybridsError(f"{backbone.contract.name} lists no feature maps, which a detector needs.")
-        own, strides = backbone.contract.preprocessing, [level["reduction"] for level in backbone.levels]
+            raise HybridsError(
+                f"{backbone.contract.name} lists no feature maps, which a detector needs."
+            )
+        own, strides = (
+            backbone.contract.preprocessing,
+            [level["reduction"] for level in backbone.levels],
+        )
         if is_for_small_images(backbone):
             factor = 2 if takes_any_size(backbone) and 2 * max(own.size) <= largest else 1
             source, wanted = Source(backbone, (factor * own.size[0], factor * own.size[1])), 2

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.dataset import Dataset
-from ..data.preprocess import decode, unit
+from ..data.preprocess import decode, to_floats
 from ..data.spec import measure_spec
 from ..data.splits import for_training
-from .blocks import raw_input
+from .views import raw_input
 
 SIDE, WIDTH, STEP = 16, 64, 256
 # Sketches have about length 1, so 0.2 is a correlation of 0.98.
@@ -34,10 +34,13 @@ def _projection(width: int) -> Tensor:
 
 
 def _sketch(images: Tensor) -> Tensor:
-    small = F.adaptive_avg_pool2d(unit(images), SIDE)
+    small = F.adaptive_avg_pool2d(to_floats(images), SIDE)
     grey = small.mean(1, keepdim=True)
     brightness = grey.mean((1, 2, 3), keepdim=True)
-    parts = [F.normalize((grey - brightness).flatten(1), dim=1, eps=1e-2), 0.3 * brightness.flatten(1)]
+    parts = [
+        F.normalize((grey - brightness).flatten(1), dim=1, eps=1e-2),
+        0.3 * brightness.flatten(1),
+    ]
     if images.shape[1] > 1:
         parts.append(F.avg_pool2d(small - grey, 4).flatten(1) / (4 * brightness.flatten(1) + 0.4))
     joined = torch.cat(parts, dim=1)
@@ -51,9 +54,14 @@ def sketch(images: Tensor) -> Tensor:
 def copy_radius(sketches: Tensor, classes: np.ndarray | None = None) -> float:
     """Well under the distances within a class, since aligned parts are all alike; less among many, which crowd."""
     rows = np.random.RandomState(0).permutation(len(sketches))[:500]
-    distances, pairs = torch.cdist(sketches[rows], sketches[rows]).numpy(), ~np.eye(len(rows), dtype=bool)
+    distances, pairs = (
+        torch.cdist(sketches[rows], sketches[rows]).numpy(),
+        ~np.eye(len(rows), dtype=bool),
+    )
     within = pairs if classes is None else pairs & (classes[rows, None] == classes[rows])
-    alike, overall = (float(np.quantile(distances[own], 0.75)) if own.any() else 0.0 for own in (within, pairs))
+    alike, overall = (
+        float(np.quantile(distances[own], 0.75)) if own.any() else 0.0 for own in (within, pairs)
+    )
     radius = min(WIDEST_RADIUS, max(0.2 * alike, min(SURE_RADIUS, 0.15 * overall)))
     return max(ROUNDING, radius * min(1, 200 / len(sketches)) ** (1 / 8))
 
@@ -79,7 +87,9 @@ def _components(count: int, *links: tuple[np.ndarray, np.ndarray]) -> np.ndarray
     from scipy.sparse.csgraph import connected_components
 
     ends = tuple(np.concatenate(side) for side in zip(*links, strict=True))
-    return connected_components(coo_array((np.ones(len(ends[0]), bool), ends), (count, count)), directed=False)[1]
+    return connected_components(
+        coo_array((np.ones(len(ends[0]), bool), ends), (count, count)), directed=False
+    )[1]
 
 
 def _to_first(keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -98,11 +108,16 @@ def with_groups(copies: np.ndarray, data: Dataset, rows: np.ndarray) -> np.ndarr
     """The independent units of these rows: a number that is shared by copies, and by the images of a group."""
     if data.groups is None:
         return copies
-    groups, positions = np.unique([data.groups[row] for row in rows], return_inverse=True)[1], np.arange(len(rows))
+    groups, positions = (
+        np.unique([data.groups[row] for row in rows], return_inverse=True)[1],
+        np.arange(len(rows)),
+    )
     spans = np.bincount(np.unique(np.stack([copies, groups]), axis=1)[0])
     # A group of one image says nothing about where it came from.
     linked = (spans[copies] <= MOST_GROUPS_LINKED) | (np.bincount(groups)[groups] == 1)
-    return _components(len(rows), _to_first(groups, positions), _to_first(copies, positions[linked]))
+    return _components(
+        len(rows), _to_first(groups, positions), _to_first(copies, positions[linked])
+    )
 
 
 def grouped_by(data: Dataset, rows: np.ndarray, units: np.ndarray) -> Dataset:
@@ -122,8 +137,14 @@ def with_copies_grouped(data: Dataset) -> Dataset:
     sketches = torch.cat([sketch(decode(data, part, small, warn=False)) for part in parts])
     # From the training images alone, or a test label could change what is learnt.
     learnt = rows[for_training(data)].tolist() or rows.tolist()
-    copies = copy_numbers(sketches, copy_radius(sketches[learnt], np.array(data.labels, str)[learnt]))
-    return data if copies.max() + 1 == len(rows) else grouped_by(data, rows, with_groups(copies, data, rows))
+    copies = copy_numbers(
+        sketches, copy_radius(sketches[learnt], np.array(data.labels, str)[learnt])
+    )
+    return (
+        data
+        if copies.max() + 1 == len(rows)
+        else grouped_by(data, rows, with_groups(copies, data, rows))
+    )
 
 
 def digests(contents: Iterable[Any]) -> Tensor:

@@ -12,8 +12,8 @@ from torch import nn
 
 from ..data.spec import ImageSpec
 from ..errors import HybridsError, option, quiet_loading
-from ..features.blocks import Pretrained
 from ..features.candidates import is_tiny_grey
+from ..features.views import Pretrained
 from ..models.folding import is_fused
 from ..weights.fetch import hub_reason, required_hub_file
 from ..weights.filenames import WEIGHTS
@@ -34,7 +34,11 @@ class Backbones:
 def listed(backbones: Sequence[ModelLike] | ModelLike | None) -> list[ModelLike] | None:
     if backbones is None:
         return None
-    if not (names := [backbones] if isinstance(backbones, str | os.PathLike | nn.Module) else list(backbones)):
+    if not (
+        names := [backbones]
+        if isinstance(backbones, str | os.PathLike | nn.Module)
+        else list(backbones)
+    ):
         raise HybridsError(f"{option('backbones')} is empty; name at least one, or leave it out.")
     return list(dict.fromkeys(names))
 
@@ -43,7 +47,9 @@ def open_backbone(model: ModelLike) -> Pretrained:
     live = as_model(model)
     known = require_weights(live)
     if is_fused(live) or not hasattr(live, "reset_classifier"):
-        raise HybridsError(f"{known.name} is optimized, features_only or a detector; pass a whole, original model.")
+        raise HybridsError(
+            f"{known.name} is optimized, features_only or a detector; pass a whole, original model."
+        )
     return Pretrained(live, known)
 
 
@@ -52,7 +58,9 @@ def _photo_backbone() -> Pretrained:
     repo = f"timm/{PHOTO_BACKBONE}"
     if not isinstance(file := hub.try_to_load_from_cache(repo, WEIGHTS), str):
         asking = ThreadPoolExecutor(1)  # The client's own limit does not cover looking up the name.
-        answer = asking.submit(hub.get_hf_file_metadata, hub.hf_hub_url(repo, WEIGHTS), timeout=SECONDS_TO_ANSWER)
+        answer = asking.submit(
+            hub.get_hf_file_metadata, hub.hf_hub_url(repo, WEIGHTS), timeout=SECONDS_TO_ANSWER
+        )
         asking.shutdown(wait=False)
         if not wait([answer], SECONDS_TO_ANSWER + 1).done:
             raise HybridsError("the Hub did not answer")
@@ -62,11 +70,15 @@ def _photo_backbone() -> Pretrained:
     return Pretrained.of(open_model(PHOTO_BACKBONE, pretrained_cfg_overlay={"file": str(file)}))
 
 
-def open_backbones(named: Sequence[ModelLike] | None, spec: ImageSpec, model_args: Mapping[str, Any]) -> Backbones:
+def open_backbones(
+    named: Sequence[ModelLike] | None, spec: ImageSpec, model_args: Mapping[str, Any]
+) -> Backbones:
     """`model_args` are for the foundation model."""
     if named is not None:
         if model_args:
-            raise HybridsError(f"{option('model_args')} cannot change {option('backbones')}; pass live models.")
+            raise HybridsError(
+                f"{option('model_args')} cannot change {option('backbones')}; pass live models."
+            )
         return Backbones([open_backbone(model) for model in named])
     with quiet_loading():
         foundation = Pretrained.of(open_model(FOUNDATION, **model_args))
@@ -75,8 +87,6 @@ def open_backbones(named: Sequence[ModelLike] | None, spec: ImageSpec, model_arg
     try:
         return Backbones([foundation, _photo_backbone()])
     except HybridsError as error:
-        lacking = (
-            f"{PHOTO_BACKBONE} could not be had ({str(error).rstrip('.')}), so only the shipped weights were tried."
-        )
+        lacking = f"{PHOTO_BACKBONE} could not be had ({str(error).rstrip('.')}), so only the shipped weights were tried."
     warnings.warn(f"{lacking} On photographs it adds much; run again with a network.", stacklevel=4)
     return Backbones([foundation], lacking)

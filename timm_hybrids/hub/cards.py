@@ -74,7 +74,12 @@ def _header(contract: Contract, name: str) -> ModelCardData:
     known = _LICENCES.fullmatch(licence)
     task = "image-classification" if contract.num_classes else "image-feature-extraction"
     dataset = _DATASETS.get(contract.training_data)
-    results = [row for metric in contract.metrics if metric.origin == "measured" for row in _results(metric, task)]
+    results = [
+        row
+        for metric in contract.metrics
+        if metric.origin == "measured"
+        for row in _results(metric, task)
+    ]
     return ModelCardData(
         library_name="timm",
         pipeline_tag=None if contract.detector else task,  # The Hub has no such task.
@@ -82,7 +87,9 @@ def _header(contract: Contract, name: str) -> ModelCardData:
         license=licence if known else "other",
         license_name=None if known else _slug(licence),
         datasets=[dataset] if dataset else None,
-        base_model=parent.removeprefix("hf-hub:").partition("@")[0] if parent.startswith("hf-hub:") else None,
+        base_model=parent.removeprefix("hf-hub:").partition("@")[0]
+        if parent.startswith("hf-hub:")
+        else None,
         model_name=printable(name) if results else None,
         eval_results=results or None,
     )
@@ -111,7 +118,9 @@ def _facts(contract: Contract) -> list[Row]:
         "Architecture": contract.architecture,
         "Training data": contract.training_data,
         "Terms of the data": contract.data_terms,
-        "Licence of the weights": "none stated" if contract.license == UNKNOWN else contract.license,
+        "Licence of the weights": "none stated"
+        if contract.license == UNKNOWN
+        else contract.license,
         "Source": contract.source,
         "Parent": contract.parent or "none recorded",
         "Licence of the parent": contract.parent_license != UNKNOWN and contract.parent_license,
@@ -121,7 +130,10 @@ def _facts(contract: Contract) -> list[Row]:
 
 
 def _steps(known: Preprocessing) -> list[Row]:
-    resize = {"center": "shorter side, then centre crop", "border": "longer side, then pad with the mean"}
+    resize = {
+        "center": "shorter side, then centre crop",
+        "border": "longer side, then pad with the mean",
+    }
     steps = {
         "Channels": known.channels,
         "Pixel values in training": known.pixel_type,
@@ -140,13 +152,26 @@ def _steps(known: Preprocessing) -> list[Row]:
 
 def _branch(branch: Branch) -> Row:
     terms = (branch.license, branch.training_data, branch.data_terms)
-    shape = "{}×{}".format(*branch.size), ", ".join(map(str, branch.levels)), f"{branch.parameters:,}"
-    return branch.backbone, branch.view, *shape, *(("",) * 3 if branch.backbone in ("statistics", "pixels") else terms)
+    shape = (
+        "{}×{}".format(*branch.size),
+        ", ".join(map(str, branch.levels)),
+        f"{branch.parameters:,}",
+    )
+    return (
+        branch.backbone,
+        branch.view,
+        *shape,
+        *(("",) * 3 if branch.backbone in ("statistics", "pixels") else terms),
+    )
 
 
 def _score(metric: Metric, published: bool) -> Row:
-    interval = " (95% interval {:.1%} to {:.1%})".format(*metric.interval) if metric.interval else ""
-    reported = "reported by the authors of the weights" if published else "reported by whoever trained it"
+    interval = (
+        " (95% interval {:.1%} to {:.1%})".format(*metric.interval) if metric.interval else ""
+    )
+    reported = (
+        "reported by the authors of the weights" if published else "reported by whoever trained it"
+    )
     origin = "measured with timm_hybrids" if metric.origin == "measured" else reported
     return (
         metric.name,
@@ -161,7 +186,13 @@ def _citation(architecture: str) -> str | None:
     for family, (key, *values) in _PAPERS.items():
         if architecture.startswith(family):
             fields = zip(("title", "author", "booktitle", "year", "eprint"), values, strict=True)
-            return "\n".join([f"@inproceedings{{{key},", *(f"  {name} = {{{value}}}," for name, value in fields), "}"])
+            return "\n".join(
+                [
+                    f"@inproceedings{{{key},",
+                    *(f"  {name} = {{{value}}}," for name, value in fields),
+                    "}",
+                ]
+            )
     return None
 
 
@@ -175,7 +206,11 @@ def _template() -> jinja2.Template:
 
 
 def card(
-    contract: Contract, name: str, pretrained: bool = True, pictures: Sequence[str] = (), samples: Sequence[str] = ()
+    contract: Contract,
+    name: str,
+    pretrained: bool = True,
+    pictures: Sequence[str] = (),
+    samples: Sequence[str] = (),
 ) -> ModelCard:
     """`name` is what the snippets load. `pictures` show results, and `samples` the data."""
     contract = without_paths(contract)
@@ -193,7 +228,9 @@ def card(
         steps=_steps(known),
         branches=[_branch(branch) for branch in contract.branches],
         labels=enumerate(contract.labels or ()),
-        taps=[(tap.level, f"{tap.pool}×{tap.pool}", f"{tap.weight:g}") for tap in contract.embedding],
+        taps=[
+            (tap.level, f"{tap.pool}×{tap.pool}", f"{tap.weight:g}") for tap in contract.embedding
+        ],
         scores=[_score(score, bool(contract.tag)) for score in scores],
         balanced=any(score.name == BALANCED for score in scores),
         citation=_citation(contract.architecture),

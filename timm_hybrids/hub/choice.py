@@ -42,7 +42,11 @@ class ModelChoice:
             )
 
     def starts_from_weights(self) -> bool:
-        return contract(self.name).status != "untrained" if self.pretrained is None else self.pretrained
+        return (
+            contract(self.name).status != "untrained"
+            if self.pretrained is None
+            else self.pretrained
+        )
 
     def preprocessing(self) -> Preprocessing:
         return _whole_images(contract(self.name).preprocessing.for_input(self.channels, self.size))
@@ -59,7 +63,10 @@ class ModelChoice:
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
         """The model with a head for these classes, and the contract of the weights that it starts from."""
         args, parent = self.constructor_args(), None
-        with seeded(seed), quiet_loading():  # Training is the remedy for what loading would warn of.
+        with (
+            seeded(seed),
+            quiet_loading(),
+        ):  # Training is the remedy for what loading would warn of.
             if self.starts_from_weights():
                 try:
                     model = open_model(self.name, **args)
@@ -87,7 +94,9 @@ class LiveModel:
 
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
         if is_fused(self.model) or not hasattr(self.model, "reset_classifier"):
-            raise HybridsError("An optimized or features_only model cannot be trained; pass the whole, original model.")
+            raise HybridsError(
+                "An optimized or features_only model cannot be trained; pass the whole, original model."
+            )
         known, model = contract(self.model), deepcopy(self.model).to("cpu", torch.float32).eval()
         if known.labels != classes:
             with seeded(seed):

@@ -28,7 +28,17 @@ from ..output.files import Inputs, check_output, staged_folder
 from ..weights.alterations import replaced_head, require_plain
 from ..weights.checkpoint import sha256
 from ..weights.configs import placeholder_labels, sync_cfg, travelling_copy
-from ..weights.filenames import CARD, CONFIG, CONTRACT, GITIGNORE, LEARNT, PICTURES, REFERENCE, TRAINING_IMAGES, WEIGHTS
+from ..weights.filenames import (
+    CARD,
+    CONFIG,
+    CONTRACT,
+    GITIGNORE,
+    LEARNT,
+    PICTURES,
+    REFERENCE,
+    TRAINING_IMAGES,
+    WEIGHTS,
+)
 from ..weights.fingerprints import fingerprint_of
 from ..weights.provenance import origin_of
 from ..weights.state_dicts import require_finite
@@ -52,7 +62,9 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    packed = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+    packed = {
+        key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()
+    }
     path.write_bytes(safetensors.torch.save(packed, {"format": "pt"}))
 
 
@@ -71,25 +83,37 @@ def _write_config(path: Path, model: Any, contract: Contract) -> None:
     config = {"architecture": cfg.pop("architecture"), "num_classes": contract.num_classes}
     if labels := cfg.pop("label_names", None):
         config["label_names"] = labels
-    elif timm.data.infer_imagenet_subset(config):  # Or transformers would call these outputs ImageNet's classes.
+    elif timm.data.infer_imagenet_subset(
+        config
+    ):  # Or transformers would call these outputs ImageNet's classes.
         config["label_names"] = placeholder_labels(contract.num_classes)
     config |= {"num_features": model.num_features, "model_args": args, "pretrained_cfg": cfg}
     try:
-        write_json(path, config | travelling_copy(contract, fingerprint_of(model.state_dict(), cfg)))
+        write_json(
+            path, config | travelling_copy(contract, fingerprint_of(model.state_dict(), cfg))
+        )
     except TypeError as error:
-        raise HybridsError(f"A constructor argument cannot be saved ({error}); give layers by name.") from error
+        raise HybridsError(
+            f"A constructor argument cannot be saved ({error}); give layers by name."
+        ) from error
 
 
 def _require_savable(model: Any) -> None:
     if is_fused(model):
-        raise HybridsError("A fused or optimized model is for inference only; save the model that it was made from.")
+        raise HybridsError(
+            "A fused or optimized model is for inference only; save the model that it was made from."
+        )
     if not hasattr(model, "num_features"):
-        raise HybridsError("A features_only model has no Hub form; save the whole model, or its state dict.")
+        raise HybridsError(
+            "A features_only model has no Hub form; save the whole model, or its state dict."
+        )
     state = model.state_dict()
     require_plain(state)
     require_finite(state)
     if cause := replaced_head(state, model.pretrained_cfg):
-        raise HybridsError(f"{cause}; use reset_classifier for a head that can be saved, or save the state dict.")
+        raise HybridsError(
+            f"{cause}; use reset_classifier for a head that can be saved, or save the state dict."
+        )
 
 
 def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
@@ -97,9 +121,13 @@ def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
     try:
         with quiet_loading():
             reloaded = open_model(folder)
-            error = relative_error(*(logits(one, images, contract.preprocessing) for one in (reloaded, model)))
+            error = relative_error(
+                *(logits(one, images, contract.preprocessing) for one in (reloaded, model))
+            )
     except HybridsError as failure:
-        raise HybridsError(f"Nothing was saved: the model does not reload from its arguments. {failure}") from failure
+        raise HybridsError(
+            f"Nothing was saved: the model does not reload from its arguments. {failure}"
+        ) from failure
     if error > 1e-4:
         raise HybridsError(
             f"Nothing was saved: the reloaded model's outputs differ by {error:.2g}. "
@@ -110,7 +138,9 @@ def _verify(folder: Path, model: nn.Module, contract: Contract) -> None:
 def _ignore_training_images(gitignore: Path) -> None:
     """Adds a line, so that a user's own rules stay."""
     if gitignore.is_symlink():
-        raise HybridsError(f"{gitignore} is a link, which git does not follow; make it a file, or move it away.")
+        raise HybridsError(
+            f"{gitignore} is a link, which git does not follow; make it a file, or move it away."
+        )
     rules = gitignore.read_bytes() if gitignore.exists() else b""
     if TRAINING_IMAGES.encode() not in rules.splitlines():
         with gitignore.open("ab") as file:
@@ -139,14 +169,22 @@ def write_folder(
         _write_config(folder / CONFIG, model, contract)
         write_json(folder / CONTRACT, contract.to_dict())
         for name, private in ((REFERENCE, False), (TRAINING_IMAGES, True)):
-            if part := {key: value for key, value in (reference or {}).items() if key.startswith(LEARNT) == private}:
+            if part := {
+                key: value
+                for key, value in (reference or {}).items()
+                if key.startswith(LEARNT) == private
+            }:
                 write_tensors(folder / name, part)
         for name, write in extras.items():
             write(folder / name)
-        card(contract, "local-dir:.", pictures=[name for name in PICTURES if name in extras]).save(folder / CARD)
+        card(contract, "local-dir:.", pictures=[name for name in PICTURES if name in extras]).save(
+            folder / CARD
+        )
         _verify(folder, model, contract)
         if (folder / TRAINING_IMAGES).exists():
-            _ignore_training_images(out / GITIGNORE if os.path.lexists(out / GITIGNORE) else folder / GITIGNORE)
+            _ignore_training_images(
+                out / GITIGNORE if os.path.lexists(out / GITIGNORE) else folder / GITIGNORE
+            )
     return contract
 
 
@@ -165,7 +203,11 @@ def to_bytes(model: nn.Module) -> bytes:
 
 def from_bytes(content: bytes) -> nn.Module:
     """The model that `to_bytes` packed, in eval mode."""
-    with torch_defaults(), quiet_loading(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with (
+        torch_defaults(),
+        quiet_loading(),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
         try:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 # Only our own names, and nothing compressed, which could fill the disk.
@@ -174,7 +216,9 @@ def from_bytes(content: bytes) -> nn.Module:
                         raise zipfile.BadZipFile(f"{name} is compressed")
                     archive.extract(name, scratch)
         except (zipfile.BadZipFile, EOFError) as error:
-            raise HybridsError(f"The stored model is damaged ({error}); restore it, or fit again.") from error
+            raise HybridsError(
+                f"The stored model is damaged ({error}); restore it, or fit again."
+            ) from error
         model = open_model(Path(scratch))
     for gone in ("file", "source"):
         model.pretrained_cfg.pop(gone, None)
@@ -229,7 +273,9 @@ def save(
         origin = origin_of(live)
         if data_config:
             if strays := sorted(set(data_config) - set(CFG_FIELDS)):
-                raise HybridsError(f"data_config has no field {strays[0]}; its fields are {', '.join(CFG_FIELDS)}.")
+                raise HybridsError(
+                    f"data_config has no field {strays[0]}; its fields are {', '.join(CFG_FIELDS)}."
+                )
             origin = origin.with_preprocessing(origin.contract.preprocessing.with_cfg(data_config))
         contract = described(origin.contract, labels, license=license, training_data=training_data)
         inputs, statistics = model_sources(model), origin.reference

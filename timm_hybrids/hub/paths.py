@@ -16,7 +16,9 @@ _LEADING_FOLDERS = re.compile(
     re.VERBOSE,
 )
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
-_FOLDERS_OF_WORD = re.compile(r"""^(['"]?(?:--[\w-]+=['"]?)?(?:local-dir:)?).*[\\/](?=['"]*[^\\/'"])""", re.S)
+_FOLDERS_OF_WORD = re.compile(
+    r"""^(['"]?(?:--[\w-]+=['"]?)?(?:local-dir:)?).*[\\/](?=['"]*[^\\/'"])""", re.S
+)
 # Repositories, and the flags whose value is no path.
 _NO_PATH = re.compile(r"""['"]?(?:--[\w-]+=)?(?:hf[-_]hub:|https?://|facebook/dinov2-)""")
 _TEXT_FLAGS = ("--push", "--license", "--label", "--group")
@@ -25,7 +27,9 @@ _OUR_RECIPES = "python scripts/pretrain.py configs/"
 
 def last_names(text: str) -> str:
     """Prose with every absolute path, of POSIX or Windows, and every `local-dir:` cut to its last name."""
-    return re.sub(r"local-dir:[^\s'\"]+", lambda match: _last_name(match[0]), _LEADING_FOLDERS.sub("", text))
+    return re.sub(
+        r"local-dir:[^\s'\"]+", lambda match: _last_name(match[0]), _LEADING_FOLDERS.sub("", text)
+    )
 
 
 def _last_name(word: str) -> str:
@@ -38,13 +42,17 @@ def public_command(command: str) -> str:
         return last_names(command)
     words = _WORD.findall(command)
     return " ".join(
-        word if before in _TEXT_FLAGS or word.strip("'").partition("=")[0] in _TEXT_FLAGS else _last_name(word)
+        word
+        if before in _TEXT_FLAGS or word.strip("'").partition("=")[0] in _TEXT_FLAGS
+        else _last_name(word)
         for before, word in pairwise(["", *words])
     )
 
 
 def _metric(metric: Metric) -> Metric:
-    return replace(metric, data=last_names(metric.data), details=tuple(map(_metric, metric.details)))
+    return replace(
+        metric, data=last_names(metric.data), details=tuple(map(_metric, metric.details))
+    )
 
 
 def without_paths(contract: Contract) -> Contract:
@@ -59,7 +67,11 @@ def without_paths(contract: Contract) -> Contract:
         metrics=tuple(map(_metric, contract.metrics)),
         settings=tuple((name, last_names(value)) for name, value in contract.settings),
         branches=tuple(
-            replace(branch, backbone=_last_name(branch.backbone), training_data=last_names(branch.training_data))
+            replace(
+                branch,
+                backbone=_last_name(branch.backbone),
+                training_data=last_names(branch.training_data),
+            )
             for branch in contract.branches
         ),
     )

@@ -41,10 +41,18 @@ def _present(api: HfApi, repo: str, private: bool, force: bool) -> tuple[str, li
     """The full name and the files of a repository that exists, if the push may go there."""
     info = api.model_info(repo if "/" in repo else f"{api.whoami()['name']}/{repo}", timeout=30)
     if private and not info.private:
-        raise HybridsError(f"the repository exists and is public; pass {option('private', False)} to publish there.")
+        raise HybridsError(
+            f"the repository exists and is public; pass {option('private', False)} to publish there."
+        )
     present = [file.rfilename for file in info.siblings or ()]
-    if not force and (taken := [name for name in present if name in FOLDER_FILES or name.endswith(WEIGHT_SUFFIXES)]):
-        raise HybridsError(f"it already holds {some(taken)}; choose another, or pass {option('force', True)}.")
+    if not force and (
+        taken := [
+            name for name in present if name in FOLDER_FILES or name.endswith(WEIGHT_SUFFIXES)
+        ]
+    ):
+        raise HybridsError(
+            f"it already holds {some(taken)}; choose another, or pass {option('force', True)}."
+        )
     return info.id, present
 
 
@@ -94,9 +102,15 @@ def upload(folder: Path, repo: str, private: bool = True, force: bool = False) -
         api = HfApi()
         repo, present = _open_repository(api, repo, private, force)
         pictures = [name for name in PICTURES if name in names]
-        rewritten[CARD] = str(card(read_contract(folder / CONTRACT), f"hf-hub:{repo}", pictures=pictures)).encode()
+        rewritten[CARD] = str(
+            card(read_contract(folder / CONTRACT), f"hf-hub:{repo}", pictures=pictures)
+        ).encode()
         added = [CommitOperationAdd(name, rewritten.get(name, folder / name)) for name in names]
-        removed = [CommitOperationDelete(name) for name in present if name in FOLDER_FILES and name not in names]
+        removed = [
+            CommitOperationDelete(name)
+            for name in present
+            if name in FOLDER_FILES and name not in names
+        ]
         api.create_commit(repo, [*added, *removed], commit_message="Upload with timm_hybrids")
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         raise HybridsError(

@@ -30,7 +30,10 @@ Spec = str | os.PathLike[str]
 ModelLike = Spec | nn.Module
 
 # Published in transformers' layout, with no timm config.
-_DINOV2 = {f"hf-hub:facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+_DINOV2 = {
+    f"hf-hub:facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2"
+    for size in ("small", "base", "large")
+}
 
 
 def is_ours(architecture: str) -> bool:
@@ -46,16 +49,24 @@ def timm_name(spec: Spec) -> str:
     architecture, _, tag = name.partition(".")
     if isinstance(spec, str) and timm.is_model(architecture) and "/" not in name:
         if (path / CONFIG).is_file():
-            raise HybridsError(f"{name} is both a model's name and a folder here; write ./{name} for the folder.")
+            raise HybridsError(
+                f"{name} is both a model's name and a folder here; write ./{name} for the folder."
+            )
         tagged = timm.list_models(architecture + ".*", include_tags=True)
         if tag and name not in tagged:
-            raise HybridsError(f"{architecture} has no weights tagged {tag}.{suggest(name, tagged)}")
+            raise HybridsError(
+                f"{architecture} has no weights tagged {tag}.{suggest(name, tagged)}"
+            )
         return name
     if (path / CONFIG).is_file():
         return f"local-dir:{path}"
     if name and path.exists():
-        raise HybridsError(f"{path} is no Hub folder (it has no {CONFIG}); run `timm-hybrids convert` on a checkpoint.")
-    hint = suggest(name, timm.list_models()) or (f" For the Hub, write hf-hub:{name}." if name.count("/") == 1 else "")
+        raise HybridsError(
+            f"{path} is no Hub folder (it has no {CONFIG}); run `timm-hybrids convert` on a checkpoint."
+        )
+    hint = suggest(name, timm.list_models()) or (
+        f" For the Hub, write hf-hub:{name}." if name.count("/") == 1 else ""
+    )
     raise HybridsError(f"No such model or folder: {name}.{hint}")
 
 
@@ -67,19 +78,29 @@ def config_of(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         return {**(cfg.to_dict() if cfg else {}), "architecture": name.partition(".")[0]}, {}
     if source == "hf-hub" and hub_file(place, CONFIG) is None:
         raise HybridsError(f"{place} has no {CONFIG}, so it is no timm model.")
-    load = timm.models.load_model_config_from_hf if source == "hf-hub" else _timm.load_model_config_from_path
+    load = (
+        timm.models.load_model_config_from_hf
+        if source == "hf-hub"
+        else _timm.load_model_config_from_path
+    )
     try:
         cfg, architecture, args = load(place)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HybridsError(f"The {CONFIG} of {place} is no timm config ({error!r}).") from error
     if not timm.is_model(architecture):
-        raise HybridsError(f"{place} needs the architecture {architecture}; upgrade timm and timm_hybrids.")
+        raise HybridsError(
+            f"{place} needs the architecture {architecture}; upgrade timm and timm_hybrids."
+        )
     return {**cfg, "architecture": architecture}, args
 
 
 def _named_contract(name: str) -> Contract:
     if name in _DINOV2:
-        facts: dict[str, Any] = {"training_data": "LVD-142M", "domain": PHOTOS, "license": "apache-2.0"}
+        facts: dict[str, Any] = {
+            "training_data": "LVD-142M",
+            "domain": PHOTOS,
+            "license": "apache-2.0",
+        }
         return Contract(_DINOV2[name], Preprocessing(), 0, status="trained", source=name, **facts)
     cfg, _ = config_of(name)
     if cfg.get("source"):
@@ -89,7 +110,12 @@ def _named_contract(name: str) -> Contract:
         return Folder({"file": folder}).contract() if folder else record.contract
     if any(cfg.get(key) for key in ("url", "file", "hf_hub_id")):
         return replace(contract_from_cfg(cfg), status="trained")
-    return Contract(cfg["architecture"], Preprocessing.from_cfg(cfg), cfg.get("num_classes", 0), status="untrained")
+    return Contract(
+        cfg["architecture"],
+        Preprocessing.from_cfg(cfg),
+        cfg.get("num_classes", 0),
+        status="untrained",
+    )
 
 
 def contract(model: ModelLike) -> Contract:
@@ -115,7 +141,9 @@ def create(name: str, **kwargs: Any) -> Any:
             return timm.create_model(name, **kwargs)
     except HybridsError:
         raise
-    except Exception as error:  # timm downloads too, and the HTTP client's errors share no base class.
+    except (
+        Exception
+    ) as error:  # timm downloads too, and the HTTP client's errors share no base class.
         raise HybridsError(f"Cannot build {name}: {hub_reason(error)}.") from error
 
 
@@ -140,7 +168,9 @@ def open_model(spec: Spec, pretrained: bool = True, **kwargs: Any) -> Any:
         model = create(name, pretrained=pretrained, **kwargs)
     known = _named_contract(name)
     if not pretrained:
-        known = Contract(known.architecture, known.preprocessing, model.num_classes, status="untrained")
+        known = Contract(
+            known.architecture, known.preprocessing, model.num_classes, status="untrained"
+        )
     elif model.num_classes != known.num_classes:
         known = derive(known, num_classes=model.num_classes, labels=None, status="new-head")
     stamp(model, known)
@@ -156,7 +186,9 @@ def as_model(model: ModelLike) -> Any:
         return bare(model)
     if not isinstance(model, str | os.PathLike):
         hint = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise HybridsError(f"A model is a name, a folder or a timm model, not a {type(model).__name__}.{hint}")
+        raise HybridsError(
+            f"A model is a name, a folder or a timm model, not a {type(model).__name__}.{hint}"
+        )
     return open_model(model)
 
 
@@ -173,7 +205,10 @@ def model_sources(model: ModelLike) -> tuple[Path, ...]:
     known = [folder / file for file in FOLDER.renews if (folder / file).is_file()]
     if folder / WEIGHTS in known:
         return tuple(known)
-    return (*known, *(file for file in folder.iterdir() if file.name.endswith((*WEIGHT_SUFFIXES, SHARD_INDEX))))
+    return (
+        *known,
+        *(file for file in folder.iterdir() if file.name.endswith((*WEIGHT_SUFFIXES, SHARD_INDEX))),
+    )
 
 
 def require_weights(model: nn.Module, classifier: bool = False) -> Contract:
@@ -185,5 +220,7 @@ def require_weights(model: nn.Module, classifier: bool = False) -> Contract:
             f"{known.name} has untrained {part}, so its outputs are random; run `timm-hybrids fit` first."
         )
     if classifier and not known.num_classes:
-        raise HybridsError(f"{known.name} has no classifier; give it one with `timm-hybrids fit` or `probe`.")
+        raise HybridsError(
+            f"{known.name} has no classifier; give it one with `timm-hybrids fit` or `probe`."
+        )
     return known

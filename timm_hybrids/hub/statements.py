@@ -30,13 +30,19 @@ def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
     backward = _by_output((output, name) for name, output in labels.items())
     if forward and backward:
         # JSON makes keys text, so the side that holds numbers is the outputs; two such sides must agree.
-        keys, values = (all(isinstance(item, Integral) for item in side) for side in (labels, labels.values()))
+        keys, values = (
+            all(isinstance(item, Integral) for item in side) for side in (labels, labels.values())
+        )
         if keys != values:
             return forward if keys else backward
         if forward != backward:
-            raise HybridsError("These labels could map outputs to names or names to outputs; pass a list in order.")
+            raise HybridsError(
+                "These labels could map outputs to names or names to outputs; pass a list in order."
+            )
     if (names := forward or backward) is None:
-        raise HybridsError("labels as a dict must give one name to each output, counting from 0; or pass a list.")
+        raise HybridsError(
+            "labels as a dict must give one name to each output, counting from 0; or pass a list."
+        )
     return names
 
 
@@ -74,5 +80,11 @@ def reference_of(model: nn.Module, data: Dataset, preprocessing: Preprocessing) 
     for name in ("val", "test"):
         if len(held_out := np.flatnonzero(splits == name)):
             learnt = np.flatnonzero(splits == "train")
-            return make_reference(model, data, preprocessing, learnt=learnt if len(learnt) else None, held_out=held_out)
+            return make_reference(
+                model,
+                data,
+                preprocessing,
+                learnt=learnt if len(learnt) else None,
+                held_out=held_out,
+            )
     return make_reference(model, data, preprocessing, held_out=np.arange(len(data)))

@@ -50,7 +50,9 @@ class _AttentionShapes(TorchFunctionMode):
         super().__init__()
         self.shapes: list[tuple[int, int]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
             self.shapes.append((args[0].shape[-2], args[1].shape[-2]))
@@ -81,7 +83,10 @@ def _stages(model: Any, image: Tensor) -> list[Stage]:
         return [{"name": "features", "shape": list(model.forward_features(image).shape[1:])}]
     maps = model.forward_intermediates(image, intermediates_only=True)
     names = [level["module"] for level in levels] if len(levels) == len(maps) else range(len(maps))
-    return [{"name": str(name), "shape": list(grid.shape[1:])} for name, grid in zip(names, maps, strict=True)]
+    return [
+        {"name": str(name), "shape": list(grid.shape[1:])}
+        for name, grid in zip(names, maps, strict=True)
+    ]
 
 
 def _latency(model: nn.Module, image: Tensor) -> float:
@@ -89,9 +94,13 @@ def _latency(model: nn.Module, image: Tensor) -> float:
     return 1000 * statistics.median(timeit.repeat(lambda: model(image), repeat=23, number=1)[3:])
 
 
-def model_sheet(name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False) -> Sheet:
+def model_sheet(
+    name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False
+) -> Sheet:
     if math.prod(input_size) > 2**22:
-        raise HybridsError(f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values.")
+        raise HybridsError(
+            f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values."
+        )
     image = torch.zeros(1, *input_size)
     require_input(name, model, input_size)
     with evaluating(model) as model:
@@ -138,7 +147,9 @@ def patch_plot(input_size: Sequence[int]) -> Figure:
     patches = [patch for patch in range(1, side + 1) if side % patch == 0]
     rows = [patch_sheet(input_size, patch, patch, 1) for patch in patches]
     canvas, (axes,) = figure(size=(6, 4))
-    axes.loglog(patches, [row["attention_pairs"] for row in rows], "o-", label="attention pairs per head")
+    axes.loglog(
+        patches, [row["attention_pairs"] for row in rows], "o-", label="attention pairs per head"
+    )
     axes.loglog(patches, [row["tokens"] for row in rows], "o-", label="tokens")
     axes.minorticks_off()
     axes.set_xticks(patches, map(str, patches))

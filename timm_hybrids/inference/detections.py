@@ -41,7 +41,10 @@ class Detection:
     images: dict[str, int]
 
     def __str__(self) -> str:
-        parts = [f"caught {share:.0%} of {self.images[name]} {name}" for name, share in self.caught.items()]
+        parts = [
+            f"caught {share:.0%} of {self.images[name]} {name}"
+            for name, share in self.caught.items()
+        ]
         if self.false_alarms is not None:
             good = sum(count for name, count in self.images.items() if name not in self.caught)
             parts.append(f"false alarms on {self.false_alarms:.1%} of {good} good images")
@@ -60,12 +63,20 @@ def _auroc_interval(auroc: float, good: int, faulty: int) -> tuple[float, float]
     """Newcombe's score interval (2006), which stays wide when few images are all ranked rightly."""
     values, middle = np.linspace(0, 1, 2001), (good + faulty) / 2 - 1
     spread = 1 + middle * ((1 - values) / (2 - values) + values / (1 + values))
-    inside = values[np.abs(values - auroc) <= 1.96 * np.sqrt(values * (1 - values) * spread / (good * faulty)) + 5e-4]
+    inside = values[
+        np.abs(values - auroc)
+        <= 1.96 * np.sqrt(values * (1 - values) * spread / (good * faulty)) + 5e-4
+    ]
     return float(inside[0]), float(inside[-1])
 
 
 def score_detection(
-    labels: Sequence[str], good: str, novelty: np.ndarray, flagged: np.ndarray, rate: float, units: np.ndarray
+    labels: Sequence[str],
+    good: str,
+    novelty: np.ndarray,
+    flagged: np.ndarray,
+    rate: float,
+    units: np.ndarray,
 ) -> Detection:
     """Images of one unit count as one in the interval."""
     from sklearn.metrics import roc_auc_score

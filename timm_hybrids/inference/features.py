@@ -17,7 +17,9 @@ def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
     """The N×D embedding of one normalised batch. Without taps, the pre-logits."""
     if not taps:
         if not hasattr(model, "forward_head"):
-            raise HybridsError("This model has no pre-logits to embed with; build it without features_only.")
+            raise HybridsError(
+                "This model has no pre-logits to embed with; build it without features_only."
+            )
         return model.forward_head(model.forward_features(x), pre_logits=True).flatten(1)
     count = len(model.feature_info)
     levels = sorted({tap.level % count if tap.level < 0 else tap.level for tap in taps})
@@ -26,9 +28,14 @@ def forward_embedding(model: Any, x: Tensor, taps: Sequence[Tap]) -> Tensor:
     return torch.cat([tap_features(by_level[tap.level % count], tap) for tap in taps], dim=1)
 
 
-def embeddings(model: Any, images: Tensor, preprocessing: Preprocessing, taps: Sequence[Tap] = ()) -> Tensor:
+def embeddings(
+    model: Any, images: Tensor, preprocessing: Preprocessing, taps: Sequence[Tap] = ()
+) -> Tensor:
     """The embedding, as float32 on the CPU, of bytes or of floats in 0..1."""
     like = next(model.parameters())
     with evaluating(model) as model:
-        batches = (normalize(batch, preprocessing).to(like) for batch in images.split(batch_size(images.shape[1:])))
+        batches = (
+            normalize(batch, preprocessing).to(like)
+            for batch in images.split(batch_size(images.shape[1:]))
+        )
         return torch.cat([forward_embedding(model, batch, taps).float().cpu() for batch in batches])

@@ -17,7 +17,9 @@ from ..output.progress import progress
 
 
 @contextmanager
-def batches(title: str, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing) -> Iterator[Iterator[Tensor]]:
+def batches(
+    title: str, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing
+) -> Iterator[Iterator[Tensor]]:
     """Yields the batches, under a progress bar. The decoding thread ends with the block, however that ends."""
     source, context = stream(data, rows, preprocessing), copy_context()
 
@@ -36,7 +38,9 @@ def batches(title: str, data: Dataset, rows: np.ndarray, preprocessing: Preproce
         yield ahead()
 
 
-def without_damaged(data: Dataset, rows: np.ndarray, preprocessing: Preprocessing) -> tuple[np.ndarray, list[str]]:
+def without_damaged(
+    data: Dataset, rows: np.ndarray, preprocessing: Preprocessing
+) -> tuple[np.ndarray, list[str]]:
     """The rows whose images can be decoded, and the names of the others."""
     errors = {}
     with progress("looking for damaged images", len(rows)) as advance:

@@ -30,20 +30,39 @@ def _is_ours(folder: Path) -> bool:
 MAPS = OutputFolder(("*.map.png",), _is_ours)
 
 
-def error_sheet(found: Predictions, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing) -> Figure:
+def error_sheet(
+    found: Predictions, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing
+) -> Figure:
     table = found.predictions
-    wrong = [place for place, row in enumerate(table) if found.scores and row.true_label not in (None, row.label)]
-    chosen = sorted(wrong or range(len(table)), key=lambda place: table[place].probability or 0, reverse=bool(wrong))
+    wrong = [
+        place
+        for place, row in enumerate(table)
+        if found.scores and row.true_label not in (None, row.label)
+    ]
+    chosen = sorted(
+        wrong or range(len(table)),
+        key=lambda place: table[place].probability or 0,
+        reverse=bool(wrong),
+    )
     chosen, captions = chosen[:MOST_SHOWN], []
     for row in (table[place] for place in chosen):
         truth = "" if row.true_label is None else f"\ntrue: {row.true_label[:16]}"
         captions.append(f"{short_name(row.image)}\n{row.label[:16]} {row.probability:.1%}{truth}")
-    title = f"the {len(chosen)} most confident of {len(wrong)} errors" if wrong else "the least sure images"
+    title = (
+        f"the {len(chosen)} most confident of {len(wrong)} errors"
+        if wrong
+        else "the least sure images"
+    )
     return image_sheet(decode(data, rows[chosen], preprocessing, warn=False), captions, title)
 
 
 def map_sheet(
-    found: Predictions, data: Dataset, rows: np.ndarray, preprocessing: Preprocessing, maps: Sequence, limit: float
+    found: Predictions,
+    data: Dataset,
+    rows: np.ndarray,
+    preprocessing: Preprocessing,
+    maps: Sequence,
+    limit: float,
 ) -> Figure:
     """The oddest images under their maps, which start to show at two thirds of the threshold, `limit`."""
     table = found.predictions
@@ -53,10 +72,14 @@ def map_sheet(
         for row in map(table.__getitem__, chosen)
     ]
     heat = [((np.asarray(maps[place]) / limit - 2 / 3) / (4 / 3)).clip(0, 1) for place in chosen]
-    return image_sheet(decode(data, rows[chosen], preprocessing, warn=False), captions, "the oddest images", heat)
+    return image_sheet(
+        decode(data, rows[chosen], preprocessing, warn=False), captions, "the oddest images", heat
+    )
 
 
-def write_maps(folder: Path, names: Sequence[str], maps: Iterable[np.ndarray], limit: float) -> None:
+def write_maps(
+    folder: Path, names: Sequence[str], maps: Iterable[np.ndarray], limit: float
+) -> None:
     """Grey PNGs on one scale: mid grey is the threshold, `limit`. The number in front keeps like names apart."""
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", _MAKER)

@@ -112,7 +112,9 @@ class Predictions:
         if self.unfamiliar is None or self.false_alarm_rate is None:
             parts.append("no flags for unfamiliar images (see .note)")
         else:
-            parts.append(f"{self.unfamiliar.sum()} unfamiliar at a rate of {100 * self.false_alarm_rate:.3g}%")
+            parts.append(
+                f"{self.unfamiliar.sum()} unfamiliar at a rate of {100 * self.false_alarm_rate:.3g}%"
+            )
         if self.shifted:
             parts.append("shifted")
         if self.skipped:

@@ -20,7 +20,9 @@ Device = str | torch.device | None
 def pick_device(device: Device) -> torch.device:
     """A device that works here. None is the CPU, and "auto" a GPU if there is one that can run."""
     if device == "auto":
-        with suppress(HybridsError):  # A GPU counts as available even where this torch has no kernels for it.
+        with suppress(
+            HybridsError
+        ):  # A GPU counts as available even where this torch has no kernels for it.
             if torch.cuda.is_available() or torch.backends.mps.is_available():
                 return pick_device("cuda" if torch.cuda.is_available() else "mps")
         return torch.device("cpu")
@@ -29,7 +31,9 @@ def pick_device(device: Device) -> torch.device:
         probe.cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         cause = first_line(error).partition(". ")[0].rstrip(".")
-        raise HybridsError(f"{option('device', str(device))} cannot be used: {cause}. Try cpu or auto.") from error
+        raise HybridsError(
+            f"{option('device', str(device))} cannot be used: {cause}. Try cpu or auto."
+        ) from error
     return probe.device
 
 
@@ -37,13 +41,19 @@ def _twin(value: Any, twins: dict[int, nn.Module]) -> Any:
     if isinstance(value, nn.Module):
         if id(value) in twins:
             return twins[id(value)]
-        if isinstance(value, torch.jit.ScriptModule) or "forward" in vars(value):  # Its code holds on to the original.
+        if isinstance(value, torch.jit.ScriptModule) or "forward" in vars(
+            value
+        ):  # Its code holds on to the original.
             return twins.setdefault(id(value), copy.deepcopy(value))
         twin = twins[id(value)] = object.__new__(type(value))
-        vars(twin).update({name: _twin(part, twins) for name, part in nn.Module.__getstate__(value).items()})
+        vars(twin).update(
+            {name: _twin(part, twins) for name, part in nn.Module.__getstate__(value).items()}
+        )
         return twin
     if type(value) in (dict, OrderedDict):
-        return type(value)([(key, _twin(part, twins)) for key, part in value.items()] if value else ())
+        return type(value)(
+            [(key, _twin(part, twins)) for key, part in value.items()] if value else ()
+        )
     if type(value) in (list, tuple, set):
         return type(value)([_twin(part, twins) for part in value])
     if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
@@ -75,7 +85,9 @@ def logits(model: nn.Module, images: Tensor, preprocessing: Preprocessing) -> Te
     like = next(model.parameters())
     with evaluating(model) as ready:
         batches = images.split(batch_size(images.shape[1:]))
-        return torch.cat([ready(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches])
+        return torch.cat(
+            [ready(normalize(batch, preprocessing).to(like)).float().cpu() for batch in batches]
+        )
 
 
 def require_input(name: str, model: nn.Module, input_size: Sequence[int]) -> None:
@@ -84,7 +96,9 @@ def require_input(name: str, model: nn.Module, input_size: Sequence[int]) -> Non
         with evaluating(model) as ready:
             ready(next(model.parameters()).new_zeros(1, *input_size))
     except (ValueError, RuntimeError, AssertionError) as error:
-        raise HybridsError(f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}") from error
+        raise HybridsError(
+            f"{name} cannot take {'×'.join(map(str, input_size))}: {first_line(error)}"
+        ) from error
 
 
 def accuracy(scores: Tensor, targets: Tensor) -> float:
@@ -93,7 +107,9 @@ def accuracy(scores: Tensor, targets: Tensor) -> float:
 
 def sample_images(preprocessing: Preprocessing, count: int = 2) -> Tensor:
     """Seeded noise in 0..1, for checking that two models are one function."""
-    return torch.rand(count, *preprocessing.input_size, generator=torch.Generator().manual_seed(count))
+    return torch.rand(
+        count, *preprocessing.input_size, generator=torch.Generator().manual_seed(count)
+    )
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

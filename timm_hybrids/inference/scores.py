@@ -71,7 +71,9 @@ def _design_effect(right: np.ndarray, targets: np.ndarray, groups: np.ndarray) -
     if count == len(groups):
         return 1.0
     residuals = weights * (right - np.average(right, weights=weights))
-    if count == 1 or not residuals.any():  # Nothing shows how alike they are, so a class counts once a group.
+    if (
+        count == 1 or not residuals.any()
+    ):  # Nothing shows how alike they are, so a class counts once a group.
         return len(groups) / len(np.unique(groups * (targets.max() + 1) + targets))
     ratio = np.square(np.bincount(groups, residuals)).sum() / np.square(residuals).sum()
     # Few groups measure that ratio badly (Korn and Graubard, 1998).
@@ -97,11 +99,18 @@ def _interval(recalls: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
     return max(0.0, mean - math.hypot(*below)), min(1.0, mean + math.hypot(*above))
 
 
-def score(targets: ArrayLike, predicted: ArrayLike, classes: Sequence[str], groups: ArrayLike | None = None) -> Scores:
+def score(
+    targets: ArrayLike,
+    predicted: ArrayLike,
+    classes: Sequence[str],
+    groups: ArrayLike | None = None,
+) -> Scores:
     """Scores one or more images. `targets` and `predicted` index `classes`; `groups` widen the interval."""
     targets, predicted = np.asarray(targets), np.asarray(predicted)
     right = targets == predicted
-    counts, guesses, hits = (np.bincount(part, minlength=len(classes)) for part in (targets, predicted, targets[right]))
+    counts, guesses, hits = (
+        np.bincount(part, minlength=len(classes)) for part in (targets, predicted, targets[right])
+    )
     present = counts > 0
     recalls = hits[present] / counts[present]
     effect = 1.0 if groups is None else _design_effect(right, targets, np.asarray(groups))
@@ -112,8 +121,12 @@ def score(targets: ArrayLike, predicted: ArrayLike, classes: Sequence[str], grou
         majority_accuracy=int(counts.max()) / len(right),
         images=len(right),
         per_class={
-            name: ClassScores(hit / count if count else None, hit / guessed if guessed else None, count)
-            for name, hit, count, guessed in zip(classes, hits.tolist(), counts.tolist(), guesses.tolist(), strict=True)
+            name: ClassScores(
+                hit / count if count else None, hit / guessed if guessed else None, count
+            )
+            for name, hit, count, guessed in zip(
+                classes, hits.tolist(), counts.tolist(), guesses.tolist(), strict=True
+            )
         },
     )
 
@@ -125,14 +138,18 @@ def _present(scores: Scores) -> int:
 def for_all_classes(scores: Scores) -> Scores:
     """With an interval that also holds whatever the recall of the classes that had no scored image."""
     share, (low, high) = _present(scores) / len(scores.per_class), scores.interval
-    return scores if share == 1 else replace(scores, interval=(share * low, share * high + 1 - share))
+    return (
+        scores if share == 1 else replace(scores, interval=(share * low, share * high + 1 - share))
+    )
 
 
 def headline(scores: Scores) -> str:
     (low, high), present, classes = scores.interval, _present(scores), len(scores.per_class)
     if present == 1 and classes > 1:
         return f"no balanced accuracy: all {scores.images} images are of one class; recall {scores.accuracy:.2%}"
-    images = f"{scores.images} images" + ("" if present == classes else f" of {present} of the {classes} classes")
+    images = f"{scores.images} images" + (
+        "" if present == classes else f" of {present} of the {classes} classes"
+    )
     return (
         f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {images}; "
         f"accuracy {scores.accuracy:.2%}, where always guessing the commonest class gets {scores.majority_accuracy:.1%}"
@@ -141,7 +158,11 @@ def headline(scores: Scores) -> str:
 
 def _worst(scores: Scores) -> list[tuple[str, float, int]]:
     """The name, recall and images of the three classes with the lowest recall, if any image of theirs was wrong."""
-    scored = [(name, own.recall, own.images) for name, own in scores.per_class.items() if own.recall is not None]
+    scored = [
+        (name, own.recall, own.images)
+        for name, own in scores.per_class.items()
+        if own.recall is not None
+    ]
     return sorted((entry for entry in scored if entry[1] < 1), key=lambda entry: entry[1])[:3]
 
 
@@ -153,9 +174,14 @@ def metric_of(scores: Scores, data: str) -> Metric:
     """One split's accuracy as a contract stores it, with what keeps it from flattering. `data` names the images."""
     measured = partial(Metric, data=data, origin="measured")
     details = (
-        measured(BALANCED, scores.balanced_accuracy, interval=scores.interval, images=scores.images),
+        measured(
+            BALANCED, scores.balanced_accuracy, interval=scores.interval, images=scores.images
+        ),
         measured("accuracy of always guessing the commonest class", scores.majority_accuracy),
-        *(measured(f"{RECALL}{name} ({images} images)", recall) for name, recall, images in _worst(scores)),
+        *(
+            measured(f"{RECALL}{name} ({images} images)", recall)
+            for name, recall, images in _worst(scores)
+        ),
     )
     return measured("accuracy", scores.accuracy, details=details, images=scores.images)
 
@@ -175,5 +201,7 @@ def cautions(scores: Scores, split: str) -> list[str]:
     # A rare class moves the mean as much as a common one, so it is held to twice the number.
     enough = min(2 * FEWEST_SCORED, max(FEWEST_SCORED, scores.images / present / 2))
     if few := [f"{name} ({count})" for name, count in counts.items() if count < enough]:
-        messages.append(f"Too few {split} images to tell how well these classes are recognised: {some(few)}.")
+        messages.append(
+            f"Too few {split} images to tell how well these classes are recognised: {some(few)}."
+        )
     return messages

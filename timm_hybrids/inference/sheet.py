@@ -19,7 +19,11 @@ def short_name(name: str) -> str:
 
 
 def draw_images(
-    canvas: FigureBase, images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()
+    canvas: FigureBase,
+    images: Tensor,
+    captions: Sequence[str],
+    title: str,
+    heat: Sequence[np.ndarray] = (),
 ) -> None:
     """Draws decoded images in rows, under any maps of `heat` in 0..1. Captions are plain text, whatever they hold."""
     panels = canvas.subplots(math.ceil(len(images) / COLUMNS), COLUMNS, squeeze=False).ravel()
@@ -27,7 +31,10 @@ def draw_images(
         axes.set_axis_off()
     for axes, image, caption in zip(panels, images, captions, strict=False):
         axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation="nearest")
-        lines = ("".join(sign if sign.isprintable() else "?" for sign in line) for line in caption.split("\n"))
+        lines = (
+            "".join(sign if sign.isprintable() else "?" for sign in line)
+            for line in caption.split("\n")
+        )
         axes.set_xlabel("\n".join(lines), fontsize=7, parse_math=False)
         axes.set(xticks=[], yticks=[])
     for axes, values in zip(panels, heat, strict=False):
@@ -42,7 +49,9 @@ def _height(captions: Sequence[str]) -> float:
     return 0.4 + (1.5 + 0.25 * lines) * math.ceil(len(captions) / COLUMNS)
 
 
-def image_sheet(images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()) -> Figure:
+def image_sheet(
+    images: Tensor, captions: Sequence[str], title: str, heat: Sequence[np.ndarray] = ()
+) -> Figure:
     canvas = Figure(figsize=(1.5 * COLUMNS, _height(captions)), layout="constrained")
     draw_images(canvas, images, captions, title, heat)
     return canvas
@@ -52,7 +61,9 @@ def stacked_sheets(parts: Sequence[tuple[Tensor, Sequence[str], str]]) -> Figure
     """Several sheets in one, each given by its images, captions and title."""
     heights = [_height(captions) for _, captions, _ in parts]
     canvas = Figure(figsize=(1.5 * COLUMNS, sum(heights) or 1), layout="constrained")
-    panels = canvas.subfigures(len(parts), squeeze=False, height_ratios=heights).ravel() if parts else ()
+    panels = (
+        canvas.subfigures(len(parts), squeeze=False, height_ratios=heights).ravel() if parts else ()
+    )
     for panel, part in zip(panels, parts, strict=True):
         draw_images(panel, *part)
     return canvas

@@ -31,7 +31,9 @@ def set_size(backbone: Any, size: tuple[int, ...]) -> None:
     live = timm.models.get_model_input_config(backbone)
     if live["fixed_input_size"] and tuple(live["input_size"][1:]) != size:
         if not hasattr(backbone, "set_input_size"):
-            raise HybridsError(f"This backbone takes one size only; pass size={live['input_size'][1]}.")
+            raise HybridsError(
+                f"This backbone takes one size only; pass size={live['input_size'][1]}."
+            )
         backbone.set_input_size(img_size=size)
 
 
@@ -44,20 +46,28 @@ class Trunk(nn.Module):
         self.channel_axis = get_channel_dim(getattr(backbone, "output_fmt", "NCHW"))
         levels = len(backbone.feature_info)
         if not -levels <= depth < levels:
-            raise HybridsError(f"depth {depth} is out of range: this backbone has levels 0 to {levels - 1}.")
+            raise HybridsError(
+                f"depth {depth} is out of range: this backbone has levels 0 to {levels - 1}."
+            )
         self.depth = depth % levels
         if not all(0 <= tap.level <= self.depth for tap in taps):
-            raise HybridsError(f"The levels of taps must lie between 0 and the depth, {self.depth}.")
+            raise HybridsError(
+                f"The levels of taps must lie between 0 and the depth, {self.depth}."
+            )
         if pool == "model":
             if self.depth != levels - 1:
-                raise HybridsError("pool='model' is the backbone's own head input, so it needs depth=-1.")
+                raise HybridsError(
+                    "pool='model' is the backbone's own head input, so it needs depth=-1."
+                )
             backbone.reset_classifier(0)
         elif pool != "token" and not (isinstance(pool, int) and pool > 0):
             raise HybridsError(f"pool must be a grid size, 'token' or 'model', got {pool!r}.")
         elif hasattr(backbone, "prune_intermediate_layers"):
             backbone.prune_intermediate_layers([self.depth], prune_norm=not self.tokens)
         else:
-            backbone = FeatureListNet(backbone, tuple(range(self.depth + 1)), flatten_sequential=True)
+            backbone = FeatureListNet(
+                backbone, tuple(range(self.depth + 1)), flatten_sequential=True
+            )
         self.net = backbone
 
     def maps(self, x: Tensor, depths: list[int]) -> list[tuple[Tensor, Tensor | None]]:
@@ -65,9 +75,16 @@ class Trunk(nn.Module):
         if isinstance(self.net, FeatureListNet):
             maps = self.net(x)
             return [(maps[depth].movedim(self.channel_axis, 1), None) for depth in depths]
-        prefixed = {"return_prefix_tokens": True} if self.tokens and self.net.num_prefix_tokens else {}
+        prefixed = (
+            {"return_prefix_tokens": True} if self.tokens and self.net.num_prefix_tokens else {}
+        )
         taken = self.net.forward_intermediates(
-            x, indices=depths, norm=self.tokens, stop_early=True, intermediates_only=True, **prefixed
+            x,
+            indices=depths,
+            norm=self.tokens,
+            stop_early=True,
+            intermediates_only=True,
+            **prefixed,
         )
         return taken if prefixed else [(grid, None) for grid in taken]
 
@@ -75,8 +92,14 @@ class Trunk(nn.Module):
         if self.taps:
             levels = sorted({tap.level for tap in self.taps})
             maps = self.maps(x, levels)
-            return torch.cat([tap_features(maps[levels.index(tap.level)][0], tap) for tap in self.taps], dim=1)
-        return self.net(x) if self.pool == "model" else pool_features(*self.maps(x, [self.depth])[0], self.pool)
+            return torch.cat(
+                [tap_features(maps[levels.index(tap.level)][0], tap) for tap in self.taps], dim=1
+            )
+        return (
+            self.net(x)
+            if self.pool == "model"
+            else pool_features(*self.maps(x, [self.depth])[0], self.pool)
+        )
 
     def fuse(self) -> Self:
         if mark_fused(self):
@@ -157,10 +180,17 @@ class Adapter(UnderLinearHead):
             raise HybridsError(f"The adapter takes one channel, not {in_chans}; pass in_chans=1.")
         if isinstance(backbone, str):
             backbone = timm.create_model(backbone, **(backbone_args or {}))
-        self.in_chans, self.size, self.invert, self.frozen = 1, tuple(to_2tuple(size)), invert, frozen
+        self.in_chans, self.size, self.invert, self.frozen = (
+            1,
+            tuple(to_2tuple(size)),
+            invert,
+            frozen,
+        )
         set_size(backbone, self.size)
         self.guard = InputGuard(1, 4)
-        self.trunk = Trunk(backbone, depth, pool, [Tap(*tap) for tap in taps]).requires_grad_(not frozen)
+        self.trunk = Trunk(backbone, depth, pool, [Tap(*tap) for tap in taps]).requires_grad_(
+            not frozen
+        )
         like = next(self.trunk.parameters())
         self.register_buffer("mean", like.new_tensor(backbone_mean).view(-1, 1, 1))
         self.register_buffer("std", like.new_tensor(backbone_std).view(-1, 1, 1))
@@ -177,7 +207,9 @@ class Adapter(UnderLinearHead):
             x = 1 - x
         if x.shape[2:] != self.size:
             x = F.interpolate(x, self.size, mode="bicubic")
-        return (x - self.mean) / self.std  # Broadcasting repeats the channel, each copy with its own statistics.
+        return (
+            x - self.mean
+        ) / self.std  # Broadcasting repeats the channel, each copy with its own statistics.
 
     def forward_features(self, x: Tensor) -> Tensor:
         return self.trunk(self.backbone_input(x))

@@ -92,21 +92,33 @@ class Branched(Loadable):
     opponents: Tensor
     middle: Tensor
 
-    def __init__(self, backbones: Sequence[Mapping[str, Any]], img_size: int | Sequence[int], in_chans: int) -> None:
+    def __init__(
+        self, backbones: Sequence[Mapping[str, Any]], img_size: int | Sequence[int], in_chans: int
+    ) -> None:
         super().__init__()
         self.in_chans, self.img_size = in_chans, tuple(to_2tuple(img_size))
         self.guard = InputGuard(in_chans, 1)
-        self.backbones: Any = nn.ModuleList(Backbone(self.img_size, **settings) for settings in backbones)
+        self.backbones: Any = nn.ModuleList(
+            Backbone(self.img_size, **settings) for settings in backbones
+        )
         self.register_buffer("opponents", torch.tensor(_OPPONENTS)[..., None, None])
         self.register_buffer("middle", torch.tensor([0.0, 0.5, 0.5]))
 
     def checked(self, x: Tensor) -> Tensor:
         x = self.guard(x)
-        return x if x.shape[2:] == self.img_size else F.interpolate(x, self.img_size, mode="bicubic", antialias=True)
+        return (
+            x
+            if x.shape[2:] == self.img_size
+            else F.interpolate(x, self.img_size, mode="bicubic", antialias=True)
+        )
 
     def channels(self, x: Tensor, first: int, end: int) -> Tensor:
         """Some of brightness and the two colour differences. A grey image has the first alone."""
-        return x if self.in_chans == 1 else F.conv2d(x, self.opponents[first:end], self.middle[first:end])
+        return (
+            x
+            if self.in_chans == 1
+            else F.conv2d(x, self.opponents[first:end], self.middle[first:end])
+        )
 
     def maps(self, x: Tensor, backbone: int, view: str, levels: list[int]) -> list[Maps]:
         """For each image of the view: one, or two for the colour differences, which are shown as grey images."""
@@ -150,7 +162,9 @@ class BranchedClassifier(Branched, UnderLinearHead):
         self.register_buffer("gains", torch.ones(len(blocks)))
         self.register_buffer("steps", torch.arange(_STEPS) / _STEPS)
         sides = {pool for _, view, _, pool in blocks if view == PIXELS}
-        self.thumbnails = nn.ModuleDict({str(side): Resize(self.img_size, to_2tuple(side)) for side in sides})
+        self.thumbnails = nn.ModuleDict(
+            {str(side): Resize(self.img_size, to_2tuple(side)) for side in sides}
+        )
         self.add_head(torch.zeros(1, in_chans, *self.img_size), num_classes, drop_rate)
 
     def train(self, mode: bool = True) -> Self:
@@ -162,7 +176,9 @@ class BranchedClassifier(Branched, UnderLinearHead):
         if view == PIXELS:
             return self.thumbnails[str(pool)](x).flatten(1)
         # How far each channel lies above each step, on average: its histogram, in operators that all runtimes have.
-        return (self.channels(x, 0, 3).flatten(2)[..., None] - self.steps).relu_().mean(2).flatten(1)
+        return (
+            (self.channels(x, 0, 3).flatten(2)[..., None] - self.steps).relu_().mean(2).flatten(1)
+        )
 
     def forward_blocks(self, x: Tensor) -> list[Tensor]:
         """The N×D features of each block. Those from a backbone have length 1."""
@@ -175,15 +191,24 @@ class BranchedClassifier(Branched, UnderLinearHead):
             levels = sorted({level for level, _ in taps})
             images = self.maps(x, backbone, view, levels)
             for level, pool in taps:
-                pooled = [pool_features(*maps[levels.index(level)], 1 if pool == "model" else pool) for maps in images]
-                parts.append(F.normalize(torch.cat(pooled, 1) if pooled[1:] else pooled[0], dim=1, eps=1e-6))
+                pooled = [
+                    pool_features(*maps[levels.index(level)], 1 if pool == "model" else pool)
+                    for maps in images
+                ]
+                parts.append(
+                    F.normalize(torch.cat(pooled, 1) if pooled[1:] else pooled[0], dim=1, eps=1e-6)
+                )
         return parts
 
     def forward_features(self, x: Tensor) -> Tensor:
-        return torch.cat([part * self.gains[index] for index, part in enumerate(self.forward_blocks(x))], dim=1)
+        return torch.cat(
+            [part * self.gains[index] for index, part in enumerate(self.forward_blocks(x))], dim=1
+        )
 
 
-default_cfgs = make_cfgs({"branched_classifier": RAW_GREY_24.to_cfg()}, num_classes=0, classifier="head")
+default_cfgs = make_cfgs(
+    {"branched_classifier": RAW_GREY_24.to_cfg()}, num_classes=0, classifier="head"
+)
 
 
 @register_model

@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from timm.layers import to_2tuple
-from timm.models import VisionTransformer, build_model_with_cfg, generate_default_cfgs, resolve_pretrained_cfg
+from timm.models import (
+    VisionTransformer,
+    build_model_with_cfg,
+    generate_default_cfgs,
+    resolve_pretrained_cfg,
+)
 from torch import nn
 
 from .. import _timm
@@ -33,7 +38,9 @@ TAKES_RGB = "takes_rgb"
 class Loadable(nn.Module):
     """`checkpoint_path=` and `--initial-checkpoint` call `load_state_dict` directly, so published layouts end here."""
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
         require_finite(state_dict)
         layout = find_layout(state_dict)
         tensors = without_unread(self, translate(state_dict, layout) if layout else state_dict)
@@ -44,7 +51,11 @@ def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> 
     """timm's `default_cfgs`: one for each weight tag, or a bare one for an architecture without weights."""
     cfgs = {}
     for name, own in architectures.items():
-        cfg = {**({**GREY_24.to_cfg(), "num_classes": 10} if name.endswith("_24") else {}), **shared, **own}
+        cfg = {
+            **({**GREY_24.to_cfg(), "num_classes": 10} if name.endswith("_24") else {}),
+            **shared,
+            **own,
+        }
         for record in records_of(name):
             cfgs[record.summary.name] = {
                 **cfg,
@@ -60,7 +71,11 @@ def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> 
 
 def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     """The weights' contract, with the classes and channels that the tensors really have."""
-    contract, head, first = weights.contract, head_weight(weights.tensors, cfg), input_weight(weights.tensors, cfg)
+    contract, head, first = (
+        weights.contract,
+        head_weight(weights.tensors, cfg),
+        input_weight(weights.tensors, cfg),
+    )
     classes = 0 if head is None else len(head)
     if classes != contract.num_classes and not contract.detector:
         contract = replace(contract, num_classes=classes, labels=None)
@@ -87,14 +102,28 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
         contract = made(contract, status=status, num_classes=model.num_classes, labels=None)
         contract = replace(contract, notes=stored.notes, embedding=stored.embedding)
     if next(model.parameters()).is_meta:
-        warnings.warn("The meta device holds no values, so the pretrained weights were not loaded.", stacklevel=6)
+        warnings.warn(
+            "The meta device holds no values, so the pretrained weights were not loaded.",
+            stacklevel=6,
+        )
         contract = derive(contract, labels=None)
     stamp(model, contract, weights.reference if contract is stored else None)
     if stored.status == "untrained" and not QUIET_LOADING.get():
-        warnings.warn(f"These {stored.architecture} weights were saved untrained: they are random.", stacklevel=6)
-    elif stored.status != "untrained" and not stored.preprocessing.assumed and not QUIET_LOADING.get():
+        warnings.warn(
+            f"These {stored.architecture} weights were saved untrained: they are random.",
+            stacklevel=6,
+        )
+    elif (
+        stored.status != "untrained"
+        and not stored.preprocessing.assumed
+        and not QUIET_LOADING.get()
+    ):
         for message in contract_mismatches(stored, wanted.input_size):
-            warnings.warn(f"{message} Fine-tune it, or use timm_hybrids.adapt.", DomainShiftWarning, stacklevel=6)
+            warnings.warn(
+                f"{message} Fine-tune it, or use timm_hybrids.adapt.",
+                DomainShiftWarning,
+                stacklevel=6,
+            )
     if guard := outer_guard(model):
         guard.watch(wanted)
     sync_cfg(model.pretrained_cfg, contract)
@@ -108,7 +137,11 @@ def _as_stated(weights: Weights, overlay: Mapping[str, Any]) -> Weights:
 
 
 def _load_pretrained(
-    model: Any, found: Weights | Record, overlay: Mapping[str, Any], size: tuple[int, int] | None, cache_dir: CacheDir
+    model: Any,
+    found: Weights | Record,
+    overlay: Mapping[str, Any],
+    size: tuple[int, int] | None,
+    cache_dir: CacheDir,
 ) -> None:
     if isinstance(found, Record):
         record, file = found, required_hub_file(f"timm/{found.graft}", WEIGHTS, cache_dir)
@@ -130,7 +163,10 @@ def build(
     `before_format_3` holds the constructor arguments that older folders need and do not state.
     """
     implied: Mapping[str, object] = {}
-    given_cfg, overlay = kwargs.pop("pretrained_cfg", None), kwargs.pop("pretrained_cfg_overlay", None) or {}
+    given_cfg, overlay = (
+        kwargs.pop("pretrained_cfg", None),
+        kwargs.pop("pretrained_cfg_overlay", None) or {},
+    )
     resolved = resolve_pretrained_cfg(variant, given_cfg, dict(overlay))
     cfg, cache_dir = resolved.to_dict(), kwargs.pop("cache_dir", None)
     kwargs.pop("pretrained_strict", None)
@@ -143,10 +179,17 @@ def build(
         stored = _stored_contract(_as_stated(weights, overlay), cfg)
         if cfg.get("source") and weights.format_version < 3:
             implied = before_format_3 or {}
-        kwargs = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels, **implied, **kwargs}
+        kwargs = {
+            "num_classes": stored.num_classes,
+            "in_chans": stored.preprocessing.channels,
+            **implied,
+            **kwargs,
+        }
         resolved = replace(resolved, input_size=stored.preprocessing.input_size)
     features = {"feature_cls": "getter", "out_indices": kwargs.pop("out_indices", None)}
-    if kwargs.get("feature_cls") in ("dict", "list", "hook") and not issubclass(model_cls, VisionTransformer):
+    if kwargs.get("feature_cls") in ("dict", "list", "hook") and not issubclass(
+        model_cls, VisionTransformer
+    ):
         features["flatten_sequential"] = True
     live_cfg = {name: value for name, value in cfg.items() if name != "state_dict"}
 
@@ -155,10 +198,14 @@ def build(
         _timm.note_model_args(model, **implied)
         if hasattr(model, "feature_info") and not isinstance(features["out_indices"], Sequence):
             # Of timm's wrappers, only the getter takes a count or None.
-            features["out_indices"], _ = _timm.feature_take_indices(len(model.feature_info), features["out_indices"])
+            features["out_indices"], _ = _timm.feature_take_indices(
+                len(model.feature_info), features["out_indices"]
+            )
         size = to_2tuple(args["img_size"]) if args.get("img_size") else None
         if live_cfg["first_conv"]:  # Another backbone or stem moves it.
-            live_cfg["first_conv"] = next(name for name, part in model.named_modules() if isinstance(part, nn.Conv2d))
+            live_cfg["first_conv"] = next(
+                name for name, part in model.named_modules() if isinstance(part, nn.Conv2d)
+            )
         model.pretrained_cfg = live_cfg
         if takes_rgb and (guard := outer_guard(model)):
             guard.takes_rgb = True
@@ -171,10 +218,16 @@ def build(
             _load_pretrained(model, found, overlay, size, cache_dir)
         return model
 
-    model = build_model_with_cfg(construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs)
+    model = build_model_with_cfg(
+        construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs
+    )
     if kwargs.get("features_only"):
         if isinstance(model, _timm.FeatureGetterNet):
             model.set_grad_checkpointing = model.model.set_grad_checkpointing
-        live_cfg = {name: value for name, value in live_cfg.items() if name not in ("num_classes", "classifier")}
+        live_cfg = {
+            name: value
+            for name, value in live_cfg.items()
+            if name not in ("num_classes", "classifier")
+        }
     model.pretrained_cfg = model.default_cfg = live_cfg
     return model

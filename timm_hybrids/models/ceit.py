@@ -19,7 +19,9 @@ from .tokens import TokenModel, last_blocks, refuse
 class ImageToTokens(nn.Module):
     """The convolutional stem ahead of the patch projection."""
 
-    def __init__(self, in_chs: int, chs: int, kernel: int, stride: int, norm: bool, pool: bool, **dd: Any) -> None:
+    def __init__(
+        self, in_chs: int, chs: int, kernel: int, stride: int, norm: bool, pool: bool, **dd: Any
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_chs, chs, kernel, stride, (kernel - 1) // 2, bias=False, **dd)
         self.bn: nn.Module = nn.BatchNorm2d(chs, **dd) if norm else nn.Identity()
@@ -53,11 +55,17 @@ class LeFF(nn.Module):
     ) -> None:
         """The keywords are those that timm's block gives its MLP."""
         super().__init__()
-        dim, hidden, batch_norm = in_features, hidden_features, nn.BatchNorm2d if norm else nn.Identity
+        dim, hidden, batch_norm = (
+            in_features,
+            hidden_features,
+            nn.BatchNorm2d if norm else nn.Identity,
+        )
         self.conv1 = nn.Conv2d(dim, hidden, 1, bias=bias, **dd)
         self.bn1: nn.Module = batch_norm(hidden, **dd)
         self.act1 = act_layer()
-        self.conv2 = nn.Conv2d(hidden, hidden, kernel, padding=kernel // 2, groups=hidden, bias=bias, **dd)
+        self.conv2 = nn.Conv2d(
+            hidden, hidden, kernel, padding=kernel // 2, groups=hidden, bias=bias, **dd
+        )
         self.bn2: nn.Module = batch_norm(hidden, **dd)
         self.act2 = act_layer()
         self.conv3 = nn.Conv2d(hidden, dim, 1, bias=bias, **dd)
@@ -71,7 +79,9 @@ class LeFF(nn.Module):
         grid = self.act2(self.bn2(self.conv2(grid)))
         grid = self.drop(self.act3(self.bn3(self.conv3(grid))))
         if self.training:
-            grid = grid * 1.0  # Makes cat's sliced gradient dense: BatchNorm's backward pass is far slower on a slice.
+            grid = (
+                grid * 1.0
+            )  # Makes cat's sliced gradient dense: BatchNorm's backward pass is far slower on a slice.
         return torch.cat([x[:, :1], grid.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
 
     def fuse(self) -> Self:
@@ -93,9 +103,15 @@ class CeiTBlock(Block):
         self.local = isinstance(self.mlp, LeFF)
 
     def forward(
-        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, grid: tuple[int, int] | None = None
+        self,
+        x: Tensor,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        grid: tuple[int, int] | None = None,
     ) -> Tensor:
-        x = x + self.drop_path1(self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)))
+        x = x + self.drop_path1(
+            self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal))
+        )
         if self.local:
             sides = self.grid_size if grid is None else grid
             y = self.mlp(self.norm2(x), sides[0], sides[1])
@@ -108,10 +124,17 @@ class LastTokenAttention(Attention):
     """Attention in which only the last token asks."""
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = (
+            self.qkv(x)
+            .unflatten(2, (3, self.num_heads, self.head_dim))
+            .permute(2, 0, 3, 1, 4)
+            .unbind(0)
+        )
         q, k = self.q_norm(q[:, :, -1:]), self.k_norm(k)
         if self.fused_attn:
-            x = F.scaled_dot_product_attention(q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
+            x = F.scaled_dot_product_attention(
+                q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0
+            )
         else:
             x = self.attn_drop((q @ k.transpose(2, 3) * self.scale).softmax(-1)) @ v
         return self.proj_drop(self.proj(self.norm(x.transpose(1, 2).flatten(2))))
@@ -192,7 +215,13 @@ class CeiT(TokenModel):
         whole = "CeiT needs its whole grid, one class token and its own blocks; leave it out"
         refuse(kwargs, whole, patch_drop_rate=0, reg_tokens=0, class_token=True, block_fn=None)
         if leff and not published_layers:
-            refuse(kwargs, "LeFF is no MLP; pass leff=False too", mlp_layer=Mlp, scale_mlp_norm=False, fix_init=False)
+            refuse(
+                kwargs,
+                "LeFF is no MLP; pass leff=False too",
+                mlp_layer=Mlp,
+                scale_mlp_norm=False,
+                fix_init=False,
+            )
         if lca and not published_layers:
             refuse(kwargs, "LCA has its own attention; pass lca=False too", attn_layer=Attention)
         if leff_kernel % 2 == 0:
@@ -200,7 +229,9 @@ class CeiT(TokenModel):
         stem: nn.Module = nn.Identity()
         stride = 1
         if i2t:
-            stem = ImageToTokens(in_chans, stem_chs, stem_kernel, stem_stride, stem_norm, stem_pool, **dd)
+            stem = ImageToTokens(
+                in_chans, stem_chs, stem_kernel, stem_stride, stem_norm, stem_pool, **dd
+            )
             stride = stem_stride * (2 if stem_pool else 1)
         block_args: dict[str, Any] = {}
 
@@ -213,8 +244,16 @@ class CeiT(TokenModel):
             block_args.update(args)
             return CeiTBlock(**(args | ({"mlp_layer": local_mlp} if leff else {})))
 
-        kwargs |= dict(in_chans=in_chans, embed_dim=embed_dim, num_heads=num_heads, mlp_ratio=mlp_ratio, block_fn=block)
-        super().__init__(stem, stride, patch_size=_patch_in_cells(patch_size, stride), **kwargs, **dd)
+        kwargs |= dict(
+            in_chans=in_chans,
+            embed_dim=embed_dim,
+            num_heads=num_heads,
+            mlp_ratio=mlp_ratio,
+            block_fn=block,
+        )
+        super().__init__(
+            stem, stride, patch_size=_patch_in_cells(patch_size, stride), **kwargs, **dd
+        )
         self._share_grid()
         self.lca = self.pos_layer_embed = None
         if lca and self._reads_class_token():
@@ -226,7 +265,9 @@ class CeiT(TokenModel):
             named_apply(get_init_weights_vit(self.weight_init_mode, needs_reset=False), self.lca)
             head = self.head
             del self.head
-            self.head: nn.Module = head  # timm's adaptive clipping takes the last two parameters for the head.
+            self.head: nn.Module = (
+                head  # timm's adaptive clipping takes the last two parameters for the head.
+            )
 
     def _share_grid(self) -> None:
         for block in self.blocks:
@@ -248,7 +289,9 @@ class CeiT(TokenModel):
 
     def init_weights(self, mode: str = "", needs_reset: bool = True) -> None:
         super().init_weights(mode, needs_reset)
-        if getattr(self, "pos_layer_embed", None) is not None:  # timm's constructor calls this before it exists.
+        if (
+            getattr(self, "pos_layer_embed", None) is not None
+        ):  # timm's constructor calls this before it exists.
             nn.init.zeros_(self.get_parameter("pos_layer_embed"))
 
     @torch.jit.ignore
@@ -261,7 +304,9 @@ class CeiT(TokenModel):
         return {"stem": r"^cls_token|^pos_embed|^patch_embed|^norm_pre", "blocks": blocks}
 
     def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
-        super().set_input_size(img_size, patch_size and _patch_in_cells(patch_size, self.patch_embed.stride))
+        super().set_input_size(
+            img_size, patch_size and _patch_in_cells(patch_size, self.patch_embed.stride)
+        )
         self._share_grid()
         if patch_size:
             _timm.note_model_args(self, patch_size=patch_size)
@@ -276,7 +321,12 @@ class CeiT(TokenModel):
         return take
 
     def run_blocks(
-        self, x: Tensor, grid: tuple[int, int], count: int, attn_mask: Tensor | None, is_causal: bool
+        self,
+        x: Tensor,
+        grid: tuple[int, int],
+        count: int,
+        attn_mask: Tensor | None,
+        is_causal: bool,
     ) -> list[Tensor]:
         outputs = []
         for index, block in enumerate(self.blocks):
@@ -292,11 +342,15 @@ class CeiT(TokenModel):
         x = outputs[-1]
         if self.lca is not None and self.pos_layer_embed is not None:  # noqa: SIM102
             if len(outputs) == len(self.blocks):  # An early stop skips LCA.
-                layers = torch.cat([tokens[:, :1] for tokens in outputs], dim=1) + self.pos_layer_embed
+                layers = (
+                    torch.cat([tokens[:, :1] for tokens in outputs], dim=1) + self.pos_layer_embed
+                )
                 x = torch.cat([self.lca(layers), x[:, 1:]], dim=1)
         return self.norm(x)
 
-    def forward_features(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+    def forward_features(
+        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> Tensor:
         x, grid = self.enter(self.patch_embed(x))
         return self.finish(x, self.run_blocks(x, grid, len(self.blocks), attn_mask, is_causal))
 
@@ -304,7 +358,9 @@ class CeiT(TokenModel):
 def _patch_in_cells(patch_size: Any, stride: int) -> tuple[int, int]:
     height, width = to_2tuple(patch_size)
     if height % stride or width % stride:
-        raise HybridsError(f"patch_size {patch_size} must be a multiple of the stem's stride, {stride}.")
+        raise HybridsError(
+            f"patch_size {patch_size} must be a multiple of the stem's stride, {stride}."
+        )
     return height // stride, width // stride
 
 
@@ -361,4 +417,8 @@ def ceit_small_patch16_384(pretrained: bool = False, **kwargs: Any) -> CeiT:
 @register_model
 def ceit_nano_24(pretrained: bool = False, **kwargs: Any) -> CeiT:
     stem = dict(patch_size=4, stem_chs=32, stem_kernel=3, stem_stride=1)
-    return _create("ceit_nano_24", pretrained, stem | dict(embed_dim=64, depth=4, num_heads=2, mlp_ratio=3.0) | kwargs)
+    return _create(
+        "ceit_nano_24",
+        pretrained,
+        stem | dict(embed_dim=64, depth=4, num_heads=2, mlp_ratio=3.0) | kwargs,
+    )

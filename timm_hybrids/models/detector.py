@@ -28,14 +28,19 @@ class Bank(nn.Module):
 
     def forward(self, grid: Tensor, barred: Tensor | None = None) -> Tensor:
         """From N×D×H×W to N×1×H×W. `barred` marks the patches that may not be used."""
-        cells, offsets = grid.flatten(2).transpose(1, 2), -0.5 * (self.patches * self.patches).sum(1)
+        cells, offsets = (
+            grid.flatten(2).transpose(1, 2),
+            -0.5 * (self.patches * self.patches).sum(1),
+        )
         if barred is not None:
             offsets = offsets.masked_fill(barred, -torch.inf)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             closest = F.linear(cells, self.patches, offsets).amax(2)
         else:  # A whole batch's distances would take gigabytes.
             rows = cells.flatten(0, 1)
-            closest = rows.new_empty(len(rows))  # Results that were kept one by one would fragment the heap.
+            closest = rows.new_empty(
+                len(rows)
+            )  # Results that were kept one by one would fragment the heap.
             for start in range(0, len(rows), _CELLS_AT_ONCE):
                 part = slice(start, start + _CELLS_AT_ONCE)
                 closest[part] = F.linear(rows[part], self.patches, offsets).amax(1)
@@ -68,8 +73,13 @@ class PatchDetector(Branched):
         super().__init__(backbones, img_size, in_chans)
         self.reads, self.num_classes = list(blocks), 1
         with torch.no_grad():
-            widths = [grid.shape[1] for grid in self.eval().forward_features(torch.zeros(1, in_chans, *self.img_size))]
-        self.banks = nn.ModuleList(Bank(size, width) for size, width in zip(bank_sizes, widths, strict=False))
+            widths = [
+                grid.shape[1]
+                for grid in self.eval().forward_features(torch.zeros(1, in_chans, *self.img_size))
+            ]
+        self.banks = nn.ModuleList(
+            Bank(size, width) for size, width in zip(bank_sizes, widths, strict=False)
+        )
         self.num_features = sum(widths)
         self.train()
 
@@ -79,20 +89,30 @@ class PatchDetector(Branched):
         for backbone, view, level, side in self.reads:
             [[(grid, _)]] = self.maps(x, backbone, view, [level])
             grid = F.normalize(F.avg_pool2d(grid, side, 1, side // 2), dim=1, eps=1e-6)
-            if view == BRIGHTNESS:  # The backbone sees no colour, so each cell's own goes beside its features.
-                grid = torch.cat([grid, F.interpolate(self.channels(x, 1, 3), grid.shape[2:], mode="bilinear")], 1)
+            if (
+                view == BRIGHTNESS
+            ):  # The backbone sees no colour, so each cell's own goes beside its features.
+                grid = torch.cat(
+                    [grid, F.interpolate(self.channels(x, 1, 3), grid.shape[2:], mode="bilinear")],
+                    1,
+                )
             grids.append(grid)
         return grids
 
     def join(self, maps: Sequence[Tensor]) -> Tensor:
         """The branches' mean, on the finest of their grids."""
         size = max(grid.shape[2:] for grid in maps)
-        parts = [grid if grid.shape[2:] == size else F.interpolate(grid, size, mode="bilinear") for grid in maps]
+        parts = [
+            grid if grid.shape[2:] == size else F.interpolate(grid, size, mode="bilinear")
+            for grid in maps
+        ]
         return sum(parts[1:], parts[0]) / len(parts)
 
     def forward_map(self, x: Tensor) -> Tensor:
         """N×1×H×W on a coarse grid."""
-        return self.join([bank(grid) for bank, grid in zip(self.banks, self.forward_features(x), strict=True)])
+        return self.join(
+            [bank(grid) for bank, grid in zip(self.banks, self.forward_features(x), strict=True)]
+        )
 
     def novelty(self, grid: Tensor) -> Tensor:
         """The mean of the oddest cells."""

@@ -30,21 +30,35 @@ class Downsample(nn.Module):
     With a `dilation`, it embeds the patch at every cell and the map keeps its size.
     """
 
-    def __init__(self, in_chs: int, dim: int, stride: int, overlap: int = 0, dilation: int = 0, **dd: Any) -> None:
+    def __init__(
+        self, in_chs: int, dim: int, stride: int, overlap: int = 0, dilation: int = 0, **dd: Any
+    ) -> None:
         super().__init__()
         self.stride, self.reach = stride, (stride - 1) * dilation
         self.proj = nn.Conv2d(
-            in_chs, dim, stride + 2 * overlap, 1 if dilation else stride, overlap, dilation or 1, **dd
+            in_chs,
+            dim,
+            stride + 2 * overlap,
+            1 if dilation else stride,
+            overlap,
+            dilation or 1,
+            **dd,
         )
         self.norm = nn.LayerNorm(dim, **dd)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(x, (0, self.reach, 0, self.reach)) if self.reach else pad_for_patches(x, self.stride, self.stride)
+        x = (
+            F.pad(x, (0, self.reach, 0, self.reach))
+            if self.reach
+            else pad_for_patches(x, self.stride, self.stride)
+        )
         return self.norm(self.proj(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
 def _depthwise(dim: int, kernel: int, dilation: int, **dd: Any) -> nn.Conv2d:
-    return nn.Conv2d(dim, dim, kernel, padding=kernel // 2 * dilation, dilation=dilation, groups=dim, **dd)
+    return nn.Conv2d(
+        dim, dim, kernel, padding=kernel // 2 * dilation, dilation=dilation, groups=dim, **dd
+    )
 
 
 class PositionEncoded(nn.Module):
@@ -66,7 +80,14 @@ class PositionEncoded(nn.Module):
 
 class LocalAggregation(PositionEncoded):
     def __init__(
-        self, dim: int, kernel: int, dilation: int, mlp_ratio: float, drop: float, drop_path: float, **dd: Any
+        self,
+        dim: int,
+        kernel: int,
+        dilation: int,
+        mlp_ratio: float,
+        drop: float,
+        drop_path: float,
+        **dd: Any,
     ) -> None:
         super().__init__(dim, dilation, **dd)
         self.norm1: nn.Module = nn.BatchNorm2d(dim, **dd)
@@ -92,8 +113,13 @@ class LocalAggregation(PositionEncoded):
 def spread_tokens(tokens: Tensor, window: Tensor, bias: Tensor, height: int, width: int) -> Tensor:
     """N×H×W×C: each token times the R×R×C window, side by side."""
     rate, _, dim = window.shape
-    if fixed_sides(height, width)[0] == 0:  # A crop would tie the graph to sizes that need one, or that do not.
-        rows, columns = torch.arange(height, device=tokens.device), torch.arange(width, device=tokens.device)
+    if (
+        fixed_sides(height, width)[0] == 0
+    ):  # A crop would tie the graph to sizes that need one, or that do not.
+        rows, columns = (
+            torch.arange(height, device=tokens.device),
+            torch.arange(width, device=tokens.device),
+        )
         tiled = window.index_select(0, rows % rate).index_select(1, columns % rate)
         return tokens.index_select(1, rows // rate).index_select(2, columns // rate) * tiled + bias
     x = tokens.reshape(-1, 1, tokens.shape[2], 1, dim) * window.unsqueeze(1) + bias
@@ -139,9 +165,16 @@ class UnprojectedAttention(Attention):
         del self.proj, self.proj_drop
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = (
+            self.qkv(x)
+            .unflatten(2, (3, self.num_heads, self.head_dim))
+            .permute(2, 0, 3, 1, 4)
+            .unbind(0)
+        )
         if self.fused_attn:
-            x = F.scaled_dot_product_attention(q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0)
+            x = F.scaled_dot_product_attention(
+                q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0
+            )
         else:
             x = self.attn_drop((q * self.scale @ k.transpose(2, 3)).softmax(-1)) @ v
         return x.transpose(1, 2).flatten(2)
@@ -242,14 +275,18 @@ class EdgeViT(StagedModel):
         def block(dim: int, heads: int, rate: int, dilation: int) -> nn.Module:
             path, halves = next(drop_paths), OrderedDict[str, nn.Module]()
             if rate > 1:
-                halves["local"] = LocalAggregation(dim, local_kernel, dilation, mlp_ratio, proj_drop_rate, path, **dd)
+                halves["local"] = LocalAggregation(
+                    dim, local_kernel, dilation, mlp_ratio, proj_drop_rate, path, **dd
+                )
             drops = proj_drop_rate, attn_drop_rate, path
             halves["sparse"] = SparseAttention(dim, heads, rate, dilation, mlp_ratio, *drops, **dd)
             return nn.Sequential(halves)
 
         stages: list[nn.Module] = []
         in_chs, dilation, strided = in_chans, 1, _strided_stages(strides, output_stride)
-        for dim, depth, heads, rate, stride in zip(embed_dims, depths, num_heads, sample_rates, strides, strict=True):
+        for dim, depth, heads, rate, stride in zip(
+            embed_dims, depths, num_heads, sample_rates, strides, strict=True
+        ):
             if len(stages) < strided:
                 downsample = Downsample(in_chs, dim, stride, 0 if stages else stem_overlap, **dd)
             else:
@@ -290,7 +327,12 @@ def _strided_stages(strides: Sequence[int], output_stride: int | None) -> int:
 
 
 default_cfgs = make_cfgs(
-    {"edgevit_xxs": {}, "edgevit_xs": {}, "edgevit_s": {}, "edgevit_nano_24": {"pool_size": (3, 3)}},
+    {
+        "edgevit_xxs": {},
+        "edgevit_xs": {},
+        "edgevit_s": {},
+        "edgevit_nano_24": {"pool_size": (3, 3)},
+    },
     pool_size=(7, 7),
     first_conv="stages.0.downsample.proj",
     classifier="head.fc",
@@ -316,6 +358,8 @@ def edgevit_s(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
 
 @register_model
 def edgevit_nano_24(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
-    args = dict(embed_dims=(32, 64, 96), depths=(1, 2, 1), num_heads=(1, 2, 3), sample_rates=(3, 2, 1))
+    args = dict(
+        embed_dims=(32, 64, 96), depths=(1, 2, 1), num_heads=(1, 2, 3), sample_rates=(3, 2, 1)
+    )
     small = dict(strides=(2, 2, 2), stem_overlap=1, local_kernel=3, mlp_ratio=2.0, min_size=8)
     return build(EdgeViT, "edgevit_nano_24", pretrained, **(args | small | kwargs))

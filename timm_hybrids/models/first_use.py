@@ -61,12 +61,19 @@ def _misses(model: nn.Module, record: Record) -> list[str] | None:
         path = Path(spec.origin).parent / file if spec and spec.origin else None
         if path and path.is_file():
             with Image.open(path) as image:
-                top = [names[index] for index in model(transform(image.convert("RGB"))[None])[0].topk(5).indices]
-            answers.append("" if set(top) & set(expected) else f"{path.name} gives {top[0]}, not {expected[0]}")
+                top = [
+                    names[index]
+                    for index in model(transform(image.convert("RGB"))[None])[0].topk(5).indices
+                ]
+            answers.append(
+                "" if set(top) & set(expected) else f"{path.name} gives {top[0]}, not {expected[0]}"
+            )
     return list(filter(None, answers)) if answers else None
 
 
-def check_first_use(record: Record, checksum: str, weights_for: Callable[[nn.Module], Weights]) -> None:
+def check_first_use(
+    record: Record, checksum: str, weights_for: Callable[[nn.Module], Weights]
+) -> None:
     """Warn if a tag's weights do not recognise the photographs. Each file is run once, and the outcome is kept.
 
     The check builds a model of its own, since the caller's may have another head, size or device.
@@ -78,12 +85,20 @@ def check_first_use(record: Record, checksum: str, weights_for: Callable[[nn.Mod
         with torch.device("cpu"), torch.no_grad():
             for tensor in model.to_empty(device="cpu").state_dict().values():
                 tensor.zero_()
-            load_into(model, weights_for(model).tensors, model.pretrained_cfg, record.summary.preprocessing.size)
+            load_into(
+                model,
+                weights_for(model).tensors,
+                model.pretrained_cfg,
+                record.summary.preprocessing.size,
+            )
             misses = _misses(model, record)
         if misses is None:
             return
         outcome = {"checksum": checksum, "verified": not misses, "misses": misses}
-        with suppress(HybridsError), cache_entry(_outcome_path(record)) as draft:  # It may be read-only.
+        with (
+            suppress(HybridsError),
+            cache_entry(_outcome_path(record)) as draft,
+        ):  # It may be read-only.
             draft.write_text(json.dumps(outcome, indent=1) + "\n", encoding="utf-8")
     if misses:
         warnings.warn(

@@ -27,15 +27,28 @@ def is_fused(model: nn.Module) -> bool:
 
 def is_plain(module: nn.Module | None, *kinds: type) -> bool:
     """Whether a layer does what its weights say. A subclass, a LoRA wrapper or a pruning hook may do anything."""
-    return module is not None and type(module) in kinds and not (module._forward_pre_hooks or module._forward_hooks)
+    return (
+        module is not None
+        and type(module) in kinds
+        and not (module._forward_pre_hooks or module._forward_hooks)
+    )
 
 
 def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
     """Fold a BatchNorm into the convolution before it. Returns what takes the norm's place."""
-    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d, BatchNormAct2d)) or norm.running_mean is None:
+    if (
+        not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d, BatchNormAct2d))
+        or norm.running_mean is None
+    ):
         return norm
     conv.weight, conv.bias = fuse_conv_bn_weights(
-        conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight,
+        conv.bias,
+        norm.running_mean,
+        norm.running_var,
+        norm.eps,
+        norm.weight,
+        norm.bias,
     )
     return getattr(norm, "act", nn.Identity())  # timm's BatchNormAct2d holds the activation too.
 
@@ -50,7 +63,10 @@ def absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
 
 def fold_into_next(norm: Any, conv: nn.Module | None) -> nn.Module:
     """Fold a BatchNorm into the 1×1 convolution after it. Returns what takes the norm's place."""
-    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d)) or norm.running_mean is None:
+    if (
+        not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d))
+        or norm.running_mean is None
+    ):
         return norm
     scale = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
     absorb(conv, scale, (0 if norm.bias is None else norm.bias) - norm.running_mean * scale)
@@ -66,8 +82,18 @@ def fold_skip(conv: nn.Conv2d, times: int = 1) -> bool:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [value] if isinstance(value, Tensor) else [tensor for part in parts for tensor in _tensors(part)]
+    parts = (
+        value.values()
+        if isinstance(value, dict)
+        else value
+        if isinstance(value, list | tuple)
+        else ()
+    )
+    return (
+        [value]
+        if isinstance(value, Tensor)
+        else [tensor for part in parts for tensor in _tensors(part)]
+    )
 
 
 class _Reads(TorchFunctionMode):
@@ -79,7 +105,9 @@ class _Reads(TorchFunctionMode):
         self.kernels: dict[Tensor, Tensor] = {}
         self.normed: list[tuple[Tensor, Tensor]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **kwargs or {})
         if _tensors(result):  # Asking for a shape is no reading.
             self.counts.update(_tensors([args, kwargs]))
@@ -94,7 +122,11 @@ class _Reads(TorchFunctionMode):
 def fold_cnn(cnn: nn.Module) -> None:
     """Fold each BatchNorm that is the only reader of a plain convolution, in a CNN that we did not write."""
     convs = {layer.weight: layer for layer in cnn.modules() if isinstance(layer, nn.Conv2d)}
-    norms = {layer.running_mean: name for name, layer in cnn.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+    norms = {
+        layer.running_mean: name
+        for name, layer in cnn.named_modules()
+        if isinstance(layer, nn.BatchNorm2d)
+    }
     if not convs or not norms:
         return
     first = next(iter(convs.values()))
@@ -108,5 +140,11 @@ def fold_cnn(cnn: nn.Module) -> None:
     reads.counts.update(_tensors(outputs))
     for grid, mean in reads.normed:
         kernel = reads.kernels.get(grid)
-        if kernel in convs and mean in norms and all(reads.counts[part] == 1 for part in (grid, kernel, mean)):
-            cnn.set_submodule(norms[mean], fold_into_previous(convs[kernel], cnn.get_submodule(norms[mean])))
+        if (
+            kernel in convs
+            and mean in norms
+            and all(reads.counts[part] == 1 for part in (grid, kernel, mean))
+        ):
+            cnn.set_submodule(
+                norms[mean], fold_into_previous(convs[kernel], cnn.get_submodule(norms[mean]))
+            )

@@ -20,7 +20,9 @@ def contract_mismatches(contract: Contract, input_size: Sequence[int]) -> list[s
     known, (channels, height, width) = contract.preprocessing, input_size
     messages = []
     if channels != known.channels:
-        messages.append(f"channels: {contract.name} was trained on {known.channels} and gets {channels}.")
+        messages.append(
+            f"channels: {contract.name} was trained on {known.channels} and gets {channels}."
+        )
     if not 0.5 < max(height, width) / max(known.size) < 2:
         messages.append(
             f"scale: {contract.name} was trained at {known.size[0]}×{known.size[1]} pixels and gets {height}×{width}."
@@ -47,7 +49,9 @@ def require_images(x: Tensor, channels: int, min_size: int) -> Tensor:
             f"The model takes {channels} input channel(s), got {x.shape[1]}; convert the images or set in_chans."
         )
     if x.shape[2] < min_size or x.shape[3] < min_size:
-        raise ValueError(f"An image of {x.shape[2]}×{x.shape[3]} is too small; each side needs {min_size} pixels.")
+        raise ValueError(
+            f"An image of {x.shape[2]}×{x.shape[3]} is too small; each side needs {min_size} pixels."
+        )
     return x
 
 
@@ -87,7 +91,9 @@ class InputGuard(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.takes_rgb and self.channels == 1 and x.dim() == 4 and x.shape[1] == 3:
-            x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]  # As Pillow makes an image grey.
+            x = (
+                0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+            )  # As Pillow makes an image grey.
         x = require_images(x, self.channels, self.min_size)
         if not torch.jit.is_scripting():
             self._inspect(x)

@@ -35,7 +35,9 @@ class HybridViT(TokenModel):
     ) -> None:
         dd = {"device": device, "dtype": dtype}
         if backbone:
-            cnn = timm.create_model(backbone, features_only=True, out_indices=[backbone_stage], in_chans=in_chans, **dd)
+            cnn = timm.create_model(
+                backbone, features_only=True, out_indices=[backbone_stage], in_chans=in_chans, **dd
+            )
             stride = cnn.feature_info.reduction()[-1]
         elif stem_widths:
             cnn = nn.Sequential(*conv_layers(in_chans, stem_widths, stem_strides, stem_norm, **dd))
@@ -66,9 +68,13 @@ class StagedHybridViT(HybridViT):
 
     embed_class = StagedEmbed
 
-    def __init__(self, stem_widths: Sequence[int], stem_strides: Sequence[int], **kwargs: Any) -> None:
+    def __init__(
+        self, stem_widths: Sequence[int], stem_strides: Sequence[int], **kwargs: Any
+    ) -> None:
         super().__init__(None, stem_widths=stem_widths, stem_strides=stem_strides, **kwargs)
-        self.stage_ends = [index for index, stride in enumerate([*stem_strides[1:], 2]) if stride > 1]
+        self.stage_ends = [
+            index for index, stride in enumerate([*stem_strides[1:], 2]) if stride > 1
+        ]
         self.feature_info[:0] = [
             {
                 "module": f"patch_embed.backbone.{end}",
@@ -80,7 +86,9 @@ class StagedHybridViT(HybridViT):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.patch_embed.__class__ = StagedEmbed  # Estimators that release 0.2 pickled hold its base class.
+        self.patch_embed.__class__ = (
+            StagedEmbed  # Estimators that release 0.2 pickled hold its base class.
+        )
 
     def embed(self, x: Tensor, stages: list[Tensor]) -> Tensor:
         layers: list[Tensor] = []
@@ -100,7 +108,12 @@ class StagedHybridViT(HybridViT):
             embed.backbone = embed.backbone[: self.stage_ends[-1] + 1]
             embed.proj, embed.patch_size = nn.Identity(), (1, 1)
             self.pos_embed = self.cls_token = self.reg_token = None
-            self.num_prefix_tokens, self.num_features, self.embed_dim, self.head_hidden_size = 0, width, width, width
+            self.num_prefix_tokens, self.num_features, self.embed_dim, self.head_hidden_size = (
+                0,
+                width,
+                width,
+                width,
+            )
             self.norm_pre, prune_norm, prune_head = nn.Identity(), True, True
         if prune_norm:
             self.norm = nn.Identity()
@@ -110,7 +123,10 @@ class StagedHybridViT(HybridViT):
         return take
 
 
-_STEM, _RESNET = {"first_conv": "patch_embed.backbone.0.conv"}, {"first_conv": "patch_embed.backbone.conv1"}
+_STEM, _RESNET = (
+    {"first_conv": "patch_embed.backbone.0.conv"},
+    {"first_conv": "patch_embed.backbone.conv1"},
+)
 default_cfgs = make_cfgs(
     {
         "hybrid_vit_lab_24": _STEM,
@@ -134,7 +150,11 @@ def _create(variant: str, pretrained: bool, args: dict[str, Any]) -> HybridViT:
 
 @register_model
 def hybrid_vit_lab_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    return _create("hybrid_vit_lab_24", pretrained, _LAB | dict(stem_widths=(16, 32), stem_strides=(2, 2)) | kwargs)
+    return _create(
+        "hybrid_vit_lab_24",
+        pretrained,
+        _LAB | dict(stem_widths=(16, 32), stem_strides=(2, 2)) | kwargs,
+    )
 
 
 @register_model
@@ -156,7 +176,9 @@ def hybrid_vit_r50_224(pretrained: bool = False, **kwargs: Any) -> HybridViT:
 
 @register_model
 def hybrid_vit_nano_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    stem = dict(stem_widths=(32, 32, 64, 64, 96, 64), stem_strides=(1, 1, 2, 1, 2, 1), stem_norm=True)
+    stem = dict(
+        stem_widths=(32, 32, 64, 64, 96, 64), stem_strides=(1, 1, 2, 1, 2, 1), stem_norm=True
+    )
     args = dict(patch_size=2, embed_dim=64, depth=3, num_heads=2, mlp_ratio=2.0)
     return _create("hybrid_vit_nano_24", pretrained, stem | args | kwargs)
 
@@ -166,4 +188,6 @@ def hybrid_vit_micro_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
     stem = dict(stem_widths=(32, 64, 64, 128, 128), stem_strides=(1, 2, 1, 2, 1), stem_norm=True)
     args = dict(patch_size=2, embed_dim=192, depth=2, num_heads=4, mlp_ratio=2.0, out_indices=5)
     head = dict(class_token=False, global_pool="avg", fc_norm=True)
-    return build(StagedHybridViT, "hybrid_vit_micro_24", pretrained, **(stem | args | head | kwargs))
+    return build(
+        StagedHybridViT, "hybrid_vit_micro_24", pretrained, **(stem | args | head | kwargs)
+    )

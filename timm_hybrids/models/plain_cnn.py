@@ -31,7 +31,9 @@ class ConvLayer(nn.Module):
         return self
 
 
-def conv_layers(in_chs: int, widths: Sequence[int], strides: Sequence[int], norm: bool, **dd: Any) -> list[ConvLayer]:
+def conv_layers(
+    in_chs: int, widths: Sequence[int], strides: Sequence[int], norm: bool, **dd: Any
+) -> list[ConvLayer]:
     shapes = zip((in_chs, *widths[:-1]), widths, strides, strict=True)
     return [ConvLayer(source, width, stride, norm, **dd) for source, width, stride in shapes]
 
@@ -70,11 +72,17 @@ class PlainCNN(StagedModel):
     ) -> None:
         dd = {"device": device, "dtype": dtype}
         stages = conv_layers(in_chans, widths, strides, batch_norm, **dd)
-        head: dict[str, Any] = dict(num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate)
-        super().__init__(stages, widths, strides, nn.Identity(), in_chans=in_chans, min_size=8, **head, **dd)
+        head: dict[str, Any] = dict(
+            num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate
+        )
+        super().__init__(
+            stages, widths, strides, nn.Identity(), in_chans=in_chans, min_size=8, **head, **dd
+        )
 
 
-default_cfgs = make_cfgs({"plain_cnn_24": {}}, pool_size=(3, 3), first_conv="stages.0.conv", classifier="head.fc")
+default_cfgs = make_cfgs(
+    {"plain_cnn_24": {}}, pool_size=(3, 3), first_conv="stages.0.conv", classifier="head.fc"
+)
 
 
 @register_model

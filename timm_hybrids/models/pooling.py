@@ -18,7 +18,9 @@ def average_to(grid: Tensor, side: int) -> Tensor:
         return F.adaptive_avg_pool2d(grid, side)
     if height % side or width % side:  # MPS pools only to a size that divides.
         return F.adaptive_avg_pool2d(grid.cpu() if grid.is_mps else grid, side).to(grid.device)
-    if grid.stride(1) == 1:  # On channels-last maps, two means take a third of the pooling kernel's time.
+    if (
+        grid.stride(1) == 1
+    ):  # On channels-last maps, two means take a third of the pooling kernel's time.
         rows = grid.permute(0, 2, 3, 1).unflatten(1, (side, height // side)).mean(2)
         return rows.unflatten(2, (side, width // side)).mean(3).permute(0, 3, 1, 2)
     return F.adaptive_avg_pool2d(grid, side)
@@ -31,9 +33,13 @@ def pool_features(grid: Tensor, prefix: Tensor | None, pool: Pool) -> Tensor:
     if pool == "max":
         return F.max_pool2d(grid, (grid.shape[2], grid.shape[3])).flatten(1)
     if pool in ("rows", "columns"):
-        return F.avg_pool2d(grid, (1, grid.shape[3]) if pool == "rows" else (grid.shape[2], 1)).flatten(1)
+        return F.avg_pool2d(
+            grid, (1, grid.shape[3]) if pool == "rows" else (grid.shape[2], 1)
+        ).flatten(1)
     if prefix is None:
-        raise HybridsError("pool='token' needs a backbone with a class token; give a grid size such as 3.")
+        raise HybridsError(
+            "pool='token' needs a backbone with a class token; give a grid size such as 3."
+        )
     return prefix[:, 0]
 
 

@@ -15,7 +15,9 @@ _FILLS = {
 
 
 class _WithoutFills(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
             return tensor
         return func(*args, **kwargs or {})

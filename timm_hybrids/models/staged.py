@@ -40,7 +40,9 @@ class StagedModel(Loadable):
         reduction = 1
         for index, (width, stride) in enumerate(zip(widths, strides, strict=True)):
             reduction *= stride
-            self.feature_info.append({"num_chs": width, "reduction": reduction, "module": f"stages.{index}"})
+            self.feature_info.append(
+                {"num_chs": width, "reduction": reduction, "module": f"stages.{index}"}
+            )
 
     def init_weights(self, needs_reset: bool = True) -> None:
         """Fresh weights and statistics, as after `to_empty`. Layers that were just built need no reset."""
@@ -66,7 +68,9 @@ class StagedModel(Loadable):
     def get_classifier(self) -> nn.Module:
         return self.head.fc
 
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None, reset_other: bool = False) -> None:
+    def reset_classifier(
+        self, num_classes: int, global_pool: str | None = None, reset_other: bool = False
+    ) -> None:
         """`reset_other` changes nothing, since the head has no other layer."""
         like = next(self.parameters())
         self.num_classes = num_classes

@@ -38,9 +38,15 @@ def refuse(given: Mapping[str, object], reason: str, **usual: object) -> None:
             raise HybridsError(f"{name} cannot be set: {reason}.")
 
 
-def _as_asked(maps: list[Tensor], prefixes: list[Tensor] | None, final: Tensor | None, as_dict: bool) -> Any:
+def _as_asked(
+    maps: list[Tensor], prefixes: list[Tensor] | None, final: Tensor | None, as_dict: bool
+) -> Any:
     if as_dict:
-        parts = {"image_intermediates": maps, "image_intermediates_prefix": prefixes, "image_features": final}
+        parts = {
+            "image_intermediates": maps,
+            "image_intermediates_prefix": prefixes,
+            "image_features": final,
+        }
         return {name: part for name, part in parts.items() if part is not None}
     levels = maps if prefixes is None else list(zip(maps, prefixes, strict=True))
     return levels if final is None else (final, levels)
@@ -59,7 +65,9 @@ class GridEmbed(HybridEmbed):
 
     def _require_room(self, img_size: Any) -> None:
         if min(to_2tuple(img_size)) < self.min_size:
-            raise HybridsError(f"img_size {img_size} is too small; each side needs {self.min_size} pixels.")
+            raise HybridsError(
+                f"img_size {img_size} is too small; each side needs {self.min_size} pixels."
+            )
 
     def _measure(self) -> None:
         self.feature_ratio = (self.stride, self.stride)
@@ -79,7 +87,9 @@ class GridEmbed(HybridEmbed):
         if tuple(img_size) == tuple(self.img_size):
             return self.grid_size
         like = self.proj.weight
-        return self._grid_of(self._init_backbone(img_size, self.patch_size, device=like.device, dtype=like.dtype)[2])
+        return self._grid_of(
+            self._init_backbone(img_size, self.patch_size, device=like.device, dtype=like.dtype)[2]
+        )
 
     def checked(self, x: Tensor) -> Tensor:
         """The images as the backbone takes them."""
@@ -98,7 +108,9 @@ class GridEmbed(HybridEmbed):
 
     def project(self, x: Tensor) -> Tensor:
         """From the backbone's map to the tokens: N×L×D, or N×H×W×D where the size is dynamic."""
-        x = self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(0, 2, 3, 1)
+        x = self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(
+            0, 2, 3, 1
+        )
         return x.flatten(1, 2) if self.flatten else x
 
     def forward(self, x: Tensor) -> Tensor:
@@ -119,7 +131,12 @@ class TokenModel(Loadable, VisionTransformer):
     embed_class: ClassVar[type[GridEmbed]] = GridEmbed
 
     def __init__(self, backbone: nn.Module, stride: int, **kwargs: Any) -> None:
-        refuse(kwargs, "this model makes its own tokens; leave it out", embed_layer=None, embed_norm_layer=None)
+        refuse(
+            kwargs,
+            "this model makes its own tokens; leave it out",
+            embed_layer=None,
+            embed_norm_layer=None,
+        )
         embed = partial(self.embed_class, backbone, stride)
         VisionTransformer.__init__(self, **({"fc_norm": False} | kwargs | {"embed_layer": embed}))
         self.in_chans = self.patch_embed.in_chans
@@ -134,7 +151,12 @@ class TokenModel(Loadable, VisionTransformer):
         return self.norm_pre(self.patch_drop(self._pos_embed(x))), grid
 
     def run_blocks(
-        self, x: Tensor, grid: tuple[int, int], count: int, attn_mask: Tensor | None, is_causal: bool
+        self,
+        x: Tensor,
+        grid: tuple[int, int],
+        count: int,
+        attn_mask: Tensor | None,
+        is_causal: bool,
     ) -> list[Tensor]:
         """The output of each of the first `count` blocks."""
         outputs = []
@@ -181,13 +203,23 @@ class TokenModel(Loadable, VisionTransformer):
                 maps.append(stages[index] if output_fmt == "NCHW" else cells)
                 prefixes.append(cells[:, :0])
             else:
-                tokens = self.norm(outputs[index - len(stages)]) if norm else outputs[index - len(stages)]
+                tokens = (
+                    self.norm(outputs[index - len(stages)])
+                    if norm
+                    else outputs[index - len(stages)]
+                )
                 cells = tokens[:, self.num_prefix_tokens :]
-                maps.append(cells.transpose(1, 2).unflatten(2, grid).contiguous() if output_fmt == "NCHW" else cells)
+                maps.append(
+                    cells.transpose(1, 2).unflatten(2, grid).contiguous()
+                    if output_fmt == "NCHW"
+                    else cells
+                )
                 prefixes.append(tokens[:, : self.num_prefix_tokens])
         if not torch.jit.is_scripting():
             wanted = prefixes if return_prefix_tokens and self.num_prefix_tokens else None
-            return _as_asked(maps, wanted, None if intermediates_only else self.finish(x, outputs), output_dict)
+            return _as_asked(
+                maps, wanted, None if intermediates_only else self.finish(x, outputs), output_dict
+            )
         if intermediates_only:
             return maps
         return self.finish(x, outputs), maps

@@ -89,7 +89,11 @@ def _replaced(out: Path, layout: OutputFolder) -> list[Path]:
     for entry in sorted(target.iterdir()):
         # Without case, as macOS and Windows compare names. Files that we would only drop count too: once our output
         # lay beside them, the next run would take them for its own.
-        nested = [bool(rest) for first, *rest in patterns if fnmatchcase(entry.name.lower(), first.lower())]
+        nested = [
+            bool(rest)
+            for first, *rest in patterns
+            if fnmatchcase(entry.name.lower(), first.lower())
+        ]
         if nested and not (ours and _is_real_folder(entry) in nested):
             in_the_way.append(entry.name)
     _refuse_foreign(out, in_the_way)
@@ -105,11 +109,15 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _spare_inputs(out: Path, replaced: Iterable[Path], inputs: Inputs, renewed: Path | None = None) -> None:
+def _spare_inputs(
+    out: Path, replaced: Iterable[Path], inputs: Inputs, renewed: Path | None = None
+) -> None:
     places = {place for path in replaced for place in (path, *path.parents)} - {renewed}
     at_risk = {_identity(place) for place in places} - {None}
     if at_risk and (lost := [path for path in inputs if _identity(path) in at_risk]):
-        raise HybridsError(f"Writing {out} would replace what is being read ({some(lost)}); choose another output.")
+        raise HybridsError(
+            f"Writing {out} would replace what is being read ({some(lost)}); choose another output."
+        )
 
 
 @contextmanager
@@ -132,12 +140,16 @@ def _require_writable(out: Path, folders: Iterable[Path] = ()) -> None:
                 # Some mounted object stores can create a file but not rename it.
                 (scratch / "draft").rename(scratch / target.name)
     except OSError as error:
-        raise HybridsError(f"Cannot write {out}: {error.strerror}; choose another output.") from error
+        raise HybridsError(
+            f"Cannot write {out}: {error.strerror}; choose another output."
+        ) from error
 
 
 def _require_force(out: Path, force: bool, action: str) -> None:
     if not force:
-        raise HybridsError(f"{out} exists; choose another output, or {action} it with --force (force=True).")
+        raise HybridsError(
+            f"{out} exists; choose another output, or {action} it with --force (force=True)."
+        )
 
 
 def check_file(out: Path, force: bool, *, inputs: Inputs = ()) -> None:
@@ -154,7 +166,9 @@ def check_file(out: Path, force: bool, *, inputs: Inputs = ()) -> None:
         _require_force(out, force, "replace")
 
 
-def check_output(out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()) -> list[Path]:
+def check_output(
+    out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()
+) -> list[Path]:
     """As `check_file`, for a folder. Returns the files that will be replaced."""
     _require_writable(out)
     target = out.resolve()
@@ -162,10 +176,16 @@ def check_output(out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs
         return []
     if not target.is_dir():
         raise HybridsError(f"{out} exists and is not a folder; choose another output.")
-    if Path.cwd().is_relative_to(target) or os.path.ismount(target):  # The draft goes beside it, on the same disk.
-        raise HybridsError(f"{out} holds the working directory or is a mount point; choose a folder inside it.")
+    if Path.cwd().is_relative_to(target) or os.path.ismount(
+        target
+    ):  # The draft goes beside it, on the same disk.
+        raise HybridsError(
+            f"{out} holds the working directory or is a mount point; choose a folder inside it."
+        )
     replaced = _replaced(out, layout)
-    at_risk = [path for path in replaced if path.relative_to(target).as_posix() not in layout.renews]
+    at_risk = [
+        path for path in replaced if path.relative_to(target).as_posix() not in layout.renews
+    ]
     _spare_inputs(out, at_risk, inputs, target if layout.renews else None)
     if any(target.iterdir()):
         _require_force(out, force, "replace" if replaced else "add to")
@@ -181,7 +201,11 @@ def _aside(target: Path) -> Iterator[Path]:
         with _scratch(target.parent, target.name) as scratch:
             yield scratch / target.name
     except OSError as error:
-        in_use = getattr(error, "winerror", None) in (5, 32, 1224)  # Denied, open elsewhere, mapped.
+        in_use = getattr(error, "winerror", None) in (
+            5,
+            32,
+            1224,
+        )  # Denied, open elsewhere, mapped.
         advice = "; close any program or model that has it open" if in_use else ""
         raise HybridsError(f"Cannot write {target}: {error.strerror or error}{advice}.") from error
     finally:
@@ -250,10 +274,17 @@ def _swap(draft: Path, target: Path, replaced: list[Path], mark: Path) -> None:
 
 
 @contextmanager
-def staged_folder(out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()) -> Iterator[Path]:
+def staged_folder(
+    out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()
+) -> Iterator[Path]:
     """Yield an empty folder whose files go into `out`, in place of those that `layout` owns there."""
     check_output(out, force, layout, inputs=inputs)
     with _aside(out.resolve()) as draft:
         draft.mkdir()
         yield draft
-        _swap(draft, out.resolve(), check_output(out, force, layout, inputs=inputs), layout.swap_mark(out.resolve()))
+        _swap(
+            draft,
+            out.resolve(),
+            check_output(out, force, layout, inputs=inputs),
+            layout.swap_mark(out.resolve()),
+        )

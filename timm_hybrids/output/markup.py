@@ -30,5 +30,7 @@ def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
     for row in rows:
         # The writer quotes a carriage return only if its own line ending has one.
         line = io.StringIO()
-        csv.writer(line).writerow(f"'{cell}" if isinstance(cell, str) and live.match(cell) else cell for cell in row)
+        csv.writer(line).writerow(
+            f"'{cell}" if isinstance(cell, str) and live.match(cell) else cell for cell in row
+        )
         file.write(line.getvalue().removesuffix("\r\n") + "\n")

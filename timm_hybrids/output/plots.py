@@ -12,7 +12,9 @@ from matplotlib.ticker import MaxNLocator
 MOST_CLASSES = 30
 
 
-def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.5, 3.4)) -> tuple[Figure, Any]:
+def figure(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.5, 3.4)
+) -> tuple[Figure, Any]:
     """A figure apart from pyplot's global state, and its axes as a flat array. `size` is that of one panel."""
     canvas = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return canvas, canvas.subplots(rows, columns, squeeze=False).ravel()
@@ -38,8 +40,16 @@ def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:
     columns = {name: np.array([epoch[name] for epoch in epochs], float) for name in epochs[0]}
     loss.plot(columns["epoch"], columns["train_loss"], ".-", label="training (smoothed labels)")
     loss.plot(columns["epoch"], columns["val_loss"], ".-", label="validation")
-    accuracy.plot(columns["epoch"], 100 * columns["val_accuracy"], ".-", color="C1", label="accuracy")
-    accuracy.plot(columns["epoch"], 100 * columns["val_balanced_accuracy"], ".-", color="C2", label="balanced accuracy")
+    accuracy.plot(
+        columns["epoch"], 100 * columns["val_accuracy"], ".-", color="C1", label="accuracy"
+    )
+    accuracy.plot(
+        columns["epoch"],
+        100 * columns["val_balanced_accuracy"],
+        ".-",
+        color="C2",
+        label="balanced accuracy",
+    )
     accuracy.axvline(best, color="grey", linestyle=":", label="chosen epoch")
     for axes, name in ((loss, "loss"), (accuracy, "validation (%)")):
         axes.set(xlabel="epoch", ylabel=name)
@@ -48,7 +58,9 @@ def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:
     return canvas
 
 
-def confusion_matrix(targets: np.ndarray, predicted: np.ndarray, classes: Sequence[str], split: str) -> Figure:
+def confusion_matrix(
+    targets: np.ndarray, predicted: np.ndarray, classes: Sequence[str], split: str
+) -> Figure:
     """Shaded by the share of each true class, so that a rare one shows. Of many classes, the worst are named."""
     names, cell = [plain(name, 20) for name in classes], np.arange(len(classes))
     if len(classes) > MOST_CLASSES:
@@ -68,5 +80,7 @@ def confusion_matrix(targets: np.ndarray, predicted: np.ndarray, classes: Sequen
     axes.set_yticks(range(len(names)), names)
     for row, column in zip(*counts.nonzero(), strict=True):
         colour = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour)
+        axes.text(
+            column, row, counts[row, column], ha="center", va="center", fontsize=7, color=colour
+        )
     return canvas

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.dataset import Dataset
-from ..data.preprocess import decode, unit
+from ..data.preprocess import decode, to_floats
 from ..data.spec import measure_spec
 from ..data.splits import Splits, group_ids, make_splits
 from ..errors import HybridsError
@@ -40,7 +40,10 @@ CORRUPTED = "test_corrupted"
 
 
 def _decode(splits: Splits, known: Preprocessing, seed: int) -> Parts:
-    parts = {name: (decode(splits.data, rows, known), splits.targets(rows)) for name, rows in splits.rows.items()}
+    parts = {
+        name: (decode(splits.data, rows, known), splits.targets(rows))
+        for name, rows in splits.rows.items()
+    }
     if len(parts) == 3:
         parts[CORRUPTED] = corrupt(parts["test"][0], seed), parts["test"][1]
     return parts
@@ -57,43 +60,64 @@ def _digest(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _run(choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int) -> SeedResult:
+def _run(
+    choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int
+) -> SeedResult:
     known, (model, _) = choice.preprocessing(), choice.build(splits.classes, seed)
     history = train(model, parts["train"], parts["val"], known, recipe, seed, device=device)
     if history.interrupted:
         raise KeyboardInterrupt
-    guesses = {name: logits(model, images, known).argmax(1).tolist() for name, (images, _) in _tests(parts).items()}
+    guesses = {
+        name: logits(model, images, known).argmax(1).tolist()
+        for name, (images, _) in _tests(parts).items()
+    }
     weights = _digest(model.state_dict().values())
-    return SeedResult(best_epoch=history.best_epoch, weights=weights, epochs=history.epochs, guesses=guesses)
+    return SeedResult(
+        best_epoch=history.best_epoch, weights=weights, epochs=history.epochs, guesses=guesses
+    )
 
 
 def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
     def pixels(images: Tensor) -> np.ndarray:
         size = (min(32, images.shape[2]), min(32, images.shape[3]))
-        return torch.nn.functional.adaptive_avg_pool2d(unit(images), size).flatten(1).numpy()
+        return torch.nn.functional.adaptive_avg_pool2d(to_floats(images), size).flatten(1).numpy()
 
     features, targets = pixels(parts["train"][0]), parts["train"][1].numpy()
     logistic = LogisticRegression(C=20 / features.shape[1], max_iter=2000, tol=1e-3)
-    linear, majority = make_pipeline(StandardScaler(), logistic).fit(features, targets), np.bincount(targets).argmax()
+    linear, majority = (
+        make_pipeline(StandardScaler(), logistic).fit(features, targets),
+        np.bincount(targets).argmax(),
+    )
     tests = {name: images for name, (images, _) in _tests(parts).items()}
     return {
-        "majority class": {name: np.full((1, len(images)), majority) for name, images in tests.items()},
-        "linear on pixels": {name: linear.predict(pixels(images))[None] for name, images in tests.items()},
+        "majority class": {
+            name: np.full((1, len(images)), majority) for name, images in tests.items()
+        },
+        "linear on pixels": {
+            name: linear.predict(pixels(images))[None] for name, images in tests.items()
+        },
     }
 
 
 def _budget_warning(models: Mapping[str, nn.Module]) -> str | None:
     parameters = {name: count_parameters(model) for name, model in models.items()}
-    small, large = min(parameters, key=parameters.__getitem__), max(parameters, key=parameters.__getitem__)
+    small, large = (
+        min(parameters, key=parameters.__getitem__),
+        max(parameters, key=parameters.__getitem__),
+    )
     if parameters[large] <= 1.1 * parameters[small]:
         return None
-    return (
-        f"Parameter budgets differ by more than 10%: {large} has {parameters[large]:,}, {small} {parameters[small]:,}."
-    )
+    sizes = f"{large} has {parameters[large]:,}, {small} {parameters[small]:,}"
+    return f"Parameter budgets differ by more than 10%: {sizes}."
 
 
-def _conditions(protocol: Protocol, choices: Mapping[str, ModelChoice], models: Mapping[str, nn.Module]) -> str:
-    starts = [(repr(choices[name].preprocessing()), _digest(models[name].state_dict().values())) for name in models]
+def _conditions(
+    protocol: Protocol, choices: Mapping[str, ModelChoice], models: Mapping[str, nn.Module]
+) -> str:
+    starts = [
+        (repr(choices[name].preprocessing()), _digest(models[name].state_dict().values()))
+        for name in models
+    ]
     return hashlib.sha256(json.dumps([protocol, starts]).encode()).hexdigest()
 
 
@@ -114,7 +138,8 @@ def compare(
     """Trains every model under each of `seeds`, on the splits that `seed` makes, and writes the report to `out`."""
     names = [name for name, _ in specs]
     choices = {
-        f"{name} ({index + 1})" if name in names[:index] else name: one for index, (name, one) in enumerate(specs)
+        f"{name} ({index + 1})" if name in names[:index] else name: one
+        for index, (name, one) in enumerate(specs)
     }
     if len(choices) < 2 or len(set(seeds)) < len(seeds):
         raise HybridsError("compare needs two or more --models, and --seeds that differ.")
@@ -123,9 +148,13 @@ def compare(
     inputs = (*data.sources, *weights, *filter(None, [config]))
     with claim(out, force, inputs):
         splits = make_splits(with_copies_grouped(data), split_seed, max_labels, need_test=True)
-        sizes = {choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()}
+        sizes = {
+            choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()
+        }
         if len(sizes) > 1:
-            raise HybridsError(f"The models take different inputs, {list(sizes)}; give --img-size and --in-chans.")
+            raise HybridsError(
+                f"The models take different inputs, {list(sizes)}; give --img-size and --in-chans."
+            )
         background = next(iter(choices.values())).background
         known = measure_spec(data, splits.rows["train"], background).onto(*sizes.values())
         models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
@@ -133,7 +162,9 @@ def compare(
             warnings.warn(budget, stacklevel=2)
         log(splits.describe())
         parts = _decode(splits, known, split_seed)
-        recipe = recipe.for_job(len(parts["train"][0]), min(known.size), max(models.values(), key=count_parameters))
+        recipe = recipe.for_job(
+            len(parts["train"][0]), min(known.size), max(models.values(), key=count_parameters)
+        )
         protocol = Protocol(
             data=data.title,
             data_terms=data.terms,
@@ -157,7 +188,9 @@ def compare(
                 finished[key] = _run(choices[name], splits, parts, recipe, device, seed)
                 keep_runs(out, conditions, finished)
             runs[name].append(run := finished[key])
-            log(f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}")
+            log(
+                f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}"
+            )
 
         report = _report(protocol, splits, parts, models, runs)
         with staged_folder(out, True, LAYOUT, inputs=inputs) as folder:
@@ -175,7 +208,10 @@ def _report(
     models: Mapping[str, nn.Module],
     runs: Mapping[str, list[SeedResult]],
 ) -> Report:
-    groups = {name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"])) for name in _tests(parts)}
+    groups = {
+        name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"]))
+        for name in _tests(parts)
+    }
     guesses = {
         name: {split: np.array([run["guesses"][split] for run in own]) for split in groups}
         for name, own in runs.items()
@@ -184,7 +220,10 @@ def _report(
         name: {split: guess == parts[split][1].numpy() for split, guess in own.items()}
         for name, own in (guesses | _baselines(parts)).items()
     }
-    scores = {name: {split: summarise(own[split], groups[split]) for split in own} for name, own in right.items()}
+    scores = {
+        name: {split: summarise(own[split], groups[split]) for split in own}
+        for name, own in right.items()
+    }
 
     def candidate(name: str) -> Candidate:
         return Candidate(
@@ -200,14 +239,28 @@ def _report(
 
     def difference(name: str, control: str, split: str) -> Difference:
         summary = paired_difference(right[name][split], right[control][split], groups[split])
-        return {"model": name, "against": control, "split": split, **summary, "verdict": verdict(summary)}
+        return {
+            "model": name,
+            "against": control,
+            "split": split,
+            **summary,
+            "verdict": verdict(summary),
+        }
 
     budget = _budget_warning(models)
     return Report(
         protocol=protocol,
         models=[candidate(name) for name in runs],
-        baselines=[Baseline(model=name, accuracy=score) for name, score in scores.items() if name not in runs],
-        differences=[difference(name, control, split) for split in groups for control, name in combinations(runs, 2)],
+        baselines=[
+            Baseline(model=name, accuracy=score)
+            for name, score in scores.items()
+            if name not in runs
+        ],
+        differences=[
+            difference(name, control, split)
+            for split in groups
+            for control, name in combinations(runs, 2)
+        ],
         warnings=[budget] if budget else [],
         limits=limits(protocol),
     )

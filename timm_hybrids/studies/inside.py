@@ -34,9 +34,15 @@ def attention_weights(
     model = eval_view(model)
     for name, part in model.named_modules():
 
-        def keep_weights(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name, part: Any = part) -> None:
-            q, k, _v = part.qkv(inputs[0][0]).unflatten(1, (3, part.num_heads, -1)).permute(1, 2, 0, 3)
-            weights[name] = (part.q_norm(q) @ part.k_norm(k).mT * part.scale).softmax(-1).mean(0).cpu()
+        def keep_weights(
+            _: nn.Module, inputs: tuple[Tensor, ...], name: str = name, part: Any = part
+        ) -> None:
+            q, k, _v = (
+                part.qkv(inputs[0][0]).unflatten(1, (3, part.num_heads, -1)).permute(1, 2, 0, 3)
+            )
+            weights[name] = (
+                (part.q_norm(q) @ part.k_norm(k).mT * part.scale).softmax(-1).mean(0).cpu()
+            )
 
         def keep_grid(_: nn.Module, inputs: tuple[Tensor, ...], name: str = name) -> None:
             grids[f"{name}.attn"] = inputs[0].shape[1:3]
@@ -54,17 +60,29 @@ def _positions(model: Any) -> Figure:
     table = F.normalize(model.pos_embed.detach().cpu()[0, -rows * columns :], dim=1)
     step = -(-max(rows, columns) // 14)
     similarity = (table @ table.T).view(rows, columns, rows, columns)[::step, ::step]
-    tiles = F.pad(similarity, (0, 1, 0, 1), value=torch.nan).permute(0, 2, 1, 3).flatten(2).flatten(0, 1)
+    tiles = (
+        F.pad(similarity, (0, 1, 0, 1), value=torch.nan)
+        .permute(0, 2, 1, 3)
+        .flatten(2)
+        .flatten(0, 1)
+    )
     canvas, (axes,) = figure(size=(5.6, 4.8))
-    canvas.colorbar(axes.imshow(tiles[:-1, :-1], cmap="RdBu_r", vmin=-1, vmax=1), label="cosine similarity")
+    canvas.colorbar(
+        axes.imshow(tiles[:-1, :-1], cmap="RdBu_r", vmin=-1, vmax=1), label="cosine similarity"
+    )
     axes.set(title="Each tile: one position against all", xticks=[], yticks=[])
     return canvas
 
 
-def _over_image(model: Any, image: Tensor, weights: dict[str, Tensor], grids: dict[str, Any]) -> Figure:
+def _over_image(
+    model: Any, image: Tensor, weights: dict[str, Tensor], grids: dict[str, Any]
+) -> Figure:
     columns = min(5, len(weights) + 1)
     canvas, panels = figure(-(-(len(weights) + 1) // columns), columns, size=(2.4, 2.6))
-    picture, prefix = image.expand(3, -1, -1).permute(1, 2, 0), getattr(model, "num_prefix_tokens", 0)
+    picture, prefix = (
+        image.expand(3, -1, -1).permute(1, 2, 0),
+        getattr(model, "num_prefix_tokens", 0),
+    )
     for axes in panels:
         axes.axis("off")
     panels[0].imshow(picture)
@@ -74,7 +92,9 @@ def _over_image(model: Any, image: Tensor, weights: dict[str, Tensor], grids: di
         axes.imshow(picture)
         axes.imshow(received, cmap="inferno", alpha=0.7, vmin=0, extent=axes.images[0].get_extent())
         axes.set_title(plain(name.removesuffix(".attn").removesuffix(".sparse")), fontsize=9)
-    sampled = "Mean attention received among the sampled tokens" if grids else "Mean attention received"
+    sampled = (
+        "Mean attention received among the sampled tokens" if grids else "Mean attention received"
+    )
     canvas.suptitle(f"{'Attention of the class token' if prefix else sampled} (brighter is more)")
     return canvas
 

@@ -7,11 +7,20 @@ from .results import Summary
 NO_DIFFERENCE = "no difference shown"
 
 
-def bootstrap_interval(values: np.ndarray, groups: np.ndarray, draws: int = 2000, seed: int = 0) -> list[float]:
+def bootstrap_interval(
+    values: np.ndarray, groups: np.ndarray, draws: int = 2000, seed: int = 0
+) -> list[float]:
     """A 95% percentile interval for the mean of per-image values, resampling whole groups (numbered from 0)."""
-    totals, sizes, random = np.bincount(groups, values), np.bincount(groups), np.random.RandomState(seed)
+    totals, sizes, random = (
+        np.bincount(groups, values),
+        np.bincount(groups),
+        np.random.RandomState(seed),
+    )
     step = max(1, 100_000 // len(sizes))
-    picks = (random.randint(len(sizes), size=(min(step, left), len(sizes))) for left in range(draws, 0, -step))
+    picks = (
+        random.randint(len(sizes), size=(min(step, left), len(sizes)))
+        for left in range(draws, 0, -step)
+    )
     means = np.concatenate([totals[pick].sum(1) / sizes[pick].sum(1) for pick in picks])
     return np.percentile(means, [2.5, 97.5]).tolist()
 

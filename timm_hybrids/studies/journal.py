@@ -39,7 +39,9 @@ def claim(out: Path, force: bool, inputs: Inputs) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise HybridsError(f"Another comparison is running in {out}; wait for it, or choose another output.") from None
+        raise HybridsError(
+            f"Another comparison is running in {out}; wait for it, or choose another output."
+        ) from None
     try:
         yield
     finally:

@@ -34,10 +34,17 @@ def cell(summary: Summary, signed: bool = False) -> str:
 
 def accuracy_table(report: Report) -> tuple[list[str], list[list[str]]]:
     rows = [
-        [row["model"], f"{row['parameters']:,}", f"{row['macs']:,}", *map(cell, row["accuracy"].values())]
+        [
+            row["model"],
+            f"{row['parameters']:,}",
+            f"{row['macs']:,}",
+            *map(cell, row["accuracy"].values()),
+        ]
         for row in report["models"]
     ]
-    rows += [[row["model"], "", "", *map(cell, row["accuracy"].values())] for row in report["baselines"]]
+    rows += [
+        [row["model"], "", "", *map(cell, row["accuracy"].values())] for row in report["baselines"]
+    ]
     return ["Model", "Parameters", "MACs", *report["models"][0]["accuracy"]], rows
 
 
@@ -45,7 +52,10 @@ def difference_table(report: Report) -> tuple[list[str], list[list[str]]]:
     """Every pair of a few models; of many, each against the first."""
     names = report["protocol"]["models"]
     shown = [row for row in report["differences"] if len(names) <= 4 or row["against"] == names[0]]
-    rows = [[row["model"], row["against"], row["split"], cell(row, signed=True), row["verdict"]] for row in shown]
+    rows = [
+        [row["model"], row["against"], row["split"], cell(row, signed=True), row["verdict"]]
+        for row in shown
+    ]
     return ["Model", "Against", "Split", "Difference", "Verdict"], rows
 
 
@@ -56,21 +66,36 @@ def _accuracy_plot(report: Report) -> Figure:
     for axes, split in zip(panels, splits, strict=True):
         for height, row in enumerate(rows):
             score, colour = row["accuracy"][split], f"C{height}" if "runs" in row else "grey"
-            axes.hlines(height, *(100 * np.array(score["interval"])), color=colour, linewidth=7, alpha=0.4)
+            axes.hlines(
+                height, *(100 * np.array(score["interval"])), color=colour, linewidth=7, alpha=0.4
+            )
             axes.plot(
-                100 * np.array(score["by_seed"]), [height] * len(score["by_seed"]), "o", color=colour, markersize=4
+                100 * np.array(score["by_seed"]),
+                [height] * len(score["by_seed"]),
+                "o",
+                color=colour,
+                markersize=4,
             )
         names = [plots.plain(row["model"]) if axes is panels[0] else "" for row in rows]
         axes.set_yticks(range(len(rows)), names)
-        axes.set(title=plots.plain(split), xlabel="accuracy (%): interval and seeds", ylim=(len(rows) - 0.5, -0.5))
+        axes.set(
+            title=plots.plain(split),
+            xlabel="accuracy (%): interval and seeds",
+            ylim=(len(rows) - 0.5, -0.5),
+        )
     return canvas
 
 
 def _curves(report: Report) -> Figure:
     canvas, (loss, accuracy) = plots.figure(1, 2, size=(5.2, 4))
     for row in report["models"]:
-        figures = [[(epoch["train_loss"], epoch["val_accuracy"]) for epoch in run["epochs"]] for run in row["runs"]]
-        for axes, curves in zip((loss, accuracy), (np.array(figures) * (1, 100)).transpose(2, 0, 1), strict=True):
+        figures = [
+            [(epoch["train_loss"], epoch["val_accuracy"]) for epoch in run["epochs"]]
+            for run in row["runs"]
+        ]
+        for axes, curves in zip(
+            (loss, accuracy), (np.array(figures) * (1, 100)).transpose(2, 0, 1), strict=True
+        ):
             epochs = np.arange(curves.shape[1]) + 1
             axes.plot(epochs, curves.mean(0), label=plots.plain(row["model"]))
             axes.fill_between(epochs, curves.min(0), curves.max(0), alpha=0.15)
@@ -87,7 +112,8 @@ def _markdown(report: Report) -> str:
     facts = {
         "Data": f"{protocol['data']} (terms: {protocol['data_terms']})",
         "Images": ", ".join(
-            f"{count} {name}{' (made)' if name in made else ''}" for name, count in protocol["images_by_split"].items()
+            f"{count} {name}{' (made)' if name in made else ''}"
+            for name, count in protocol["images_by_split"].items()
         ),
         "Input": "×".join(map(str, protocol["input"])),
         "Start": "pretrained weights" if protocol["pretrained"] else "random weights",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..contracts import Preprocessing
 from ..data.corruptions import jitter
-from ..data.preprocess import normalize, unit
+from ..data.preprocess import normalize, to_floats
 
 Labelled = tuple[Tensor, Tensor]
 
@@ -19,7 +19,9 @@ def warp(images: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     matrices = torch.eye(2, 3).repeat(len(images), 1, 1)
     matrices += strength * (2 * torch.rand(matrices.shape, generator=generator) - 1)
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(unit(images), grid, "bicubic", "border", align_corners=False).clamp(0, 1)
+    return F.grid_sample(to_floats(images), grid, "bicubic", "border", align_corners=False).clamp(
+        0, 1
+    )
 
 
 @dataclass
@@ -46,7 +48,9 @@ class Batches:
         if self.weights is None:
             order = torch.randperm(len(self.images), generator=self.generator)
         else:
-            order = self.weights.multinomial(len(self.images), replacement=True, generator=self.generator)
+            order = self.weights.multinomial(
+                len(self.images), replacement=True, generator=self.generator
+            )
         for rows in order[: len(self) * self.size].view(len(self), -1):
             images = jitter(self.images[rows], self.shift, self.flip, self.generator)
             if self.warp:

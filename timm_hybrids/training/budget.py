@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import HybridsError, option
-from ..features.blocks import Block, Source, depths
+from ..features.views import Block, Source, depths
 from ..models.macs import count_parameters
 from .mixing import Mix
 
@@ -34,28 +34,46 @@ class Budget:
 
     def _excess(self, blocks: Collection[Block]) -> int:
         """In parameters."""
-        widest = LARGEST_SYSTEM if self.images > LARGEST_SYSTEM else max(LARGEST_SYSTEM, LARGEST_HEAD // self.classes)
+        widest = (
+            LARGEST_SYSTEM
+            if self.images > LARGEST_SYSTEM
+            else max(LARGEST_SYSTEM, LARGEST_HEAD // self.classes)
+        )
         excess = max(0, self._width(blocks) - widest) * self.classes
-        return max(excess, self.parameters(blocks) - self.max_parameters) if self.max_parameters else excess
+        return (
+            max(excess, self.parameters(blocks) - self.max_parameters)
+            if self.max_parameters
+            else excess
+        )
 
     def affordable(self) -> list[Block]:
         """The blocks that fit if they stand alone."""
-        blocks = [block for block in self.widths if not self.max_parameters or not self._excess([block])]
+        blocks = [
+            block for block in self.widths if not self.max_parameters or not self._excess([block])
+        ]
         if not blocks:
-            raise too_small(self.max_parameters, min(self.parameters([block]) for block in self.widths))
+            raise too_small(
+                self.max_parameters, min(self.parameters([block]) for block in self.widths)
+            )
         return blocks
 
     def _cuts(self, blocks: Collection[Block]) -> Iterator[set[Block]]:
         """One block, or all that a source gives from some level on."""
         for one in blocks:
             yield {one}
-            yield {other for other in blocks if other.source == one.source and other.level >= one.level}
+            yield {
+                other for other in blocks if other.source == one.source and other.level >= one.level
+            }
 
     def trim(self, mix: Mix) -> Mix:
         """Takes away, one after another, whatever costs the least weight for each parameter that it saves."""
         while len(mix.weights) > 1 and (excess := self._excess(blocks := set(mix.weights))):
             prices = [
-                (sum(mix.weights[block] for block in cut) / (excess - self._excess(blocks - cut) + 1e-9), cut)
+                (
+                    sum(mix.weights[block] for block in cut)
+                    / (excess - self._excess(blocks - cut) + 1e-9),
+                    cut,
+                )
                 for cut in self._cuts(mix.weights)
                 if cut != blocks
             ]

@@ -19,7 +19,9 @@ def _chances(logits: Tensor, targets: Tensor) -> Tensor:
     On a hard task that temperature is high, and few labels stand out.
     """
     scales = 2 ** torch.arange(-3, 3, 0.25)
-    fitting = torch.stack([(logits * scale).softmax(1).gather(1, targets[:, None])[:, 0] for scale in scales])
+    fitting = torch.stack(
+        [(logits * scale).softmax(1).gather(1, targets[:, None])[:, 0] for scale in scales]
+    )
     wrong = WRONG_SHARE * (1 - fitting) / (logits.shape[1] - 1)
     either = wrong + (1 - WRONG_SHARE) * fitting
     return (wrong / either)[either.log().sum(1).argmax()]

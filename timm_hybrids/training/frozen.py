@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..features.blocks import Block
 from ..features.branches import describe, main_parent
+from ..features.views import Block
 from .heads import Head, HeadSearch, cross_validate
 from .job import Job
 from .outputs import Outputs
@@ -29,18 +29,24 @@ def _with_more_labels(outputs: Outputs, had: float, has: float, shared: float) -
     return replace(outputs, margins=gain * (outputs.margins - (gain - 1) * lead * USUAL_SCALE))
 
 
-def held_out_by_folds(job: Job, rows: np.ndarray, folds: np.ndarray, labels: Labels, outputs: Outputs) -> HeldOut:
+def held_out_by_folds(
+    job: Job, rows: np.ndarray, folds: np.ndarray, labels: Labels, outputs: Outputs
+) -> HeldOut:
     """A fold's head has fewer labels than the final one, which with two or three a class matters much."""
     scored = np.concatenate([rows[folds == fold] for fold in range(folds.max() + 1)])
     has = float(np.median(labels.units_in_class()[outputs.targets.unique()]))
     had = max(1.0, has * (1 - len(scored) / len(rows) / (folds.max() + 1)))
     likely, hopeful = (_with_more_labels(outputs, had, has, shared) for shared in (1.0, 0.3))
-    headroom = replace(outputs, predicted=outputs.targets.where(hopeful.margins[:, 0] < 0, -1)).accuracy(True)
+    headroom = replace(
+        outputs, predicted=outputs.targets.where(hopeful.margins[:, 0] < 0, -1)
+    ).accuracy(True)
     name = "val" if "val" in job.splits.rows else CROSS_VALIDATION
     return HeldOut(name, scored, outputs, likely, max(0.0, headroom - outputs.accuracy(True)))
 
 
-def as_trained(job: Job, head: Head, reason: str, rows: np.ndarray, held_out: HeldOut | None, **args: bool) -> Trained:
+def as_trained(
+    job: Job, head: Head, reason: str, rows: np.ndarray, held_out: HeldOut | None, **args: bool
+) -> Trained:
     blocks, model = list(head.gains), head.model(job.preprocessing.input_size, **args)
     settings: dict[str, object] = {"head": "ridge regression", "features": head.weight.shape[1]}
     branches = describe(blocks, job.preprocessing.size)
@@ -52,10 +58,19 @@ def learn_head(
 ) -> tuple[Trained, list[Head]]:
     """The model, and each fold's head."""
     rows, folds = job.folds()
-    images, labels, repeats = job.images(rows), job.labels(rows), np.tile(np.arange(len(rows)), 1 + flip)
+    images, labels, repeats = (
+        job.images(rows),
+        job.labels(rows),
+        np.tile(np.arange(len(rows)), 1 + flip),
+    )
     images = torch.cat([images, images.flip(3)]) if flip else images
     search = HeadSearch(
-        blocks, images, labels.part(repeats), job.conditions.seed, job.conditions.device, max_parameters
+        blocks,
+        images,
+        labels.part(repeats),
+        job.conditions.seed,
+        job.conditions.device,
+        max_parameters,
     )
     heads: list[Head] = []
     held_out = None

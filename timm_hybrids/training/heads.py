@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..features.blocks import Block, assemble
 from ..features.extraction import Features, extract
+from ..features.views import Block, assemble
 from .budget import Budget
 from .mixing import Mix, choose_mix, kernels_of
 from .outputs import Outputs
@@ -33,18 +33,31 @@ class Head:
         return model
 
     def logits(self, features: Features) -> Tensor:
-        return torch.cat([features[block] * gain for block, gain in self.gains.items()], 1) @ self.weight.T + self.bias
+        return (
+            torch.cat([features[block] * gain for block, gain in self.gains.items()], 1)
+            @ self.weight.T
+            + self.bias
+        )
 
 
 class Solver:
     """Heads on one mix."""
 
     def __init__(self, features: Features, labels: Labels, mix: Mix) -> None:
-        means, scales = zip(*(standardisation(features[block]) for block in mix.weights), strict=True)
-        scales = tuple(scale * weight**0.5 for scale, weight in zip(scales, mix.weights.values(), strict=True))
-        self.gains = {block: float(scale.mean()) or 1.0 for block, scale in zip(mix.weights, scales, strict=True)}
+        means, scales = zip(
+            *(standardisation(features[block]) for block in mix.weights), strict=True
+        )
+        scales = tuple(
+            scale * weight**0.5 for scale, weight in zip(scales, mix.weights.values(), strict=True)
+        )
+        self.gains = {
+            block: float(scale.mean()) or 1.0
+            for block, scale in zip(mix.weights, scales, strict=True)
+        }
         self.mean, self.scale = torch.cat(means), torch.cat(scales)
-        self.relative = torch.cat([scale / gain for scale, gain in zip(scales, self.gains.values(), strict=True)])
+        self.relative = torch.cat(
+            [scale / gain for scale, gain in zip(scales, self.gains.values(), strict=True)]
+        )
         joined = torch.cat([features[block] for block in mix.weights], 1)
         self.ridge = Ridge(joined.sub_(self.mean).mul_(self.scale), labels, mix.penalty)
 
@@ -91,8 +104,12 @@ class HeadSearch:
         self.features = extract(blocks, images[sample], device)
         widths = {block: values.shape[1] for block, values in self.features.items()}
         self.budget = Budget(widths, len(images), labels.classes, max_parameters)
-        self.kernels = kernels_of({block: self.features[block] for block in self.budget.affordable()})
-        self.mix = choose_mix(self.kernels, labels.part(sample), np.arange(len(sample)), self.budget.trim)
+        self.kernels = kernels_of(
+            {block: self.features[block] for block in self.budget.affordable()}
+        )
+        self.mix = choose_mix(
+            self.kernels, labels.part(sample), np.arange(len(sample)), self.budget.trim
+        )
         self.nested = len(sample) == len(images)
         if not self.nested:
             self.features = extract(list(self.mix.weights), images, device)
@@ -106,7 +123,9 @@ class HeadSearch:
         return Solver(self.features, self.labels, mix).hold_out(rows)
 
 
-def cross_validate(solver: Solver | HeadSearch, targets: Tensor, folds: np.ndarray) -> tuple[list[Head], Outputs]:
+def cross_validate(
+    solver: Solver | HeadSearch, targets: Tensor, folds: np.ndarray
+) -> tuple[list[Head], Outputs]:
     """Each fold's head, and their outputs fold after fold. `folds` may be longer, by rows that are not scored."""
     heads, parts = [], []
     for fold in range(folds.max() + 1):

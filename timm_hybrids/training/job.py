@@ -55,7 +55,9 @@ class Job:
 
     def images(self, rows: np.ndarray) -> Tensor:
         places = self._at(rows)
-        in_a_run = len(places) and (np.diff(places) == 1).all()  # A view then spares a second copy in memory.
+        in_a_run = (
+            len(places) and (np.diff(places) == 1).all()
+        )  # A view then spares a second copy in memory.
         return self._images[places[0] : places[-1] + 1] if in_a_run else self._images[places]
 
     def sketches(self, rows: np.ndarray) -> Tensor:
@@ -76,25 +78,39 @@ class Job:
     def labels(self, rows: np.ndarray) -> Labels:
         given = self.conditions.emphasis
         emphasis = torch.ones(len(rows)) if given is None else torch.from_numpy(given[rows]).float()
-        return Labels(self.splits.targets(rows), self.units(rows), emphasis, len(self.splits.classes), self.balanced)
+        return Labels(
+            self.splits.targets(rows),
+            self.units(rows),
+            emphasis,
+            len(self.splits.classes),
+            self.balanced,
+        )
 
     def folds(self) -> tuple[np.ndarray, np.ndarray]:
         """Every row that may be learnt, and the fold that holds each out, or -1. A validation split is the one fold."""
         train, val = self.splits.rows["train"], self.splits.rows.get("val")
         if val is None:
-            return train, make_folds(self.splits.targets(train).numpy(), self.units(train), FOLDS, self.conditions.seed)
+            return train, make_folds(
+                self.splits.targets(train).numpy(), self.units(train), FOLDS, self.conditions.seed
+            )
         return np.concatenate([train, val]), np.repeat([-1, 0], [len(train), len(val)])
 
 
-def make_job(splits: Splits, preprocessing: Preprocessing, conditions: Conditions, wanted: Sequence[str]) -> Job:
+def make_job(
+    splits: Splits, preprocessing: Preprocessing, conditions: Conditions, wanted: Sequence[str]
+) -> Job:
     """Decodes every split, so that a damaged image stops the run early, and makes any of `wanted` that lack."""
     data, rows = splits.data, np.sort(np.concatenate(list(splits.rows.values())))
     images = decode(data, rows, preprocessing)
     sketches, learnt = sketch(images), np.searchsorted(rows, splits.rows["train"])
     radius = copy_radius(sketches[learnt], splits.targets(rows[learnt]).numpy())
     # Images of a few pixels are alike by chance, and would all be grouped as copies.
-    pictures = any(math.prod(data.image(row, "white").size) >= FEWEST_PIXELS for row in rows.tolist())
-    units = with_groups(copy_numbers(sketches, radius) if pictures else np.arange(len(rows)), data, rows)
+    pictures = any(
+        math.prod(data.image(row, "white").size) >= FEWEST_PIXELS for row in rows.tolist()
+    )
+    units = with_groups(
+        copy_numbers(sketches, radius) if pictures else np.arange(len(rows)), data, rows
+    )
     grouped = hold_out(replace(splits, data=grouped_by(data, rows, units)), conditions.seed, wanted)
     splits = replace(limit_labels(grouped, conditions.max_labels, conditions.seed), data=data)
     conditions.log(splits.describe())

@@ -73,7 +73,11 @@ class History:
 
 def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
     if recipe.optimizer == "adamw":
-        return [create_optimizer_v2(model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True)]
+        return [
+            create_optimizer_v2(
+                model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
+            )
+        ]
     exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()
     matrices: list[Any] = []
     groups = param_groups_weight_decay(model, recipe.weight_decay, no_weight_decay_list=exempt)
@@ -82,7 +86,13 @@ def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
         for weight in weights:
             if weight.ndim > 1 and min(weight.shape[:2]) > 1:
                 # A kernel's step shrinks with its area, as in timm's Muon, so that the same rate suits both.
-                matrices.append({**group, "params": [weight], "lr": recipe.lr / math.prod(weight.shape[2:]) ** 0.5})
+                matrices.append(
+                    {
+                        **group,
+                        "params": [weight],
+                        "lr": recipe.lr / math.prod(weight.shape[2:]) ** 0.5,
+                    }
+                )
             else:
                 group["params"].append(weight)
     others = torch.optim.AdamW(groups, recipe.lr, betas=(0.9, 0.95), fused=True)
@@ -105,7 +115,9 @@ def _settling_norms(model: nn.Module) -> Iterator[None]:
     with ExitStack() as hooks:
         for norm in _norms(model):
             if norm.momentum and norm.num_batches_tracked == 0 and not norm.running_mean.any():
-                hooks.enter_context(norm.register_forward_pre_hook(partial(set_momentum, usual=norm.momentum)))
+                hooks.enter_context(
+                    norm.register_forward_pre_hook(partial(set_momentum, usual=norm.momentum))
+                )
                 hooks.callback(setattr, norm, "momentum", norm.momentum)
                 norm.momentum = 1.0
         yield
@@ -119,7 +131,9 @@ def contiguous_norms(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as hooks:
         for norm in _norms(model):
-            hooks.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous()))
+            hooks.enter_context(
+                norm.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+            )
         yield
 
 
@@ -129,8 +143,12 @@ class _PlainAttention(TorchFunctionMode):
     torch's own switch, `sdpa_kernel`, would hold for every thread.
     """
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (written_out_attention if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (written_out_attention if func is F.scaled_dot_product_attention else func)(
+            *args, **kwargs or {}
+        )
 
 
 def _loss(scores: Tensor, targets: Tensor, smoothing: float, prior: Tensor | None) -> Tensor:
@@ -170,7 +188,16 @@ def train(
     `fixed_statistics` keeps BatchNorm's running statistics, which a few images would only spoil.
     """
     order, totals = torch.Generator().manual_seed(int(seed)), training[1].bincount(weights).float()
-    batches = Batches(*training, preprocessing, recipe.batch_size, order, recipe.shift or 0, recipe.flip, warp, weights)
+    batches = Batches(
+        *training,
+        preprocessing,
+        recipe.batch_size,
+        order,
+        recipe.shift or 0,
+        recipe.flip,
+        warp,
+        weights,
+    )
     place, low_precision = pick_device(device), recipe.precision == "bf16"
     layout = torch.contiguous_format if place.type == "mps" else torch.channels_last
     model.to(place, memory_format=layout)  # type: ignore[call-overload]
@@ -178,8 +205,13 @@ def train(
     optimizers, total = _optimizers(model, recipe), len(batches) * recipe.epochs
     warmup: dict[str, Any] = {"warmup_t": math.ceil(total / 20), "warmup_lr_init": recipe.lr / 100}
     # timm logs a warning about a schedule of one step.
-    schedules = [CosineLRScheduler(one, max(2, total), **warmup, t_in_epochs=False) for one in optimizers]
-    randomness, attention = seeded(seed), _PlainAttention() if low_precision or place.type != "cpu" else nullcontext()
+    schedules = [
+        CosineLRScheduler(one, max(2, total), **warmup, t_in_epochs=False) for one in optimizers
+    ]
+    randomness, attention = (
+        seeded(seed),
+        _PlainAttention() if low_precision or place.type != "cpu" else nullcontext(),
+    )
 
     def step(inputs: Tensor, targets: Tensor, number: int) -> Tensor:
         with torch.autocast(place.type, torch.bfloat16, low_precision), randomness, attention:
@@ -209,7 +241,9 @@ def train(
                     loss += step(inputs, targets, number) / len(batches)
                     advance(1)
                 if not loss.isfinite():
-                    raise HybridsError(f"Training diverged in epoch {epoch}; lower {option('lr', recipe.lr)}.")
+                    raise HybridsError(
+                        f"Training diverged in epoch {epoch}; lower {option('lr', recipe.lr)}."
+                    )
                 row = Epoch(
                     epoch=epoch,
                     train_loss=loss.item(),
@@ -221,7 +255,10 @@ def train(
                 history.epochs.append(row)
                 if validation:
                     outputs = run_model(model, *validation, preprocessing)
-                    row["val_loss"], row["val_accuracy"] = float(outputs.losses.mean()), outputs.accuracy(False)
+                    row["val_loss"], row["val_accuracy"] = (
+                        float(outputs.losses.mean()),
+                        outputs.accuracy(False),
+                    )
                     row["val_balanced_accuracy"] = outputs.accuracy(True)
                     if (score := outputs.merit(balanced, validation_weights)) > best_score:
                         state = {key: value.clone() for key, value in model.state_dict().items()}

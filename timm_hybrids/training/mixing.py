@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..features.blocks import Block
 from ..features.extraction import Features
+from ..features.views import Block
 from .ridge import USUAL_PENALTY, Labels, left_out_errors, standardisation
 
 STEPS, STEP_SIZE = 8, 0.4
@@ -28,7 +28,10 @@ class Mix:
 
     def only(self, blocks: Collection[Block]) -> Self:
         total = sum(self.weights[block] for block in blocks)
-        return replace(self, weights={block: own / total for block, own in self.weights.items() if block in blocks})
+        return replace(
+            self,
+            weights={block: own / total for block, own in self.weights.items() if block in blocks},
+        )
 
 
 # Takes blocks away until the model is small enough.
@@ -52,7 +55,10 @@ class _Search:
         self.kernels = torch.stack([kernel[rows][:, rows] for kernel in kernels.values()])
         # An image whose class has no other unit is wrong whatever the weights.
         scored = self.labels.units_in_class()[self.labels.targets.numpy()] > 1
-        self.shares, self.scored = self.labels.weights() * torch.from_numpy(scored), int(scored.sum())
+        self.shares, self.scored = (
+            self.labels.weights() * torch.from_numpy(scored),
+            int(scored.sum()),
+        )
         self.guessing = self.shares @ self.labels.wanted().square().sum(1)
 
     def _vector(self, mix: Mix) -> Tensor:
@@ -81,7 +87,9 @@ class _Search:
     def prune(self, mix: Mix) -> Mix:
         """Without faint blocks, and without each branch that adds nothing, from the costliest down."""
         top = max(mix.weights.values())
-        mix = mix.only([block for block, weight in mix.weights.items() if weight >= LEAST_WEIGHT * top])
+        mix = mix.only(
+            [block for block, weight in mix.weights.items() if weight >= LEAST_WEIGHT * top]
+        )
         error = self.error(mix)
         for branch in reversed(dict.fromkeys(block.branch for block in mix.weights)):
             if others := [block for block in mix.weights if block.branch != branch]:

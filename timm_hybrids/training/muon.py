@@ -13,7 +13,9 @@ from torch.optim.optimizer import ParamsT
 class Muon(torch.optim.Optimizer):
     """For weight matrices and kernels only. Updates are as large as AdamW's, so one learning rate serves both."""
 
-    def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0.0, momentum: float = 0.95) -> None:
+    def __init__(
+        self, params: ParamsT, lr: float, weight_decay: float = 0.0, momentum: float = 0.95
+    ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
     @torch.no_grad()
@@ -27,6 +29,11 @@ class Muon(torch.optim.Optimizer):
                 velocity = self.state[weight]["velocity"].lerp_(weight.grad, 1 - group["momentum"])
                 matrix = weight.grad.lerp(velocity, group["momentum"]).flatten(1)
                 dtype = torch.bfloat16 if weight.is_cuda else torch.float32
-                update = zeropower_via_newtonschulz(matrix, 5, [(3.4445, -4.7750, 2.0315)], dtype=dtype)
+                update = zeropower_via_newtonschulz(
+                    matrix, 5, [(3.4445, -4.7750, 2.0315)], dtype=dtype
+                )
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.reshape(weight.shape), alpha=-0.2 * max(matrix.shape) ** 0.5 * group["lr"])
+                weight.add_(
+                    update.reshape(weight.shape),
+                    alpha=-0.2 * max(matrix.shape) ** 0.5 * group["lr"],
+                )

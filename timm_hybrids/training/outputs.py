@@ -37,12 +37,16 @@ class Outputs:
         right = targets[:, None]
         margins = (scores - scores.gather(1, right)).scatter_(1, right, -torch.inf)
         nearest = margins.topk(min(MOST_RIVALS, scores.shape[1] - 1)).values
-        return cls(targets, scores.argmax(1), F.cross_entropy(scores, targets, reduction="none"), nearest)
+        return cls(
+            targets, scores.argmax(1), F.cross_entropy(scores, targets, reduction="none"), nearest
+        )
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
         parts = list(parts)
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        return cls(
+            *(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls))
+        )
 
     def part(self, chosen: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
@@ -61,7 +65,9 @@ class Outputs:
 
     def merit(self, balanced: bool, emphasis: Tensor | None) -> tuple[float, float]:
         """What an epoch is chosen by: accuracy, and then loss. `emphasis` is the user's weight for each image."""
-        weights = image_weights(self.targets, balanced).double() * (1 if emphasis is None else emphasis)
+        weights = image_weights(self.targets, balanced).double() * (
+            1 if emphasis is None else emphasis
+        )
         right = weights[self.predicted == self.targets].sum() / weights.sum()
         return round(float(right), 6), -float(weights @ self.losses.double())
 
@@ -89,17 +95,26 @@ class Outputs:
         return float(best)
 
 
-def run_model(model: nn.Module, images: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Outputs:
+def run_model(
+    model: nn.Module, images: Tensor, targets: Tensor, preprocessing: Preprocessing
+) -> Outputs:
     step = 8 * batch_size(images.shape[1:])
     batches = zip(images.split(step), targets.split(step), strict=True)
-    return Outputs.join(Outputs.of(logits(model, batch, preprocessing), own) for batch, own in batches)
+    return Outputs.join(
+        Outputs.of(logits(model, batch, preprocessing), own) for batch, own in batches
+    )
 
 
 def _output_layers(model: Any) -> list[nn.Module]:
     """The layers that give the logits; a distilled model has two."""
     classifier = model.get_classifier()
     heads = classifier if isinstance(classifier, Sequence) else [classifier]
-    layers = [layer for head in heads for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    layers = [
+        layer
+        for head in heads
+        for layer in head.modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    ]
     return [layer for layer in layers if len(layer.weight) == model.num_classes]
 
 
@@ -108,7 +123,11 @@ def fold_temperature(model: nn.Module, temperature: float, preprocessing: Prepro
     """Divides the logits inside the head. Returns False, and changes nothing, if this head does not allow it."""
     images = sample_images(preprocessing)
     wanted = logits(model, images, preprocessing) / temperature
-    before = {parameter: parameter.clone() for layer in _output_layers(model) for parameter in layer.parameters()}
+    before = {
+        parameter: parameter.clone()
+        for layer in _output_layers(model)
+        for parameter in layer.parameters()
+    }
     for parameter in before:
         parameter.div_(temperature)
     if relative_error(logits(model, images, preprocessing), wanted) < 1e-3:

@@ -32,7 +32,9 @@ def _cover(vectors: Tensor, known: Tensor) -> Tensor:
 def _covariance(vectors: Tensor, known: Tensor) -> Tensor:
     """What the known images leave open about these, in a Gaussian process."""
     across = _similarity(known, vectors)
-    explained = torch.linalg.solve(_similarity(known, known) + NOISE * torch.eye(len(known)), across)
+    explained = torch.linalg.solve(
+        _similarity(known, known) + NOISE * torch.eye(len(known)), across
+    )
     return _similarity(vectors, vectors).addmm_(across.T, explained, alpha=-1)
 
 
@@ -47,7 +49,9 @@ def doubt_of(labelled: Tensor, labels: Labels) -> Callable[[Tensor], Tensor]:
     return doubt
 
 
-def _weighed(vectors: Tensor, pool: np.ndarray, known: Tensor, seed: int) -> tuple[np.ndarray, Tensor]:
+def _weighed(
+    vectors: Tensor, pool: np.ndarray, known: Tensor, seed: int
+) -> tuple[np.ndarray, Tensor]:
     """Some of the pool, and how many images each stands for."""
     if len(pool) <= MOST_WEIGHED:
         return pool, torch.ones(len(pool))
@@ -55,8 +59,13 @@ def _weighed(vectors: Tensor, pool: np.ndarray, known: Tensor, seed: int) -> tup
     sampled = MOST_WEIGHED - FURTHEST
     # A few of the sample count as known, so that the furthest are rare images even before there are labels.
     marks = torch.cat([known[:1000], vectors[pool[:64]].float()])
-    furthest = sampled + _cover(vectors, marks)[pool[sampled:]].topk(FURTHEST, largest=False).indices.numpy()
-    counts = torch.cat([torch.full((sampled,), (len(pool) - FURTHEST) / sampled), torch.ones(FURTHEST)])
+    furthest = (
+        sampled
+        + _cover(vectors, marks)[pool[sampled:]].topk(FURTHEST, largest=False).indices.numpy()
+    )
+    counts = torch.cat(
+        [torch.full((sampled,), (len(pool) - FURTHEST) / sampled), torch.ones(FURTHEST)]
+    )
     return np.concatenate([pool[:sampled], pool[furthest]]), counts / counts.mean()
 
 
@@ -72,14 +81,20 @@ def pick(
     marks = vectors[np.random.RandomState(seed).permutation(known)[:MOST_WEIGHED]].float()
     rows, weights = _weighed(vectors, pool, marks, seed)
     own = vectors[rows].float()
-    similarity, cover, covariance = _similarity(own, own), _cover(own, marks), _covariance(own, marks)
+    similarity, cover, covariance = (
+        _similarity(own, own),
+        _cover(own, marks),
+        _covariance(own, marks),
+    )
     similarity.diagonal().sub_(OWN_DISCOUNT)
     weights = weights * doubt(own) if doubt else weights
     near, scratch = similarity.topk(min(NEIGHBOURS + 1, len(rows))), torch.empty_like(similarity)
     chosen: list[int] = []
     for turn in range(1, min(count, len(rows)) + 1):
         variance = covariance.diagonal() + NOISE
-        if turn % EXPLORE_EVERY == EXPLORE_FIRST:  # A small cluster that is far from every label may be a rare class.
+        if (
+            turn % EXPLORE_EVERY == EXPLORE_FIRST
+        ):  # A small cluster that is far from every label may be a rare class.
             gains = (near.values - cover[near.indices]).sum(1)
         else:  # How much nearer it brings the others to a label, times how much of their variance it takes away.
             gains = torch.sub(similarity, cover, out=scratch).clamp_(min=0) @ weights

@@ -26,7 +26,9 @@ class Labels:
     balanced: bool
 
     def part(self, rows: np.ndarray) -> Self:
-        return type(self)(self.targets[rows], self.units[rows], self.emphasis[rows], self.classes, self.balanced)
+        return type(self)(
+            self.targets[rows], self.units[rows], self.emphasis[rows], self.classes, self.balanced
+        )
 
     def _totals(self) -> Tensor:
         return self.targets.bincount(self.emphasis, self.classes).float()
@@ -46,13 +48,18 @@ class Labels:
     def handicap(self) -> tuple[Tensor, Tensor]:
         """A factor and an offset for each class's score."""
         counts = (
-            self.targets.bincount(minlength=self.classes).clamp(min=1) if self.balanced else torch.ones(self.classes)
+            self.targets.bincount(minlength=self.classes).clamp(min=1)
+            if self.balanced
+            else torch.ones(self.classes)
         )
         reach = counts / (counts + PLENTY)
         return (reach.max() / reach) ** STRETCH, TILT * (counts.log().mean() - counts.log())
 
     def units_in_class(self) -> np.ndarray:
-        return np.bincount(np.unique(np.stack([self.targets.numpy(), self.units]), axis=1)[0], minlength=self.classes)
+        return np.bincount(
+            np.unique(np.stack([self.targets.numpy(), self.units]), axis=1)[0],
+            minlength=self.classes,
+        )
 
 
 def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,21 +79,31 @@ class Ridge:
         self.rows, self.wanted = features.mul_(self.roots), labels.wanted() * self.roots
         # Whichever is smaller, the rows' or the columns'. A column of ones stands for the bias.
         self.wide = len(features) <= features.shape[1]
-        self.gram = self.rows @ self.rows.T + self.roots * self.roots.T if self.wide else self._products(slice(None))
+        self.gram = (
+            self.rows @ self.rows.T + self.roots * self.roots.T
+            if self.wide
+            else self._products(slice(None))
+        )
 
     def _products(self, part: slice | np.ndarray) -> Tensor:
         rows, roots = self.rows[part], self.roots[part]
         edge = rows.T @ roots
-        return torch.cat([torch.cat([rows.T @ rows, edge], 1), torch.cat([edge.T, roots.T @ roots], 1)])
+        return torch.cat(
+            [torch.cat([rows.T @ rows, edge], 1), torch.cat([edge.T, roots.T @ roots], 1)]
+        )
 
     def solve(self, left_out: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         """A linear layer's weight and bias. `left_out` marks the rows that it must not learn from."""
         left_out = np.zeros(len(self.rows), bool) if left_out is None else left_out
         kept, wanted = np.flatnonzero(~left_out), self.wanted * torch.from_numpy(~left_out)[:, None]
-        system = (self.gram[kept][:, kept] if self.wide else self.gram - self._products(left_out)).double()
+        system = (
+            self.gram[kept][:, kept] if self.wide else self.gram - self._products(left_out)
+        ).double()
         system.diagonal().add_(self.penalty)
         if self.wide:
-            wanted[kept] = torch.cholesky_solve(wanted[kept].double(), torch.linalg.cholesky(system)).float()
+            wanted[kept] = torch.cholesky_solve(
+                wanted[kept].double(), torch.linalg.cholesky(system)
+            ).float()
         solution = torch.cat([self.rows.T @ wanted, self.roots.T @ wanted])
         if not self.wide:
             solution = torch.linalg.solve(system, solution.double()).float()

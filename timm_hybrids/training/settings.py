@@ -9,7 +9,15 @@ from PIL import ImageColor
 
 from ..errors import HybridsError, option
 
-_LOWEST = {"seed": 0, "max_labels": 1, "max_parameters": 1, "count": 0, "epochs": 1, "batch_size": 2, "shift": 0}
+_LOWEST = {
+    "seed": 0,
+    "max_labels": 1,
+    "max_parameters": 1,
+    "count": 0,
+    "epochs": 1,
+    "batch_size": 2,
+    "shift": 0,
+}
 _CHOICES = {
     "in_chans": (1, 3),
     "method": ("auto", "head", "fine-tune", "one-class"),
@@ -22,7 +30,9 @@ def _problem(name: str, value: Any) -> str | None:
     if name in _CHOICES:
         return None if value in _CHOICES[name] else " or ".join(map(str, _CHOICES[name]))
     if name == "lr":
-        return None if isinstance(value, Real) and 0 < float(value) < math.inf else "a number above 0"
+        return (
+            None if isinstance(value, Real) and 0 < float(value) < math.inf else "a number above 0"
+        )
     if name == "background":
         try:
             ImageColor.getrgb(str(value))
@@ -44,6 +54,10 @@ def image_size(img_size: int | Sequence[int] | None) -> tuple[int, int] | None:
     if img_size is None:
         return None
     sides = list(img_size) if isinstance(img_size, Sequence) else [img_size]
-    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) and 1 <= int(side) <= 4096 for side in sides):
-        raise HybridsError(f"{option('img_size')} takes one side, or a height and a width, of 1 to 4096 pixels.")
+    if len(sides) not in (1, 2) or not all(
+        isinstance(side, Integral) and 1 <= int(side) <= 4096 for side in sides
+    ):
+        raise HybridsError(
+            f"{option('img_size')} takes one side, or a height and a width, of 1 to 4096 pixels."
+        )
     return int(sides[0]), int(sides[-1])

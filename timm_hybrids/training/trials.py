@@ -7,8 +7,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from ..data.preprocess import unit
-from ..features.blocks import Block, Pretrained, Source
+from ..data.preprocess import to_floats
 from ..features.branches import cost
 from ..features.candidates import (
     LARGEST_INPUT,
@@ -19,6 +18,7 @@ from ..features.candidates import (
     takes_any_size,
 )
 from ..features.extraction import extract
+from ..features.views import Block, Pretrained, Source
 from ..inference.scores import score
 from ..models.adapter import has_tokens
 from ..models.branched import IMAGE, INVERTED, PIXELS
@@ -81,7 +81,11 @@ class Probed:
 def cheapest_near_best(trials: Sequence[Trial], balanced: bool = False) -> Trial:
     """The one-standard-error rule; among equally cheap settings, the most accurate."""
     best = max(trials, key=lambda trial: trial.merit(balanced))
-    near = [trial for trial in trials if trial.merit(balanced) >= best.merit(balanced) - (best.standard_error or 0)]
+    near = [
+        trial
+        for trial in trials
+        if trial.merit(balanced) >= best.merit(balanced) - (best.standard_error or 0)
+    ]
     return min(near, key=lambda trial: (trial.macs, -trial.merit(balanced)))
 
 
@@ -106,7 +110,12 @@ def _blocks(backbone: Pretrained, size: int, view: str) -> list[Block]:
 
 class _Trials:
     def __init__(self, job: Job, rows: np.ndarray, folds: np.ndarray) -> None:
-        self.job, self.images, self.labels, self.folds = job, job.images(rows), job.labels(rows), folds
+        self.job, self.images, self.labels, self.folds = (
+            job,
+            job.images(rows),
+            job.labels(rows),
+            folds,
+        )
         self.cost = cache(cost)
         self.tried: dict[Block, tuple[Trial, Mix, Outputs | None]] = {}
 
@@ -114,14 +123,20 @@ class _Trials:
         trial, mix, outputs = Trial(macs=0, features=values.shape[1]), Mix({block: 1.0}), None
         if source := block.source:
             trial = replace(trial, size=source.size[0], depth=block.level, pool=block.pool)
-            trial = replace(trial, invert=block.view == INVERTED, macs=self.cost(source, block.level)[1])
+            trial = replace(
+                trial, invert=block.view == INVERTED, macs=self.cost(source, block.level)[1]
+            )
         if self.folds.max() >= 0:
             # More images bear a firmer penalty, and in a narrow block they need it.
             mix = replace(mix, penalty=PENALTIES[len(values) > 300])
-            _, outputs = cross_validate(Solver({block: values}, self.labels, mix), self.labels.targets, self.folds)
+            _, outputs = cross_validate(
+                Solver({block: values}, self.labels, mix), self.labels.targets, self.folds
+            )
             accuracy, balanced = outputs.accuracy(False), outputs.accuracy(True)
             error = outputs.standard_error(self.labels.balanced)
-            trial = replace(trial, cv_accuracy=accuracy, cv_balanced_accuracy=balanced, standard_error=error)
+            trial = replace(
+                trial, cv_accuracy=accuracy, cv_balanced_accuracy=balanced, standard_error=error
+            )
         self.tried[block] = trial, mix, outputs
         return trial
 
@@ -131,12 +146,20 @@ class _Trials:
 
     def blind_floor(self) -> float:
         """The interval's lower end if each fold is guessed by the trial that did best on the others."""
-        scored = [outputs for block, (_, _, outputs) in self.tried.items() if block.source and outputs]
+        scored = [
+            outputs for block, (_, _, outputs) in self.tried.items() if block.source and outputs
+        ]
         targets, folds = scored[0].targets.numpy(), np.sort(self.folds[self.folds >= 0])
         guesses = np.array([outputs.predicted.numpy() for outputs in scored])
-        credit = (guesses == targets) / (np.bincount(targets)[targets] if self.labels.balanced else 1)
-        best = np.array([credit[:, folds != fold].sum(1).argmax() for fold in range(folds.max() + 1)])
-        return score(targets, guesses[best[folds], range(len(folds))], self.job.splits.classes).interval[0]
+        credit = (guesses == targets) / (
+            np.bincount(targets)[targets] if self.labels.balanced else 1
+        )
+        best = np.array(
+            [credit[:, folds != fold].sum(1).argmax() for fold in range(folds.max() + 1)]
+        )
+        return score(
+            targets, guesses[best[folds], range(len(folds))], self.job.splits.classes
+        ).interval[0]
 
 
 def search(job: Job, backbone: Pretrained, usual_cut: tuple[int, int]) -> Probed:
@@ -145,26 +168,46 @@ def search(job: Job, backbone: Pretrained, usual_cut: tuple[int, int]) -> Probed
     labels, balanced = job.labels(rows), job.balanced
     sample = searched_rows(labels.targets.numpy(), job.conditions.seed, MOST_SEARCHED)
     trials = _Trials(job, rows[sample], folds[sample])
-    thumbnails = average_to(unit(trials.images), min(32, *trials.images.shape[2:])).flatten(1)
+    thumbnails = average_to(to_floats(trials.images), min(32, *trials.images.shape[2:])).flatten(1)
     pixels = trials.score(Block(None, PIXELS), thumbnails)
     side = min(LARGEST_INPUT, *backbone.contract.preprocessing.size)
     (usual,) = trials.run([Block(Source(backbone, (side, side), whole=True), IMAGE, -1, "model")])
     if folds.max() < 0:
-        candidates = trials.run([Block(Source(backbone, (usual_cut[0],) * 2), IMAGE, usual_cut[1], 3)])
+        candidates = trials.run(
+            [Block(Source(backbone, (usual_cut[0],) * 2), IMAGE, usual_cut[1], 3)]
+        )
     else:
         sizes = _sizes(backbone, max(job.preprocessing.size))
-        candidates = [trial for size in sizes for trial in trials.run(_blocks(backbone, size, IMAGE))]
-        best = max([*candidates, usual], key=lambda trial: (trial is not usual, trial.merit(balanced)))
+        candidates = [
+            trial for size in sizes for trial in trials.run(_blocks(backbone, size, IMAGE))
+        ]
+        best = max(
+            [*candidates, usual], key=lambda trial: (trial is not usual, trial.merit(balanced))
+        )
         candidates += trials.run(_blocks(backbone, best.size or side, INVERTED))
-    chosen = cheapest_near_best([*candidates, usual], balanced) if folds.max() >= 0 else candidates[0]
-    mix, outputs = next((mix, outputs) for trial, mix, outputs in trials.tried.values() if trial is chosen)
-    held_out = held_out_by_folds(job, rows[sample], folds[sample], trials.labels, outputs) if outputs else None
+    chosen = (
+        cheapest_near_best([*candidates, usual], balanced) if folds.max() >= 0 else candidates[0]
+    )
+    mix, outputs = next(
+        (mix, outputs) for trial, mix, outputs in trials.tried.values() if trial is chosen
+    )
+    held_out = (
+        held_out_by_folds(job, rows[sample], folds[sample], trials.labels, outputs)
+        if outputs
+        else None
+    )
     reason = f"Size {chosen.size}, depth {chosen.depth}, pool {chosen.pool}{', inverted' if chosen.invert else ''}."
     if held_out:
         held_out = replace(held_out, floor=trials.blind_floor())
         reason += " The cross-validated score chose this setting, so it is a little optimistic;"
         reason += f" raw pixels scored {pixels.cv_accuracy:.1%}."
-    head = Solver(extract(list(mix.weights), job.images(rows), job.conditions.device), labels, mix).head()
+    head = Solver(
+        extract(list(mix.weights), job.images(rows), job.conditions.device), labels, mix
+    ).head()
     return Probed(
-        as_trained(job, head, reason, rows, held_out, frozen=True), chosen, pixels, usual, [*candidates, usual]
+        as_trained(job, head, reason, rows, held_out, frozen=True),
+        chosen,
+        pixels,
+        usual,
+        [*candidates, usual],
     )

@@ -15,9 +15,13 @@ class Shortener:
 
     def __init__(self, sample: Features) -> None:
         self.mean, scale = map(torch.cat, zip(*map(standardisation, sample.values()), strict=True))
-        self.scale = scale * (2 * torch.randint(2, scale.shape, generator=torch.Generator().manual_seed(0)) - 1)
+        self.scale = scale * (
+            2 * torch.randint(2, scale.shape, generator=torch.Generator().manual_seed(0)) - 1
+        )
 
     def __call__(self, features: Features) -> Tensor:
         """Rows of length 1."""
         joined = torch.cat(list(features.values()), 1).sub_(self.mean).mul_(self.scale)
-        return F.normalize(F.pad(joined, (0, -len(self.mean) % WIDTH)).unflatten(1, (-1, WIDTH)).sum(1), dim=1)
+        return F.normalize(
+            F.pad(joined, (0, -len(self.mean) % WIDTH)).unflatten(1, (-1, WIDTH)).sum(1), dim=1
+        )

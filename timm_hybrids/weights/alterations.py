@@ -32,7 +32,11 @@ def require_plain(keys: Collection[str]) -> None:
     for pattern, cause in _WRAPPED_LAYERS.items():
         # An attention mask is no pruning mask: that has the original weights beside it.
         found = [key for key in keys if re.search(pattern, key)]
-        found = [key for key in found if not key.endswith("_mask") or key.removesuffix("mask") + "orig" in keys]
+        found = [
+            key
+            for key in found
+            if not key.endswith("_mask") or key.removesuffix("mask") + "orig" in keys
+        ]
         if found:
             raise HybridsError(f"The model has {cause} ({some(found, 1)}).")
 
@@ -53,11 +57,23 @@ def mismatch(own: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | N
     problems = {"missing": missing, "left over": left_over, "of another shape": reshaped}
     if not any(problems.values()):
         return None
-    found = "Tensors " + "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys) + "."
-    if any(key.endswith("running_mean") and key.replace("running_mean", "weight") in stored for key in missing):
+    found = (
+        "Tensors "
+        + "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
+        + "."
+    )
+    if any(
+        key.endswith("running_mean") and key.replace("running_mean", "weight") in stored
+        for key in missing
+    ):
         return f"{found} Its BatchNorm layers seem to have been replaced by another norm."
-    if any(key.endswith("running_mean") and key.replace("running_mean", "weight") in own for key in left_over):
+    if any(
+        key.endswith("running_mean") and key.replace("running_mean", "weight") in own
+        for key in left_over
+    ):
         return f"{found} Some of its norms seem to have been replaced by BatchNorm."
-    if left_over and all(re.match(r"(head|fc|classifier)\.", key) for key in (*missing, *left_over, *reshaped)):
+    if left_over and all(
+        re.match(r"(head|fc|classifier)\.", key) for key in (*missing, *left_over, *reshaped)
+    ):
         return f"{found} Its head seems to have been replaced; only the architecture's own classifier can be rebuilt."
     return found

@@ -40,7 +40,11 @@ def _allowed_globals() -> list[Any]:
         *(argparse.Namespace, np.dtype, np.ndarray, scalar, array, *dtypes),
         (scalar, "numpy.core.multiarray.scalar"),
         (array, "numpy.core.multiarray._reconstruct"),
-        *((kind, f"{module}.{name}") for name, kind in paths.items() for module in ("pathlib", "pathlib._local")),
+        *(
+            (kind, f"{module}.{name}")
+            for name, kind in paths.items()
+            for module in ("pathlib", "pathlib._local")
+        ),
     ]
 
 
@@ -53,7 +57,10 @@ def _impostor(path: Path, start: bytes) -> str | None:
         return "is a Git LFS pointer; run `git lfs pull` to get the weights"
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", start, re.IGNORECASE):
         return "is an HTML or XML web page; download the weights in a browser"
-    if start.startswith((b"\x1f\x8b", b"Rar!", b"7z\xbc\xaf")) or start[257:262] == tarfile.GNU_MAGIC[:5]:
+    if (
+        start.startswith((b"\x1f\x8b", b"Rar!", b"7z\xbc\xaf"))
+        or start[257:262] == tarfile.GNU_MAGIC[:5]
+    ):
         return f"is a tar, gzip, rar or 7z archive; {unpack}"
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
@@ -75,7 +82,9 @@ def _unpickle(path: Path) -> Any:
     # torch has one list of safe classes for the process, and leaving the context takes out whatever was named in it.
     with _UNPICKLING, path.open("rb") as file:
         theirs = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([kind for kind in _allowed_globals() if kind not in theirs]):
+        with torch.serialization.safe_globals(
+            [kind for kind in _allowed_globals() if kind not in theirs]
+        ):
             try:
                 return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError:
@@ -83,13 +92,19 @@ def _unpickle(path: Path) -> Any:
                 zipped = zipfile.is_zipfile(path)
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else []
     if names:
-        raise HybridsError(f"{path} holds a pickled {some(sorted(names))}, which could run code; {_RESAVE}.")
-    raise HybridsError(f"{path} is no checkpoint, is damaged, or holds objects that could run code; {_RESAVE}.")
+        raise HybridsError(
+            f"{path} holds a pickled {some(sorted(names))}, which could run code; {_RESAVE}."
+        )
+    raise HybridsError(
+        f"{path} is no checkpoint, is damaged, or holds objects that could run code; {_RESAVE}."
+    )
 
 
 def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
     if not path.is_file():
-        raise HybridsError(f"{path} is {'a folder, not a checkpoint file' if path.is_dir() else 'missing'}.")
+        raise HybridsError(
+            f"{path} is {'a folder, not a checkpoint file' if path.is_dir() else 'missing'}."
+        )
     with path.open("rb") as file:
         start = file.read(512)
     try:
@@ -104,20 +119,29 @@ def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
     except HybridsError:
         raise
     except Exception as error:  # Damaged files raise almost anything.
-        raise HybridsError(f"{path} is damaged, cut short or no checkpoint; get it again.") from error
+        raise HybridsError(
+            f"{path} is damaged, cut short or no checkpoint; get it again."
+        ) from error
     return content, content if isinstance(content, Mapping) else {}
 
 
 def shards_of(index: Path) -> list[Path]:
     try:
-        return [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        return [
+            index.with_name(name)
+            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise HybridsError(f"{index} is no index of shards beside it ({error!r}); get it again.") from error
+        raise HybridsError(
+            f"{index} is no index of shards beside it ({error!r}); get it again."
+        ) from error
 
 
 def parts_of(path: Path) -> list[Path]:
     """The files that hold a checkpoint's tensors: all its shards, given their index or any one of them."""
-    if (shard := _SHARD.fullmatch(path.name)) and (index := path.with_name(shard[1] + shard[2] + SHARD_INDEX)).exists():
+    if (shard := _SHARD.fullmatch(path.name)) and (
+        index := path.with_name(shard[1] + shard[2] + SHARD_INDEX)
+    ).exists():
         return shards_of(index)
     return shards_of(path) if path.name.endswith(SHARD_INDEX) else [path]
 
@@ -127,7 +151,12 @@ def load_file(path: Path) -> tuple[Any, Mapping[str, Any]]:
     loaded = [_load_one(part) for part in parts_of(path)]
     if len(loaded) == 1:
         return loaded[0]
-    return {key: value for stored, _ in loaded if isinstance(stored, Mapping) for key, value in stored.items()}, {}
+    return {
+        key: value
+        for stored, _ in loaded
+        if isinstance(stored, Mapping)
+        for key, value in stored.items()
+    }, {}
 
 
 def read_checkpoint(path: Path, first_convs: Collection[str] = ()) -> Checkpoint:

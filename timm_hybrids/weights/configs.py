@@ -62,14 +62,20 @@ def contract_from_cfg(cfg: Mapping[str, Any]) -> Contract:
 
 def cfg_of_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `pretrained_cfg` in a config.json, whose top level outranks it."""
-    top = {name: config[name] for name in ("architecture", "num_classes", "label_names") if name in config}
+    top = {
+        name: config[name]
+        for name in ("architecture", "num_classes", "label_names")
+        if name in config
+    }
     return {**config.get("pretrained_cfg", {}), **top}
 
 
 def disagreements(config: Mapping[str, Any], contract: Contract) -> list[str]:
     """The fields in which a config.json says something else than the contract."""
     cfg = cfg_of_config(config)
-    stated = {name: tuple(value) if isinstance(value, list) else value for name, value in cfg.items()}
+    stated = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in cfg.items()
+    }
     stated["label_names"] = _label_names(cfg)
     known = cfg_fields(contract) | {"architecture": contract.architecture}
     compared = ("architecture", "num_classes", "label_names", *CFG_FIELDS, "license")
@@ -80,12 +86,19 @@ def travelling_copy(contract: Contract, fingerprint: Fingerprint | None) -> dict
     """The entry of config.json that carries the contract through transformers, with the weights that it is true of."""
     if fingerprint is None:
         return {}
-    return {_COPY: {"contract": replace(contract, checksum=UNKNOWN).to_dict(), "fingerprint": fingerprint}}
+    return {
+        _COPY: {
+            "contract": replace(contract, checksum=UNKNOWN).to_dict(),
+            "fingerprint": fingerprint,
+        }
+    }
 
 
 def read_travelling_copy(config: Mapping[str, Any]) -> tuple[Contract, Fingerprint] | None:
     try:
         body, head = config[_COPY]["fingerprint"]
-        return parse_contract(config[_COPY]["contract"], CONFIG), Fingerprint(Digest(*body), Digest(*head))
+        return parse_contract(config[_COPY]["contract"], CONFIG), Fingerprint(
+            Digest(*body), Digest(*head)
+        )
     except (KeyError, TypeError):
         return None

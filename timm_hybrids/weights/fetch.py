@@ -47,7 +47,9 @@ def local_folder(record: Record) -> Path | None:
 
 def download_path(url: str, cache_dir: CacheDir = None) -> Path:
     """Named for the whole URL, since the publishers' files share one base name."""
-    return Path(cache_dir or store() / "downloads", hashlib.sha256(url.encode()).hexdigest()[:24] + ".pth")
+    return Path(
+        cache_dir or store() / "downloads", hashlib.sha256(url.encode()).hexdigest()[:24] + ".pth"
+    )
 
 
 def local_file(record: Record) -> Path | None:
@@ -111,11 +113,18 @@ def hub_file(repo: str, name: str, cache_dir: CacheDir = None) -> Path | None:
         if http_status(cause) == 404 or cached(name) is hub._CACHED_NO_EXIST:
             return None
         if http_status(cause):
-            raise HybridsError(f"Cannot get {name} of {repo}: {hub_reason(cause)}; try again later.") from error
+            raise HybridsError(
+                f"Cannot get {name} of {repo}: {hub_reason(cause)}; try again later."
+            ) from error
         if name == CONFIG or not any(isinstance(cached(file), str) for file in WEIGHT_FILES):
-            raise HybridsError(f"Cannot reach the Hub for {repo}, and it is not cached; check the network.") from error
+            raise HybridsError(
+                f"Cannot reach the Hub for {repo}, and it is not cached; check the network."
+            ) from error
         if name == CONTRACT:  # Another library cached the weights, and never asked for this file.
-            warnings.warn(f"The Hub cannot be reached, so {repo} opens without any {name} that it has.", stacklevel=2)
+            warnings.warn(
+                f"The Hub cannot be reached, so {repo} opens without any {name} that it has.",
+                stacklevel=2,
+            )
         return None
     except hub.errors.EntryNotFoundError:
         return None
@@ -124,7 +133,9 @@ def hub_file(repo: str, name: str, cache_dir: CacheDir = None) -> Path | None:
             f"Cannot get {repo}: {hub_reason(error)}; check the name, or run `hf auth login` if it is not public."
         ) from error
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
-        raise HybridsError(f"Cannot get {name} of {repo} from the Hub: {hub_reason(error)}.") from error
+        raise HybridsError(
+            f"Cannot get {name} of {repo} from the Hub: {hub_reason(error)}."
+        ) from error
 
 
 def required_hub_file(repo: str, name: str = WEIGHTS, cache_dir: CacheDir = None) -> Path:

@@ -15,4 +15,14 @@ WEIGHT_FILES = (
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pth.tar", ".bin", ".pt", ".ckpt")
 
 # What describes one set of weights, and so must not outlive it.
-FOLDER_FILES = (WEIGHTS, CONTRACT, REFERENCE, TRAINING_IMAGES, CONFIG, CARD, PICKLED_WEIGHTS, PROBE_REPORT, *PICTURES)
+FOLDER_FILES = (
+    WEIGHTS,
+    CONTRACT,
+    REFERENCE,
+    TRAINING_IMAGES,
+    CONFIG,
+    CARD,
+    PICKLED_WEIGHTS,
+    PROBE_REPORT,
+    *PICTURES,
+)

@@ -22,10 +22,22 @@ def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contra
     if not all(name in extras for name in names):
         return contract
     # safetensors metadata holds these as JSON text.
-    classes, stats, signature = (json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names])
-    cfg = {"input_size": signature["inputs"][0]["data_shape"][1:], "crop_pct": 1.0, "crop_mode": "squash", **stats}
+    classes, stats, signature = (
+        json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names]
+    )
+    cfg = {
+        "input_size": signature["inputs"][0]["data_shape"][1:],
+        "crop_pct": 1.0,
+        "crop_mode": "squash",
+        **stats,
+    }
     labels = tuple(sorted(classes, key=classes.get))
-    return replace(contract, preprocessing=Preprocessing.from_cfg(cfg), labels=labels or None, num_classes=len(labels))
+    return replace(
+        contract,
+        preprocessing=Preprocessing.from_cfg(cfg),
+        labels=labels or None,
+        num_classes=len(labels),
+    )
 
 
 def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | None) -> Contract:
@@ -47,7 +59,9 @@ def folder_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weight
     name = cfg.get("hf_hub_filename")
     if cfg["source"] != "hf-hub" or name in (None, WEIGHTS, PICKLED_WEIGHTS):
         return Folder(cfg, cache_dir).read()
-    return _loose(required_hub_file(cfg["hf_hub_id"], name, cache_dir), cfg, f"hf-hub:{cfg['hf_hub_id']}")
+    return _loose(
+        required_hub_file(cfg["hf_hub_id"], name, cache_dir), cfg, f"hf-hub:{cfg['hf_hub_id']}"
+    )
 
 
 def record_weights(record: Record, cache_dir: CacheDir = None) -> Weights | Record:
@@ -57,19 +71,27 @@ def record_weights(record: Record, cache_dir: CacheDir = None) -> Weights | Reco
     if record.graft:
         return record
     name, source = record.summary.name, record.summary.source
-    by_hand = f"Get the publisher's file from {source} and run `timm-hybrids convert FILE --install`"
+    by_hand = (
+        f"Get the publisher's file from {source} and run `timm-hybrids convert FILE --install`"
+    )
     if not record.url:
-        raise HybridsError(f"{name} cannot be downloaded by a program. {by_hand}; FILE may be an archive or a folder.")
+        raise HybridsError(
+            f"{name} cannot be downloaded by a program. {by_hand}; FILE may be an archive or a folder."
+        )
     path = download(name, record.url, f"{by_hand}.", cache_dir)
     return Weights(read_checkpoint(path).tensors, replace(record.contract, checksum=sha256(path)))
 
 
-def find_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> tuple[Weights | Record, Record | None]:
+def find_weights(
+    cfg: Mapping[str, Any], cache_dir: CacheDir = None
+) -> tuple[Weights | Record, Record | None]:
     """The weights that a cfg asks for, and the record of their tag unless the cfg names another source."""
     record = RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}")
     file, repo, url = (cfg.get(name) for name in ("file", "hf_hub_id", "url"))
     if cfg.get("state_dict") is not None:
-        checkpoint = unwrap(cfg["state_dict"], "the given state_dict", first_convs=layer_names(cfg, "first_conv"))
+        checkpoint = unwrap(
+            cfg["state_dict"], "the given state_dict", first_convs=layer_names(cfg, "first_conv")
+        )
         return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, None)), None
     if cfg.get("source") in ("hf-hub", "local-dir") and not (file and not Path(file).is_dir()):
         return folder_weights(cfg, cache_dir), None
@@ -78,7 +100,9 @@ def find_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> tuple[We
     if repo and not (record and repo == f"timm/{record.graft}"):
         return folder_weights({**cfg, "source": "hf-hub"}, cache_dir), None
     if url and not (record and url == record.url):
-        return _loose(download(cfg["architecture"], url, "Check the url.", cache_dir), cfg, url), None
+        return _loose(
+            download(cfg["architecture"], url, "Check the url.", cache_dir), cfg, url
+        ), None
     if record is None:
         raise HybridsError(
             f"No pretrained weights exist for {cfg['architecture']}; train it with `timm-hybrids fit`, "

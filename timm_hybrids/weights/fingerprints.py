@@ -52,8 +52,12 @@ def _digest(tensors: list[Tensor], whole: bool) -> Digest:
 
 def fingerprint_of(state: Mapping[str, Any], cfg: Mapping[str, Any]) -> Fingerprint | None:
     """None where the values cannot be read: on the meta device, sharded or quantised."""
-    if any(type(value) is not Tensor or value.is_meta or value.is_quantized for value in state.values()):
+    if any(
+        type(value) is not Tensor or value.is_meta or value.is_quantized for value in state.values()
+    ):
         return None
     head = sorted(head_keys(state, cfg))
     body = sorted(state.keys() - head)
-    return Fingerprint(_digest([state[key] for key in body], False), _digest([state[key] for key in head], True))
+    return Fingerprint(
+        _digest([state[key] for key in body], False), _digest([state[key] for key in head], True)
+    )

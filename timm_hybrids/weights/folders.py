@@ -13,7 +13,16 @@ from ..errors import HybridsError, some
 from .checkpoint import read_checkpoint, sha256, shards_of
 from .configs import cfg_of_config, contract_from_cfg, disagreements, read_travelling_copy
 from .fetch import CacheDir, hub_file
-from .filenames import CONFIG, CONTRACT, REFERENCE, SHARD_INDEX, TRAINING_IMAGES, WEIGHT_FILES, WEIGHT_SUFFIXES, WEIGHTS
+from .filenames import (
+    CONFIG,
+    CONTRACT,
+    REFERENCE,
+    SHARD_INDEX,
+    TRAINING_IMAGES,
+    WEIGHT_FILES,
+    WEIGHT_SUFFIXES,
+    WEIGHTS,
+)
 from .fingerprints import fingerprint_of
 from .key_maps import Tensors
 from .provenance import contract_of_config
@@ -45,14 +54,22 @@ class Folder:
     def weights_file(self) -> Path:
         path = next(filter(None, map(self.file, WEIGHT_FILES)), None)
         if path is None and not self.repo:
-            others = [file for file in Path(self.place).iterdir() if file.name.endswith(WEIGHT_SUFFIXES)]
-            others = sorted(file for file in others if file.name not in (REFERENCE, TRAINING_IMAGES))
+            others = [
+                file for file in Path(self.place).iterdir() if file.name.endswith(WEIGHT_SUFFIXES)
+            ]
+            others = sorted(
+                file for file in others if file.name not in (REFERENCE, TRAINING_IMAGES)
+            )
             if len(others) > 1:
                 names = some(file.name for file in others)
-                raise HybridsError(f"{self.place} has no {WEIGHTS}, but {names}; run `timm-hybrids convert` on one.")
+                raise HybridsError(
+                    f"{self.place} has no {WEIGHTS}, but {names}; run `timm-hybrids convert` on one."
+                )
             path = next(iter(others), None)
         if path is None:
-            raise HybridsError(f"{self.place} has no {WEIGHTS}; run `timm-hybrids convert` on the checkpoint.")
+            raise HybridsError(
+                f"{self.place} has no {WEIGHTS}; run `timm-hybrids convert` on the checkpoint."
+            )
         if self.repo and path.name.endswith(SHARD_INDEX):
             for shard in shards_of(path):
                 self.file(shard.name)  # The cache puts it beside the index.
@@ -68,7 +85,9 @@ class Folder:
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
         except (ValueError, TypeError) as error:
-            raise HybridsError(f"The {CONFIG} of {self.place} is no timm config ({error!r}).") from error
+            raise HybridsError(
+                f"The {CONFIG} of {self.place} is no timm config ({error!r})."
+            ) from error
 
     def _own_contract(self, verify: bool) -> Contract | None:
         """contract.json, unless transformers has since saved other weights beside it."""
@@ -98,13 +117,21 @@ class Folder:
     def _contract_without_file(self) -> Contract:
         cfg = cfg_of_config(self._config)
         if read_travelling_copy(self._config):
-            contract = contract_of_config(self._config, fingerprint_of(self._tensors, cfg), trust_labels=False)
+            contract = contract_of_config(
+                self._config, fingerprint_of(self._tensors, cfg), trust_labels=False
+            )
         else:
             contract = replace(contract_from_cfg(self.cfg), tag=None)
-            if outdated := self.file(CONTRACT):  # Format 1 has no fingerprint to tell whether the head changed.
+            if outdated := self.file(
+                CONTRACT
+            ):  # Format 1 has no fingerprint to tell whether the head changed.
                 stale = contract.labels == read_contract(outdated).labels
                 contract = replace(contract, labels=None if stale else contract.labels, notes=())
-        if contract.labels is None and contract_from_cfg(cfg).labels and self._config.get("label_names"):
+        if (
+            contract.labels is None
+            and contract_from_cfg(cfg).labels
+            and self._config.get("label_names")
+        ):
             warnings.warn(
                 f"The weights in {self.place} have changed, but {CONFIG} still has the old class names, which may be "
                 "stale and are unused; give the names with `timm-hybrids convert --labels`.",
@@ -122,12 +149,18 @@ class Folder:
 
     def _reference(self, public: Path | None) -> Tensors | None:
         files = filter(None, [public, None if self.repo else self.file(TRAINING_IMAGES)])
-        return {key: value for file in files for key, value in read_checkpoint(file).tensors.items()} or None
+        return {
+            key: value for file in files for key, value in read_checkpoint(file).tensors.items()
+        } or None
 
     def read(self) -> Weights:
         # The small files first: once the weights are cached, the cache knows whether these exist.
         contract_file, reference = self.file(CONTRACT), self.file(REFERENCE)
         tensors, own = self._tensors, self._own_contract(verify=True)
         statistics = self._reference(reference) if own else None
-        version = json.loads(contract_file.read_bytes())["format_version"] if contract_file else FORMAT_VERSION
+        version = (
+            json.loads(contract_file.read_bytes())["format_version"]
+            if contract_file
+            else FORMAT_VERSION
+        )
         return Weights(tensors, self._complete(own), statistics, version)

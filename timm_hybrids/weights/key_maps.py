@@ -21,7 +21,9 @@ class Layout:
     modules: Mapping[str, str]
 
 
-def _edgevit(embed: str, local: str, sparse: str, spread: str, norm: str, head: str) -> dict[str, str]:
+def _edgevit(
+    embed: str, local: str, sparse: str, spread: str, norm: str, head: str
+) -> dict[str, str]:
     block = "stages.{s}.blocks.{b}"
     shared = ("pos_embed", "norm1", "norm2", "mlp.fc1", "mlp.fc2")
     return {
@@ -41,7 +43,9 @@ def _edgevit(embed: str, local: str, sparse: str, spread: str, norm: str, head: 
 def _edgevit_authors(prefix: str, head: str) -> dict[str, str]:
     block = prefix + "blocks{s}.{b}"
     embed = prefix + "patch_embed{s}"
-    return _edgevit(embed, f"{block}.LocalAgg", f"{block}.SelfAttn", "LocalProp", f"{prefix}norm", head)
+    return _edgevit(
+        embed, f"{block}.LocalAgg", f"{block}.SelfAttn", "LocalProp", f"{prefix}norm", head
+    )
 
 
 _BIRDER = _edgevit(
@@ -64,7 +68,11 @@ _CEIT = {
 }
 LAYOUTS = (
     Layout("EdgeViT", "patch_embed1.proj.weight", _edgevit_authors("", "head")),
-    Layout("EasyCV", "backbone.patch_embed1.proj.weight", _edgevit_authors("backbone.", "head_0.fc_cls")),
+    Layout(
+        "EasyCV",
+        "backbone.patch_embed1.proj.weight",
+        _edgevit_authors("backbone.", "head_0.fc_cls"),
+    ),
     Layout("birder", "body.stage1.patch_embed.proj.weight", _BIRDER),
     Layout("CeiT", "i2t.proj.weight", _CEIT),
 )
@@ -78,7 +86,10 @@ def find_layout(tensors: Mapping[str, Tensor]) -> Layout | None:
 def translate(tensors: Mapping[str, Tensor], layout: Layout) -> Tensors:
     """Rename every key; one that the table lacks is an error."""
     rules = [
-        (re.compile(theirs.replace(".", r"\.").format(s=r"(?P<s>\d+)", b=r"(?P<b>\d+)") + _LEAF), ours)
+        (
+            re.compile(theirs.replace(".", r"\.").format(s=r"(?P<s>\d+)", b=r"(?P<b>\d+)") + _LEAF),
+            ours,
+        )
         for theirs, ours in layout.modules.items()
     ]
     renamed, unknown = {}, []
@@ -86,12 +97,16 @@ def translate(tensors: Mapping[str, Tensor], layout: Layout) -> Tensors:
         for pattern, ours in rules:
             if match := pattern.fullmatch(key):
                 parts = match.groupdict("")
-                renamed[ours.format(s=int(parts.get("s", 1)) - 1, b=parts.get("b")) + parts["leaf"]] = tensor
+                renamed[
+                    ours.format(s=int(parts.get("s", 1)) - 1, b=parts.get("b")) + parts["leaf"]
+                ] = tensor
                 break
         else:
             unknown.append(key)
     if unknown:
-        raise HybridsError(f"The checkpoint has the {layout.name} layout, but unknown keys: {some(unknown)}.")
+        raise HybridsError(
+            f"The checkpoint has the {layout.name} layout, but unknown keys: {some(unknown)}."
+        )
     if layout.name == "birder" and "head.fc.weight" in renamed:
         weight = renamed["head.fc.weight"]
         renamed.setdefault("head.fc.bias", weight.new_zeros(len(weight)))
@@ -116,7 +131,9 @@ def from_transformers_dinov2(tensors: Mapping[str, Tensor]) -> Tensors:
         if key == "embeddings.mask_token" or ".key." in key or ".value." in key:
             continue
         if ".query." in key:
-            tensor = torch.cat([tensors[key.replace("query", part)] for part in ("query", "key", "value")])
+            tensor = torch.cat(
+                [tensors[key.replace("query", part)] for part in ("query", "key", "value")]
+            )
         for theirs, ours in table.items():
             key = key.replace(theirs, ours)
         renamed[key] = tensor

@@ -36,7 +36,9 @@ def square_side(positions: int) -> int:
     """The side of a position grid that is not the model's own, and whose shape the file does not state."""
     side, size = round(max(positions, 1) ** 0.5), option("img_size")
     if side * side != positions:
-        raise HybridsError(f"pos_embed has {positions} positions, which is no square grid; give --img-size H W.")
+        raise HybridsError(
+            f"pos_embed has {positions} positions, which is no square grid; give --img-size H W."
+        )
     warnings.warn(
         f"pos_embed has {positions} positions, which is not this model's own grid, and is taken as a square of "
         f"{side}×{side}. If the training images were not square, convert the file with their size ({size}).",
@@ -68,7 +70,9 @@ def without_unread(model: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[s
     if not unread:
         return tensors
     own = model.state_dict()
-    return {key: value for key, value in tensors.items() if key in own or not key.startswith(unread)}
+    return {
+        key: value for key, value in tensors.items() if key in own or not key.startswith(unread)
+    }
 
 
 def load_into(model: Any, tensors: Tensors, cfg: Mapping[str, Any], size: tuple[int, int]) -> bool:
@@ -83,8 +87,15 @@ def load_into(model: Any, tensors: Tensors, cfg: Mapping[str, Any], size: tuple[
             del tensors[key]
         tensors |= {key: own[key] for key in head_keys(own, cfg)}
     stored, wanted = input_weight(tensors, cfg), input_weight(own, cfg)
-    if stored is not None and wanted is not None and stored.ndim == 4 and stored.shape[1] != wanted.shape[1]:
-        tensors[f"{layer_names(cfg, 'first_conv')[0]}.weight"] = _fit_channels(stored, wanted.shape[1])
+    if (
+        stored is not None
+        and wanted is not None
+        and stored.ndim == 4
+        and stored.shape[1] != wanted.shape[1]
+    ):
+        tensors[f"{layer_names(cfg, 'first_conv')[0]}.weight"] = _fit_channels(
+            stored, wanted.shape[1]
+        )
     tables = [state.get("pos_embed") for state in (tensors, own)]
     has_grid = hasattr(getattr(model, "patch_embed", None), "dynamic_feat_size")
     if has_grid and all(table is not None and table.ndim == 3 for table in tables):

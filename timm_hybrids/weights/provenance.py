@@ -44,7 +44,11 @@ class Origin:
         known, then = self.contract, self.fingerprint
         if then is None:
             return replace(self, contract=replace(known, status="unknown"))
-        body, head = (then.body.change_to(now.body), then.head.change_to(now.head)) if now else ("changed", "changed")
+        body, head = (
+            (then.body.change_to(now.body), then.head.change_to(now.head))
+            if now
+            else ("changed", "changed")
+        )
         if body == head == "same":
             return self
         # A retrained head of the same width may stand for other classes.
@@ -53,7 +57,9 @@ class Origin:
         if "changed" in (body, head):
             unknown = dict.fromkeys(("training_data", "domain", "data_terms"), UNKNOWN)
             embedding = () if body == "changed" else known.embedding
-            contract = derive(known, labels=labels, embedding=embedding, status="changed", **unknown)
+            contract = derive(
+                known, labels=labels, embedding=embedding, status="changed", **unknown
+            )
             contract = replace(contract, notes=parent_terms(known))
         return replace(self, contract=contract, fingerprint=now, reference=None)
 
@@ -64,7 +70,9 @@ def stamp(model: Any, contract: Contract, reference: Tensors | None = None) -> N
     setattr(model, _ATTRIBUTE, Origin(contract, now, reference))
 
 
-def contract_of_config(config: Mapping[str, Any], now: Fingerprint | None, *, trust_labels: bool) -> Contract:
+def contract_of_config(
+    config: Mapping[str, Any], now: Fingerprint | None, *, trust_labels: bool
+) -> Contract:
     """The contract of weights that come with a config.json alone, as those that went through transformers do.
 
     transformers saves the old `label_names` even after it was given new ones. So unless `trust_labels`, names that
@@ -87,7 +95,9 @@ def contract_of_config(config: Mapping[str, Any], now: Fingerprint | None, *, tr
 def _with_classes(contract: Contract, classes: int) -> Contract:
     if classes == contract.num_classes:
         return contract
-    return (derive if classes else untagged)(contract, num_classes=classes, labels=None, embedding=contract.embedding)
+    return (derive if classes else untagged)(
+        contract, num_classes=classes, labels=None, embedding=contract.embedding
+    )
 
 
 def _unrecorded(cfg: Mapping[str, Any]) -> Origin:
@@ -98,11 +108,15 @@ def _unrecorded(cfg: Mapping[str, Any]) -> Origin:
 
 def _out_of_transformers(wrapper: Any) -> Any:
     """transformers builds its timm model bare, and keeps what it knows of the weights in a config of its own."""
-    model = copy.copy(wrapper.timm_model)  # The same layers under another record, so the caller's stays as it is.
+    model = copy.copy(
+        wrapper.timm_model
+    )  # The same layers under another record, so the caller's stays as it is.
     names = [name for _, name in sorted(wrapper.config.id2label.items())]
     config = wrapper.config.to_dict() | {"num_classes": model.num_classes, "label_names": names}
     config.setdefault("pretrained_cfg", model.pretrained_cfg)
-    contract = contract_of_config(config, fingerprint_of(model.state_dict(), model.pretrained_cfg), trust_labels=True)
+    contract = contract_of_config(
+        config, fingerprint_of(model.state_dict(), model.pretrained_cfg), trust_labels=True
+    )
     model.pretrained_cfg = model.default_cfg = dict(model.pretrained_cfg)
     sync_cfg(model.pretrained_cfg, contract)
     stamp(model, contract)
@@ -128,7 +142,9 @@ def origin_of(model: Any) -> Origin:
     cfg, state = model.pretrained_cfg, model.state_dict()
     recorded = getattr(model, _ATTRIBUTE, None)
     origin = recorded.with_weights(fingerprint_of(state, cfg)) if recorded else _unrecorded(cfg)
-    head = head_weight(state, cfg)  # `num_classes` stays as it was when a layer is assigned by hand.
+    head = head_weight(
+        state, cfg
+    )  # `num_classes` stays as it was when a layer is assigned by hand.
     classes = getattr(model, "num_classes", 0) if head is None else len(head)
     origin = replace(origin, contract=_with_classes(origin.contract, classes))
     # Users set the cfg's preprocessing by hand, and `set_input_size` changes the size.

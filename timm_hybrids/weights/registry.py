@@ -16,7 +16,9 @@ IMAGENET_FACTS: dict[str, Any] = {
     "domain": PHOTOS,
     "data_terms": "ImageNet's terms allow non-commercial research and education only",
 }
-GREY_24 = Preprocessing(channels=1, size=(24, 24), mean=(0.5,), std=(0.5,), crop_pct=1.0, crop_mode="border")
+GREY_24 = Preprocessing(
+    channels=1, size=(24, 24), mean=(0.5,), std=(0.5,), crop_pct=1.0, crop_mode="border"
+)
 # What a name without a tag loads. Programs rely on it, so a new tag never displaces one.
 DEFAULT_TAGS = {
     "ceit_nano_24": "fashion_mnist",
@@ -25,9 +27,13 @@ DEFAULT_TAGS = {
     "hybrid_vit_micro_24": "synthetic",
 }
 
-_EASYCV = "pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
+_EASYCV = (
+    "pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
+)
 _CEIT_DRIVE = "https://drive.google.com/file/d/1S19SQUic9ILBGNkcJTOy74MGoj-JRM4x"
-_REPOSITORY_LICENCE = "The licence is that of the publisher's repository, which states none for the weights."
+_REPOSITORY_LICENCE = (
+    "The licence is that of the publisher's repository, which states none for the weights."
+)
 _UNTESTED = "The link and the published file are untested; the loader is tested on a file of the same layout."
 
 
@@ -58,10 +64,15 @@ def imagenet_labels() -> dict[str, str]:
     info = ImageNetInfo()
     names = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
     counts = Counter(names.values())
-    return {synset: name if counts[name] == 1 else f"{name} ({synset})" for synset, name in names.items()}
+    return {
+        synset: name if counts[name] == 1 else f"{name} ({synset})"
+        for synset, name in names.items()
+    }
 
 
-def _imagenet(name: str, source: str, scores: tuple[float, ...], notes: tuple[str, ...], size: int = 224) -> Contract:
+def _imagenet(
+    name: str, source: str, scores: tuple[float, ...], notes: tuple[str, ...], size: int = 224
+) -> Contract:
     architecture, tag = name.split(".")
     metrics = zip(("top-1 accuracy", "top-5 accuracy"), scores, strict=False)
     return Contract(
@@ -73,7 +84,8 @@ def _imagenet(name: str, source: str, scores: tuple[float, ...], notes: tuple[st
         license="apache-2.0",
         source=source,
         metrics=tuple(
-            share_of_images(metric, value, f"{IMAGENET} validation", "reported", 50_000) for metric, value in metrics
+            share_of_images(metric, value, f"{IMAGENET} validation", "reported", 50_000)
+            for metric, value in metrics
         ),
         notes=notes,
         **IMAGENET_FACTS,
@@ -89,10 +101,16 @@ def _easycv(size: str, *scores: float) -> Record:
 
 
 def _ceit(width: str, size: int, *scores: float) -> Record:
-    notes: tuple[str, ...] = ("Trained and published by the authors of CeiT.", _REPOSITORY_LICENCE, _UNTESTED)
+    notes: tuple[str, ...] = (
+        "Trained and published by the authors of CeiT.",
+        _REPOSITORY_LICENCE,
+        _UNTESTED,
+    )
     epochs = 150 if width == "base" else None
     if epochs:
-        notes += ("The authors list two base checkpoints: this is the one of 150 epochs, not that of 100 (81.9%).",)
+        notes += (
+            "The authors list two base checkpoints: this is the one of 150 epochs, not that of 100 (81.9%).",
+        )
     contract = _imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, scores, notes, size)
     return Record(contract, layout="CeiT", epochs=epochs)
 
@@ -100,7 +118,9 @@ def _ceit(width: str, size: int, *scores: float) -> Record:
 def _graft(depth: int) -> Record:
     cnn = f"resnet{depth}.a1_in1k"
     note = f"The transformer blocks are untrained: the model starts as the exact function of {cnn}."
-    contract = _imagenet(f"hybrid_vit_r{depth}_224.graft_a1_in1k", f"grafted from timm/{cnn}", (), (note,))
+    contract = _imagenet(
+        f"hybrid_vit_r{depth}_224.graft_a1_in1k", f"grafted from timm/{cnn}", (), (note,)
+    )
     contract = replace(contract, parent=f"hf-hub:timm/{cnn}", parent_license=contract.license)
     return Record(replace(contract, preprocessing=Preprocessing(crop_pct=0.95)), graft=cnn)
 
@@ -118,7 +138,10 @@ RECORDS = {
         _ceit("small", 384, 0.833, 0.965),
         _graft(18),
         _graft(50),
-        *(Record(read_contract(path), folder=path.parent) for path in sorted(SHIPPED.glob(f"*/{CONTRACT}"))),
+        *(
+            Record(read_contract(path), folder=path.parent)
+            for path in sorted(SHIPPED.glob(f"*/{CONTRACT}"))
+        ),
     )
 }
 

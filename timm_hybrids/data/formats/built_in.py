@@ -21,7 +21,10 @@ def _digits() -> Dataset:
 
     digits = load_digits()
     data = from_arrays("digits", [Part(digits.images / 16, digits.target)])
-    return replace(data, terms="UCI handwritten digits by E. Alpaydin and C. Kaynak, as scikit-learn ships them")
+    return replace(
+        data,
+        terms="UCI handwritten digits by E. Alpaydin and C. Kaynak, as scikit-learn ships them",
+    )
 
 
 def _fashion_mnist() -> Dataset:
@@ -34,7 +37,9 @@ def _fashion_mnist() -> Dataset:
             "at the four files from github.com/zalandoresearch/fashion-mnist."
         )
     data = read_bundles("Fashion-MNIST", images, folder, files, Columns())
-    labels, _, classes = with_class_names(list(data.labels), "integer", _FASHION_CLASSES.split(","), data.title)
+    labels, _, classes = with_class_names(
+        list(data.labels), "integer", _FASHION_CLASSES.split(","), data.title
+    )
     terms = "MIT licence; by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research"
     return replace(data, labels=labels, label_type="text", class_order=classes, terms=terms)
 

@@ -19,7 +19,16 @@ from .pixel_tables import read_pixel_table
 from .rows import TABLE_SUFFIXES
 
 _SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|(?<![^/])(part-)?\d+(?=\.\w+$)")
-_FORMAT_WORDS = {"idx1", "idx3", "ubyte", "gz", "npy", "npz", "parquet", *(suffix[1:] for suffix in TABLE_SUFFIXES)}
+_FORMAT_WORDS = {
+    "idx1",
+    "idx3",
+    "ubyte",
+    "gz",
+    "npy",
+    "npz",
+    "parquet",
+    *(suffix[1:] for suffix in TABLE_SUFFIXES),
+}
 
 
 def _one_array(path: Path) -> np.ndarray:
@@ -33,8 +42,12 @@ def _one_array(path: Path) -> np.ndarray:
     return arrays.popitem()[1]
 
 
-def _read_array(path: Path, labels: Path | None, columns: Columns, images: np.ndarray | None = None) -> list[Part]:
-    part = Part(unflattened(_one_array(path) if images is None else images, str(path), labels is not None))
+def _read_array(
+    path: Path, labels: Path | None, columns: Columns, images: np.ndarray | None = None
+) -> list[Part]:
+    part = Part(
+        unflattened(_one_array(path) if images is None else images, str(path), labels is not None)
+    )
     if labels and labels.suffix == ".csv":
         return [with_metadata(part, labels, columns)]
     columns.refuse_label(path)
@@ -80,7 +93,11 @@ def _set_words(path: Path, root: Path) -> list[str]:
 def holds_labels(path: Path) -> bool:
     """By name, whether this is the second file of a pair."""
     own = set(words(path.name))
-    return format_of(path) in _ARRAYS and bool(own & set(LABEL_NAMES)) and not own & (set(IMAGE_NAMES) - {"data"})
+    return (
+        format_of(path) in _ARRAYS
+        and bool(own & set(LABEL_NAMES))
+        and not own & (set(IMAGE_NAMES) - {"data"})
+    )
 
 
 def _preferred(paths: Iterable[Path]) -> list[Path]:
@@ -96,7 +113,9 @@ def labels_of(path: Path, root: Path, files: Iterable[Path]) -> Path | None:
     own = set(_set_words(path, root))
     partners = (file for file in files if holds_labels(file) and is_idx(file) == is_idx(path))
     partners = (file for file in partners if _SHARD.findall(file.name) == _SHARD.findall(path.name))
-    return next(iter(_preferred(file for file in partners if set(_set_words(file, root)) == own)), None)
+    return next(
+        iter(_preferred(file for file in partners if set(_set_words(file, root)) == own)), None
+    )
 
 
 def _splits(files: Sequence[Path], root: Path) -> list[str | None]:
@@ -104,7 +123,9 @@ def _splits(files: Sequence[Path], root: Path) -> list[str | None]:
     named = [[standard_split(word) or word for word in _set_words(file, root)] for file in files]
     if len({frozenset(own) for own in named}) == 1:
         return [None] * len(files)
-    training = {frozenset(own): file for own, file in zip(named, files, strict=True) if "train" in own}
+    training = {
+        frozenset(own): file for own, file in zip(named, files, strict=True) if "train" in own
+    }
     if len(training) > 1:
         raise HybridsError(
             f"{root} holds several data sets ({some(file.relative_to(root) for file in training.values())}); "
@@ -124,10 +145,15 @@ def distinct(files: Iterable[Path], root: Path) -> list[Path]:
     return sorted(kept.values())
 
 
-def read_bundles(title: str, files: Sequence[Path], root: Path, beside: Sequence[Path], columns: Columns) -> Dataset:
+def read_bundles(
+    title: str, files: Sequence[Path], root: Path, beside: Sequence[Path], columns: Columns
+) -> Dataset:
     """Files of one format as one Dataset, training images first. Their labels may be among the files `beside`."""
     first: list[str | None] = ["train", None, "val", "test"]
-    ordered = sorted(zip(files, _splits(files, root), strict=True), key=lambda pair: [*first, pair[1]].index(pair[1]))
+    ordered = sorted(
+        zip(files, _splits(files, root), strict=True),
+        key=lambda pair: [*first, pair[1]].index(pair[1]),
+    )
     parts: list[Part] = []
     sources, size = [], 0
     for file, split in ordered:
@@ -136,6 +162,8 @@ def read_bundles(title: str, files: Sequence[Path], root: Path, beside: Sequence
         found = READERS[format_of(file)](file, labels, replace(columns, required=not parts))
         parts += [replace(part, split=split) if part.split is None else part for part in found]
         if format_of(file) != ".npy":  # Which is mapped.
-            size += sum(getattr(part.images, "nbytes", 0) or sum(map(len, part.images)) for part in found)
+            size += sum(
+                getattr(part.images, "nbytes", 0) or sum(map(len, part.images)) for part in found
+            )
             require_memory(size, title)
     return replace(from_arrays(readable(title), parts), sources=tuple(sources))

@@ -18,7 +18,17 @@ LABEL_COLUMNS = (
     *("emotion", "species", "breed", "diagnosis"),
 )
 FILE_COLUMNS = (
-    *("file_name", "filename", "file", "file_path", "filepath", "filepaths", "path", "image_path", "image_name"),
+    *(
+        "file_name",
+        "filename",
+        "file",
+        "file_path",
+        "filepath",
+        "filepaths",
+        "path",
+        "image_path",
+        "image_name",
+    ),
     *("image", "img", "image_id", "imageid", "id", "name"),
 )
 GROUP_COLUMNS = ("group", "group_id", "scene_id", "scene", "subject_id", "patient_id", "writer_id")
@@ -28,7 +38,10 @@ _SPLIT_COLUMNS = ("usage", "set", "subset", "data_set", "partition")
 _MISSING = ("", "#N/A")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _NUMBER = re.compile(r"-?\d{1,15}(\.\d+([eE]\+?\d{1,2})?)?")
-_ONE, _ZERO = re.compile(r"(?i)1([.,]0*)?(e[+-]?0+)?|true"), re.compile(r"(?i)0([.,]0*)?(e[+-]?0+)?|false|")
+_ONE, _ZERO = (
+    re.compile(r"(?i)1([.,]0*)?(e[+-]?0+)?|true"),
+    re.compile(r"(?i)0([.,]0*)?(e[+-]?0+)?|false|"),
+)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -47,7 +60,9 @@ class Columns:
     def refuse_label(self, what: object) -> None:
         if self.label and self.required:
             flag = option("label_column", self.label)
-            raise HybridsError(f"{what} has no column or array named {self.label}; leave out {flag}.")
+            raise HybridsError(
+                f"{what} has no column or array named {self.label}; leave out {flag}."
+            )
 
 
 def heading_key(heading: str) -> str:
@@ -56,10 +71,18 @@ def heading_key(heading: str) -> str:
 
 def whole_numbers(values: list[str]) -> list[str]:
     """pandas and spreadsheets write a column of whole numbers as 3.0 or 3.00E+00. Codes such as 007 stay."""
-    distinct = {value for value in set(values) if value and not may_mean_missing(value) or _NUMBER.fullmatch(value)}
+    distinct = {
+        value
+        for value in set(values)
+        if value and not may_mean_missing(value) or _NUMBER.fullmatch(value)
+    }
     if not all(_NUMBER.fullmatch(value) and float(value).is_integer() for value in distinct):
         return values
-    whole = {value: str(int(float(value))) for value in distinct if not (value.isascii() and value.isdigit())}
+    whole = {
+        value: str(int(float(value)))
+        for value in distinct
+        if not (value.isascii() and value.isdigit())
+    }
     return [whole.get(value, value) for value in values]
 
 
@@ -67,21 +90,35 @@ def _looks_like_several(label: str, labels: Collection[str]) -> bool:
     if "," in label:
         return any(part.strip() in labels for part in label.split(","))
     parts = re.split(r"[\s;|]+", label)
-    return len(parts) > 1 and all(parts) and (";" in label or "|" in label or all(part in labels for part in parts))
+    return (
+        len(parts) > 1
+        and all(parts)
+        and (";" in label or "|" in label or all(part in labels for part in parts))
+    )
 
 
 class Table:
     """Rows of text under their headings. `unit` is what a row's number counts."""
 
     def __init__(
-        self, path: Path, headings: list[str], rows: Iterable[tuple[int, list[str]]], unit: str = "line"
+        self,
+        path: Path,
+        headings: list[str],
+        rows: Iterable[tuple[int, list[str]]],
+        unit: str = "line",
     ) -> None:
-        self.path, self.unit, self.headings = path, unit, [heading_key(heading) for heading in headings]
+        self.path, self.unit, self.headings = (
+            path,
+            unit,
+            [heading_key(heading) for heading in headings],
+        )
         self._as_written = dict(zip(self.headings, headings, strict=True))
         self.numbers: list[int] = []
         self._rows: list[list[str]] = []
         if len(set(headings)) > MAX_COLUMNS:
-            raise HybridsError(f"{path} is over the limit of {MAX_COLUMNS:,} columns that are not numbered as pixels.")
+            raise HybridsError(
+                f"{path} is over the limit of {MAX_COLUMNS:,} columns that are not numbered as pixels."
+            )
         for number, cells in rows:
             if any(map(str.strip, cells[len(headings) :])):
                 raise HybridsError(
@@ -100,18 +137,25 @@ class Table:
 
     def cells(self, name: str) -> list[str]:
         position = self.headings.index(name)
-        return [nfc(readable(row[position].strip())) if position < len(row) else "" for row in self._rows]
+        return [
+            nfc(readable(row[position].strip())) if position < len(row) else ""
+            for row in self._rows
+        ]
 
     def column(self, name: str, *, gaps: bool = False) -> list[str]:
         """The checked values of a column; with `gaps`, a missing one is empty."""
         if self.headings.count(name) != 1:
             found = "more than one" if name in self.headings else "no"
-            raise HybridsError(f"{self.path} has {found} column named {name}; it has {some(self.headings, 10)}.")
+            raise HybridsError(
+                f"{self.path} has {found} column named {name}; it has {some(self.headings, 10)}."
+            )
         values = ["" if value in _MISSING else value for value in self.cells(name)]
         if not gaps and (where := self.where(not value for value in values)):
             raise HybridsError(f"{self.path}: no {name} on {where}; fill it in.")
         if where := self.where(map(_CONTROL.search, values)):
-            raise HybridsError(f"{self.path}: the {name} on {where} holds control characters; remove them.")
+            raise HybridsError(
+                f"{self.path}: the {name} on {where} holds control characters; remove them."
+            )
         return whole_numbers(values)
 
     def _chosen(self, name: str, columns: Columns) -> str | None:
@@ -121,13 +165,26 @@ class Table:
         if "split" in self.headings:
             return "split"
         others = (name for name in _SPLIT_COLUMNS if name in self.headings)
-        return next((name for name in others if "train" in map(standard_split, set(self.cells(name)))), None)
+        return next(
+            (name for name in others if "train" in map(standard_split, set(self.cells(name)))), None
+        )
 
     def _left(self, columns: Columns, taken: Collection[str]) -> list[str]:
         """The columns that have no other job."""
         group = heading_key(columns.group or "")
-        taken = {*taken, *FILE_COLUMNS, *GROUP_COLUMNS, *POSITION_COLUMNS, self._split_column() or "", group}
-        return [name for name in dict.fromkeys(self.headings) if name not in taken and any(self.cells(name))]
+        taken = {
+            *taken,
+            *FILE_COLUMNS,
+            *GROUP_COLUMNS,
+            *POSITION_COLUMNS,
+            self._split_column() or "",
+            group,
+        }
+        return [
+            name
+            for name in dict.fromkeys(self.headings)
+            if name not in taken and any(self.cells(name))
+        ]
 
     def label_column(self, columns: Columns) -> str | None:
         """The column that was asked for, or the one with a usual name."""
@@ -142,7 +199,10 @@ class Table:
 
     def _one_hot(self, names: list[str]) -> list[str] | None:
         cells = [self.cells(name) for name in names]
-        ones, zeros = (np.array([list(map(mark.fullmatch, own)) for own in cells], bool).T for mark in (_ONE, _ZERO))
+        ones, zeros = (
+            np.array([list(map(mark.fullmatch, own)) for own in cells], bool).T
+            for mark in (_ONE, _ZERO)
+        )
         if not (ones | zeros).all():
             return None
         if where := self.where(ones.sum(1) > 1):
@@ -150,14 +210,20 @@ class Table:
                 f"{self.path}: several labels on {where}; give each image one, "
                 f"or name a column with {option('label_column')}."
             )
-        return [name or "" for name in from_one_hot(ones, [self._as_written[name].strip() for name in names])]
+        return [
+            name or ""
+            for name in from_one_hot(ones, [self._as_written[name].strip() for name in names])
+        ]
 
     def _label_cells(self, columns: Columns, taken: Collection[str], needed: bool) -> list[str]:
         if name := self.label_column(columns):
             return self.column(name, gaps=True)
         left, flag = [] if columns.label else self._left(columns, taken), option("label_column")
         if len(left) == 1:
-            warnings.warn(f"{self.path}: column {left[0]} is read as the labels; {flag} silences this.", stacklevel=2)
+            warnings.warn(
+                f"{self.path}: column {left[0]} is read as the labels; {flag} silences this.",
+                stacklevel=2,
+            )
             return self.column(left[0], gaps=True)
         if left and (names := self._one_hot(left)):
             return names
@@ -168,23 +234,35 @@ class Table:
             warnings.warn(f"{self.path}: no labels are read, since {message}.", stacklevel=2)
         return [""] * len(self)
 
-    def labels(self, columns: Columns, taken: Collection[str] = (), needed: bool = False) -> list[str | int | None]:
+    def labels(
+        self, columns: Columns, taken: Collection[str] = (), needed: bool = False
+    ) -> list[str | int | None]:
         """From the labels' column, the only column left, or a column for each class. Integers if all of them are.
 
         A table that has no other use is `needed`, and columns that leave the labels in doubt are then an error.
         """
         values = self._label_cells(columns, taken, needed)
         distinct = set(values) - {""}
-        if where := self.where(value[:1] + value[-1:] in ("[]", "{}") and "," in value for value in values):
+        if where := self.where(
+            value[:1] + value[-1:] in ("[]", "{}") and "," in value for value in values
+        ):
             raise HybridsError(f"{self.path}: several labels on {where}; give each image one.")
         if where := self.where("\n" in value for value in values):
-            raise HybridsError(f"{self.path}: the label that ends on {where} spans lines; look for an open quote.")
+            raise HybridsError(
+                f"{self.path}: the label that ends on {where} spans lines; look for an open quote."
+            )
         several = {label for label in distinct if _looks_like_several(label, distinct)}
         if where := self.where(value in several for value in values):
-            message = f"{min(several)!r} looks like several labels but is read as one class ({where})"
+            message = (
+                f"{min(several)!r} looks like several labels but is read as one class ({where})"
+            )
             warnings.warn(f"{self.path}: {message}.", stacklevel=2)
         whole = set(filter(_INTEGER.fullmatch, distinct))
-        typed = {value: int(value) for value in whole} if all(map(may_mean_missing, distinct - whole)) else {}
+        typed = (
+            {value: int(value) for value in whole}
+            if all(map(may_mean_missing, distinct - whole))
+            else {}
+        )
         return [typed.get(value, value or None) for value in values]
 
     def splits(self) -> list[str] | None:
@@ -207,7 +285,9 @@ class Table:
         name = self._chosen(columns.group, columns) if columns.group else usual
         groups = self.column(name, gaps=labels is not None) if name else None
         if groups and labels:
-            lacking = (not group and label is not None for group, label in zip(groups, labels, strict=True))
+            lacking = (
+                not group and label is not None for group, label in zip(groups, labels, strict=True)
+            )
             if where := self.where(lacking):
                 raise HybridsError(f"{self.path}: no {name} on {where}; fill it in.")
         return groups

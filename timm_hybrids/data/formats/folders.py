@@ -91,11 +91,19 @@ def _split_folders(places: Collection[Place], notes: list[str]) -> dict[str, str
     nested = {place[0] for place in places if len(place) > 1}
     # A class may be called "train" too, but then it has no class folders inside.
     standard = set(map(standard_split, tops))
-    if "train" in map(standard_split, nested) or None not in standard or standard >= {"train", "test"}:
+    if (
+        "train" in map(standard_split, nested)
+        or None not in standard
+        or standard >= {"train", "test"}
+    ):
         return {top: standard_split(top) or readable(top) for top in tops}
     loose = {top: split for top in tops if (split := split_in(top))}
     train = [top for top, split in loose.items() if split == "train"]
-    if train and len(set(loose.values())) == len(loose) > 1 and (train[0] in nested or len(loose) == len(tops)):
+    if (
+        train
+        and len(set(loose.values())) == len(loose) > 1
+        and (train[0] in nested or len(loose) == len(tops))
+    ):
         notes.append(f"Read as splits: {some(f'{top} ({split})' for top, split in loose.items())}.")
         return {top: loose.get(top, readable(top)) for top in tops}
     return {}
@@ -105,7 +113,9 @@ def _wrapper(places: Iterable[Place]) -> Place:
     """The folders that all these places lie in, if class or split folders follow them."""
     places = [place for place in places if place]
     shared = tuple(os.path.commonprefix(places))
-    return shared if len(set(places)) > 1 and all(len(place) > len(shared) for place in places) else ()
+    return (
+        shared if len(set(places)) > 1 and all(len(place) > len(shared) for place in places) else ()
+    )
 
 
 def _unwrapped(by_split: dict[str | None, dict[Path, Place]], notes: list[str]) -> None:
@@ -115,11 +125,15 @@ def _unwrapped(by_split: dict[str | None, dict[Path, Place]], notes: list[str]) 
     classes = {place[len(above)] for place in training if len(place) > len(above)}
     for split, places in by_split.items():
         wrapper = _wrapper(places.values())
-        if not wrapper and above and len(set(places.values())) == 1:  # One class, or images without a class.
+        if (
+            not wrapper and above and len(set(places.values())) == 1
+        ):  # One class, or images without a class.
             (only,) = set(places.values())
             wrapper = only[: len(above)]
         if split and wrapper and (split == "train" or wrapper[0] not in classes):
-            notes.append(f"Looked inside the wrapper folder {'/'.join(wrapper)} for the classes of the {split} split.")
+            notes.append(
+                f"Looked inside the wrapper folder {'/'.join(wrapper)} for the classes of the {split} split."
+            )
             by_split[split] = {path: place[len(wrapper) :] for path, place in places.items()}
 
 
@@ -145,15 +159,23 @@ def places_of(images: Iterable[Path], root: Path) -> Places:
 
     rows, inside = {}, defaultdict(set)
     for split, own in by_split.items():
-        labels = {top: readable(label_name(top)) for top in {place[0] for place in own.values() if place}}
+        labels = {
+            top: readable(label_name(top)) for top in {place[0] for place in own.values() if place}
+        }
         notes += [
-            f"The class folder {label} is not named in UTF-8." for top, label in labels.items() if readable(top) != top
+            f"The class folder {label} is not named in UTF-8."
+            for top, label in labels.items()
+            if readable(top) != top
         ]
         for path, place in own.items():
             if place or not labels:
                 rows[path] = _named(split), _named(labels[place[0]]) if place else None
             if len(place) > 1:
                 inside[split, place[0]].add(place)
-    if merged := sorted("/".join(place) for own in inside.values() if len(own) > 1 for place in own):
-        notes.append(f"The classes are the top folders, so the folders inside each are merged: {some(merged)}.")
+    if merged := sorted(
+        "/".join(place) for own in inside.values() if len(own) > 1 for place in own
+    ):
+        notes.append(
+            f"The classes are the top folders, so the folders inside each are merged: {some(merged)}."
+        )
     return Places({path: rows[path] for path in places if path in rows}, notes)

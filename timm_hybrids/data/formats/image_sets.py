@@ -12,7 +12,16 @@ from ..images import ImageFiles, is_image
 from ..labels import as_texts
 from .columns import LABEL_COLUMNS, Columns, Table
 from .folders import Listing, Places, is_held_out, listing, places_of
-from .label_tables import Entry, Finder, entries_of, file_like, merged, read_table, split_of, unmatched
+from .label_tables import (
+    Entry,
+    Finder,
+    entries_of,
+    file_like,
+    merged,
+    read_table,
+    split_of,
+    unmatched,
+)
 from .rows import TABLE_SUFFIXES
 
 MOST_TABLES = 100  # More are annotations of single images.
@@ -59,30 +68,48 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     finder = Finder(images, root)
     if not (heading := finder.file_column(table, columns)):
         raise unmatched(table, root)
-    listed = merged(entries_of(table, heading, finder, columns, needed=split_of(table.path, root) != "test"), [path])
+    listed = merged(
+        entries_of(table, heading, finder, columns, needed=split_of(table.path, root) != "test"),
+        [path],
+    )
     entries = _with_folder_splits(listed, places_of(images, root))
     folders = {image.parent for image in entries}
     unlisted = [image for image in images if image.parent in folders and image not in entries]
     if columns.every_image:
-        entries |= dict.fromkeys(unlisted, Entry(split=None if table.splits() else split_of(table.path, root)))
+        entries |= dict.fromkeys(
+            unlisted, Entry(split=None if table.splits() else split_of(table.path, root))
+        )
     elif unlisted:
-        warnings.warn(f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.", stacklevel=2)
-    if len({entry.split for entry in entries.values()}) == 1 and not table.splits():  # test.csv alone is just data.
+        warnings.warn(
+            f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.",
+            stacklevel=2,
+        )
+    if (
+        len({entry.split for entry in entries.values()}) == 1 and not table.splits()
+    ):  # test.csv alone is just data.
         entries = {image: replace(entry, split=None) for image, entry in entries.items()}
     return _dataset(path.name, entries, [path])
 
 
 def _in_class_folders(table: Table, heading: str, finder: Finder, places: Places) -> bool:
     """Whether the table's images lie in class folders. Folders such as part1 and part2 cut across its labels."""
-    folder, split, name = finder.folder_of(table), split_of(table.path, finder.root), table.label_column(Columns())
+    folder, split, name = (
+        finder.folder_of(table),
+        split_of(table.path, finder.root),
+        table.label_column(Columns()),
+    )
     pairs = {
         (own, label)
-        for file, label in zip(table.cells(heading), table.cells(name) if name else repeat(""), strict=False)
+        for file, label in zip(
+            table.cells(heading), table.cells(name) if name else repeat(""), strict=False
+        )
         for image in finder.find(file, folder, split)
         if (own := places.rows.get(image, (None, None))[1])
     }
     folders, labels = {own for own, _ in pairs}, {label for _, label in pairs if label}
-    if not folders & labels and sum(bool(label) for _, label in pairs) > max(len(folders), len(labels)):
+    if not folders & labels and sum(bool(label) for _, label in pairs) > max(
+        len(folders), len(labels)
+    ):
         raise HybridsError(
             f"The folders ({some(sorted(folders))}) and {table.path} give different classes; pass that table as the "
             "data, or move it away."
@@ -90,7 +117,9 @@ def _in_class_folders(table: Table, heading: str, finder: Finder, places: Places
     return bool(pairs)
 
 
-def _label_tables(found: Listing, finder: Finder, places: Places, columns: Columns) -> list[tuple[Table, str]]:
+def _label_tables(
+    found: Listing, finder: Finder, places: Places, columns: Columns
+) -> list[tuple[Table, str]]:
     """The tables of a folder that label its images, each with its column of file names."""
     paths = [path for path in found.files if path.suffix.lower() in TABLE_SUFFIXES]
     usable, idle = [], []
@@ -112,15 +141,23 @@ def _label_tables(found: Listing, finder: Finder, places: Places, columns: Colum
             idle.append(table)
     if idle and not usable and (columns.label or not places.has_classes):
         raise unmatched(idle[0], finder.root)
-    return sorted(usable, key=lambda pair: split_of(pair[0].path, finder.root) not in ("train", None))
+    return sorted(
+        usable, key=lambda pair: split_of(pair[0].path, finder.root) not in ("train", None)
+    )
 
 
 def _overlaid(
-    rows: dict[Path, Entry], listed: dict[Path, Entry], places: Places, tables: list[Path], columns: Columns
+    rows: dict[Path, Entry],
+    listed: dict[Path, Entry],
+    places: Places,
+    tables: list[Path],
+    columns: Columns,
 ) -> dict[Path, Entry]:
     """The tables' entries over those that the folders give."""
     labelled = {path: str(entry.label) for path, entry in listed.items() if entry.label is not None}
-    in_classes = [path for path in labelled if places.has_classes and path in rows and rows[path].label]
+    in_classes = [
+        path for path in labelled if places.has_classes and path in rows and rows[path].label
+    ]
     if differing := [path for path in in_classes if rows[path].label != labelled[path]]:
         message = f"The labels come from {some(tables)}, and differ from the folder's name for {some(differing)}."
         warnings.warn(message, stacklevel=3)
@@ -131,7 +168,9 @@ def _overlaid(
             warnings.warn(message, stacklevel=3)
     elif places.has_classes:
         listed = {
-            path: replace(entry, label=rows[path].label) if path in rows and entry.label is None else entry
+            path: replace(entry, label=rows[path].label)
+            if path in rows and entry.label is None
+            else entry
             for path, entry in listed.items()
         }
     return rows | listed
@@ -140,11 +179,19 @@ def _overlaid(
 def _warn_of_skipped(root: Path, found: Listing, used: set[Path]) -> None:
     skipped = [readable(str(path.relative_to(root))) for path in found.files if path not in used]
     if unread := [name for name in skipped if name.lower().endswith(TABLE_SUFFIXES)]:
-        warnings.warn(f"The labels are not from {some(unread)}; to use a table, pass it as the data.", stacklevel=3)
+        warnings.warn(
+            f"The labels are not from {some(unread)}; to use a table, pass it as the data.",
+            stacklevel=3,
+        )
     if others := [name for name in skipped if not name.lower().endswith(TABLE_SUFFIXES)]:
-        warnings.warn(f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.", stacklevel=3)
+        warnings.warn(
+            f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.",
+            stacklevel=3,
+        )
     if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
-        warnings.warn(f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=3)
+        warnings.warn(
+            f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=3
+        )
 
 
 def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Columns) -> Dataset:
@@ -158,10 +205,14 @@ def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Col
         finder = Finder(images, root)
         for table, heading in _label_tables(found, finder, places, columns):
             needed = not tables and not places.has_classes
-            entries += entries_of(table, heading, finder, replace(columns, required=not tables), needed)
+            entries += entries_of(
+                table, heading, finder, replace(columns, required=not tables), needed
+            )
             tables.append(table.path)
     if tables:
-        rows = _overlaid(rows, _with_folder_splits(merged(entries, tables), places), places, tables, columns)
+        rows = _overlaid(
+            rows, _with_folder_splits(merged(entries, tables), places), places, tables, columns
+        )
     else:
         columns.refuse_label(root)
     if not any(entry.label is not None for _, entry in entries):

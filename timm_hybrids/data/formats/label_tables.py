@@ -28,16 +28,24 @@ class Entry:
 def read_table(path: Path, columns: Columns) -> Table:
     with open_rows(path, columns.label) as (headings, rows):
         listed = list(rows)
-    return Table(path, [str(at + 1) for at in range(len(listed[0][1]))] if headings is None else headings, listed)
+    return Table(
+        path,
+        [str(at + 1) for at in range(len(listed[0][1]))] if headings is None else headings,
+        listed,
+    )
 
 
 def file_like(table: Table) -> list[str]:
     """The columns that, by their heading or their suffixes, name files, whether or not these are here."""
     names = [name for name in dict.fromkeys(table.headings) if any(table.cells(name))]
     by_suffix = [
-        name for name in names if any(has_image_suffix(cell.partition("?")[0]) for cell in table.cells(name)[:99])
+        name
+        for name in names
+        if any(has_image_suffix(cell.partition("?")[0]) for cell in table.cells(name)[:99])
     ]
-    return by_suffix or [name for name in FILE_COLUMNS[: FILE_COLUMNS.index("image_id")] if name in names]
+    return by_suffix or [
+        name for name in FILE_COLUMNS[: FILE_COLUMNS.index("image_id")] if name in names
+    ]
 
 
 def _loose(name: str) -> str:
@@ -114,10 +122,14 @@ class Finder:
 
 def unmatched(table: Table, root: Path) -> HybridsError:
     if named := file_like(table):
-        problem = f"names {some(filter(None, table.cells(named[0])), 3)}, which are no images in {root}"
+        problem = (
+            f"names {some(filter(None, table.cells(named[0])), 3)}, which are no images in {root}"
+        )
     else:
         problem = f"has no pixels, and none of its columns ({some(table.headings)}) names an image in {root}"
-    return HybridsError(f"{table.path} {problem}; give each image's path from that folder, or move the table.")
+    return HybridsError(
+        f"{table.path} {problem}; give each image's path from that folder, or move the table."
+    )
 
 
 def split_of(table: Path, root: Path) -> str | None:
@@ -127,18 +139,33 @@ def split_of(table: Path, root: Path) -> str | None:
 def _refuse_links(images: Sequence[Path], table: Table, root: Path) -> None:
     # Where the table is a link itself, as in the Hub's cache, its images lie beside the file that it points to.
     homes, resolve = (root.resolve(), table.path.resolve().parent), cache(Path.resolve)
-    real = (Path(os.path.realpath(path)) if path.is_symlink() else resolve(path.parent) for path in images)
-    if outside := [path for path, own in zip(images, real, strict=True) if not any(map(own.is_relative_to, homes))]:
+    real = (
+        Path(os.path.realpath(path)) if path.is_symlink() else resolve(path.parent)
+        for path in images
+    )
+    if outside := [
+        path
+        for path, own in zip(images, real, strict=True)
+        if not any(map(own.is_relative_to, homes))
+    ]:
         raise HybridsError(
             f"{table.path} names {some(outside)}, which lead outside {root} through a link; "
             "put the table in the folder that holds the images."
         )
 
 
-def entries_of(table: Table, heading: str, finder: Finder, columns: Columns, needed: bool) -> list[tuple[Path, Entry]]:
-    names, folder, own_split = table.column(heading), finder.folder_of(table), split_of(table.path, finder.root)
+def entries_of(
+    table: Table, heading: str, finder: Finder, columns: Columns, needed: bool
+) -> list[tuple[Path, Entry]]:
+    names, folder, own_split = (
+        table.column(heading),
+        finder.folder_of(table),
+        split_of(table.path, finder.root),
+    )
     if outside := [name for name in names if finder.inside(name, folder) is None]:
-        raise HybridsError(f"{table.path} names {some(outside)}, outside {finder.root}; use paths inside that folder.")
+        raise HybridsError(
+            f"{table.path} names {some(outside)}, outside {finder.root}; use paths inside that folder."
+        )
     labels = table.labels(columns, [heading], needed)
     splits: Sequence[str | None] = table.splits() or [own_split] * len(table)
     groups: Sequence[str | None] = table.groups(columns, labels) or [None] * len(table)
@@ -156,7 +183,8 @@ def entries_of(table: Table, heading: str, finder: Finder, columns: Columns, nee
             missing.append(name)
     if missing:
         warnings.warn(
-            f"{table.path}: left out {len(missing)} row(s) with no image file: {some(missing)}.", stacklevel=2
+            f"{table.path}: left out {len(missing)} row(s) with no image file: {some(missing)}.",
+            stacklevel=2,
         )
     _refuse_links([path for path, _ in entries], table, finder.root)
     return entries
@@ -170,6 +198,11 @@ def merged(entries: Sequence[tuple[Path, Entry]], tables: Sequence[Path]) -> dic
             f"{some(tables)}: several rows disagree on the label, split or group of {some(conflicting)}; "
             "keep one row for each image."
         )
-    if repeated := [path for path, count in Counter(path for path, _ in entries).items() if count > 1]:
-        warnings.warn(f"{some(tables)}: duplicate rows for {some(repeated)}; each image is read once.", stacklevel=2)
+    if repeated := [
+        path for path, count in Counter(path for path, _ in entries).items() if count > 1
+    ]:
+        warnings.warn(
+            f"{some(tables)}: duplicate rows for {some(repeated)}; each image is read once.",
+            stacklevel=2,
+        )
     return kept

@@ -24,9 +24,12 @@ def _require_order(table: Table, label: str) -> None:
         cells = whole_numbers(table.cells(name))
         if name == label or len(set(cells)) < len(table) or cells == natural_order(cells):
             continue
-        counts = any(set(cells) == set(map(str, range(first, first + len(table)))) for first in (0, 1))
+        counts = any(
+            set(cells) == set(map(str, range(first, first + len(table)))) for first in (0, 1)
+        )
         names_rows = name in (*POSITION_COLUMNS, *FILE_COLUMNS) or (
-            len(table) > 3 * len(runs) and all(_in_order([cells[row] for row in rows]) for rows in runs)
+            len(table) > 3 * len(runs)
+            and all(_in_order([cells[row] for row in rows]) for rows in runs)
         )
         if counts or (by_label and names_rows and not _in_order(cells)):
             raise HybridsError(
@@ -47,6 +50,13 @@ def with_metadata(part: Part, path: Path, columns: Columns) -> Part:
         raise HybridsError(
             f"{path} has {len(table)} rows for {len(part.images)} images; give each image one row, in order."
         )
-    table.column(label)  # An empty label here is more likely a slipped row than an unlabelled image.
+    table.column(
+        label
+    )  # An empty label here is more likely a slipped row than an unlabelled image.
     _require_order(table, label)
-    return replace(part, labels=table.labels(Columns(label)), split=table.splits(), groups=table.groups(columns))
+    return replace(
+        part,
+        labels=table.labels(Columns(label)),
+        split=table.splits(),
+        groups=table.groups(columns),
+    )

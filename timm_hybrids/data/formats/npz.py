@@ -34,9 +34,13 @@ def _rows_of(archive: zipfile.ZipFile, name: str) -> int:
     """From an array's header, the number of images that it could hold."""
     with archive.open(name) as member:
         old = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
+        shape, _, dtype = (
+            np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        )(member)
     if dtype.hasobject:
-        raise HybridsError(f"{archive.filename} holds Python objects in {name}; save plain arrays of numbers or text.")
+        raise HybridsError(
+            f"{archive.filename} holds Python objects in {name}; save plain arrays of numbers or text."
+        )
     return shape[0] if math.prod(shape[1:]) >= FEWEST_PIXELS or len(shape) > 2 else 0
 
 
@@ -46,7 +50,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         require_rows(sum(_rows_of(archive, name) for name in names), str(path))
         return {
-            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+            name.removesuffix(".npy"): np.lib.format.read_array(
+                archive.open(name), allow_pickle=False
+            )
             for name in names
         }
 
@@ -67,7 +73,9 @@ def _split_of(key: str, kind: str) -> str | None:
     return standard_split(match[1] or match[2]) if match else None
 
 
-def _shared_out(values: np.ndarray, parts: list[Part], what: str) -> Iterator[tuple[Part, list[str]]]:
+def _shared_out(
+    values: np.ndarray, parts: list[Part], what: str
+) -> Iterator[tuple[Part, list[str]]]:
     """Each part with its share of an array that covers them all."""
     texts = iter(as_groups(values, sum(len(part.images) for part in parts), what))
     return ((part, list(islice(texts, len(part.images)))) for part in parts)
@@ -77,13 +85,26 @@ def npz_parts(arrays: dict[str, np.ndarray], path: Path, columns: Columns) -> li
     left = dict(arrays)
 
     def take(kinds: Iterable[str], split: str) -> np.ndarray | None:
-        key = next((key for kind in kinds for key in left if _split_of(key, kind) == split and left[key].ndim), None)
+        key = next(
+            (
+                key
+                for kind in kinds
+                for key in left
+                if _split_of(key, kind) == split and left[key].ndim
+            ),
+            None,
+        )
         return None if key is None else left.pop(key)
 
     image_names = (*IMAGE_NAMES, "arr_0")
     group_names = [columns.group] if columns.group else ["groups", *GROUP_COLUMNS]
     # By shape too, since image_ids or x_mean is no split of images.
-    found = (_split_of(key, kind) for key, array in arrays.items() if array.ndim > 1 for kind in image_names)
+    found = (
+        _split_of(key, kind)
+        for key, array in arrays.items()
+        if array.ndim > 1
+        for kind in image_names
+    )
     splits = list(dict.fromkeys(split for split in found if split is not None))
     class_names, parts = take(_CLASS_NAMES, ""), []
     for split in splits:

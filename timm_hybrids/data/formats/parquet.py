@@ -22,9 +22,15 @@ def _is_encoded(kind: Any) -> bool:
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    features = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        .get("info", {})
+        .get("features", {})
+    )
     listed = {
-        heading_key(name): feature.get("names") for name, feature in features.items() if isinstance(feature, dict)
+        heading_key(name): feature.get("names")
+        for name, feature in features.items()
+        if isinstance(feature, dict)
     }
     return {name: list(map(str, names)) for name, names in listed.items() if names}
 
@@ -32,7 +38,9 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 def _contents(file: Any, path: Path) -> tuple[list[bytes], Table]:
     """The images, and the other columns."""
     require_rows(file.metadata.num_rows, str(path))
-    stored = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+    stored = sum(
+        file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)
+    )
     require_memory(stored, str(path))
     encoded = [field.name for field in file.schema_arrow if _is_encoded(field.type)]
     others = [name for name in file.schema_arrow.names if name not in encoded]
@@ -43,10 +51,15 @@ def _contents(file: Any, path: Path) -> tuple[list[bytes], Table]:
         )
     column = "image" if "image" in encoded else encoded[0]
     if len(encoded) > 1:
-        warnings.warn(f"{path}: of the columns of images ({some(encoded)}), only {column} is read.", stacklevel=2)
+        warnings.warn(
+            f"{path}: of the columns of images ({some(encoded)}), only {column} is read.",
+            stacklevel=2,
+        )
     images: list[bytes] = []
     rows, size = [], 0
-    distinct: dict[bytes, bytes] = {}  # Parquet stores a repeated value once, so a small file can hold very many.
+    distinct: dict[
+        bytes, bytes
+    ] = {}  # Parquet stores a repeated value once, so a small file can hold very many.
     for batch in file.iter_batches(16, columns=[column, *others], use_threads=False):
         size += batch.nbytes
         require_memory(size, str(path))
@@ -56,7 +69,9 @@ def _contents(file: Any, path: Path) -> tuple[list[bytes], Table]:
             rows.append((len(images), [as_cell(record[name]) for name in others]))
             images.append(distinct.setdefault(content, content))
     if not any(images):
-        raise HybridsError(f"{path} holds the paths of images, not their bytes; pass the folder of images instead.")
+        raise HybridsError(
+            f"{path} holds the paths of images, not their bytes; pass the folder of images instead."
+        )
     return images, Table(path, others, rows, unit="row")
 
 
@@ -64,7 +79,9 @@ def read_parquet(path: Path, columns: Columns) -> list[Part]:
     try:
         from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise HybridsError(f"Reading {path} needs pyarrow; run: pip install 'timm-hybrids[parquet]'") from None
+        raise HybridsError(
+            f"Reading {path} needs pyarrow; run: pip install 'timm-hybrids[parquet]'"
+        ) from None
     with reading(path), path.open("rb") as stream, ParquetFile(stream) as file:
         images, table = _contents(file, path)
         listed = _class_names(file.schema_arrow)

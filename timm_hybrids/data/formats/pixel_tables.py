@@ -37,8 +37,14 @@ def _pixel_columns(headings: list[str] | None, cells: list[str]) -> list[int]:
     keys = [heading_key(heading) for heading in headings]
     stems = [re.sub(r"[0-9]{1,9}", "#", key) for key in keys]
     [(stem, count)] = Counter(stem for stem in stems if "#" in stem).most_common(1) or [("", 0)]
-    positions = [position for position, own in enumerate(stems) if own == stem and count >= FEWEST_PIXELS]
-    return sorted(positions, key=lambda at: (len(keys[at]), keys[at])) if stem.count("#") == 1 else positions
+    positions = [
+        position for position, own in enumerate(stems) if own == stem and count >= FEWEST_PIXELS
+    ]
+    return (
+        sorted(positions, key=lambda at: (len(keys[at]), keys[at]))
+        if stem.count("#") == 1
+        else positions
+    )
 
 
 def holds_pixels(path: Path) -> bool:
@@ -46,12 +52,18 @@ def holds_pixels(path: Path) -> bool:
         return bool(_pixel_columns(headings, next(rows, (0, []))[1]))
 
 
-def _parse(rows: Sequence[tuple[int, str]], delimiter: str | None, count: int, path: Path) -> np.ndarray:
+def _parse(
+    rows: Sequence[tuple[int, str]], delimiter: str | None, count: int, path: Path
+) -> np.ndarray:
     """A block of rows as numbers, and as bytes if they are."""
     texts = [text.replace(",", ".").replace("\n", " ").strip() or "nan" for _, text in rows]
-    digits = not "".join(texts).encode().translate(None, b"0123456789; ")  # Integers are parsed several times sooner.
+    digits = (
+        not "".join(texts).encode().translate(None, b"0123456789; ")
+    )  # Integers are parsed several times sooner.
     try:
-        block = np.loadtxt(texts, np.int64 if digits else np.float32, comments=None, delimiter=delimiter, ndmin=2)
+        block = np.loadtxt(
+            texts, np.int64 if digits else np.float32, comments=None, delimiter=delimiter, ndmin=2
+        )
     except ValueError:
         block = np.empty(0)
     if block.shape == (len(rows), count) and np.isfinite(block).all():
@@ -59,16 +71,24 @@ def _parse(rows: Sequence[tuple[int, str]], delimiter: str | None, count: int, p
         return as_bytes if (as_bytes == block).all() else block.astype(np.float32)
     if len(rows) > 1:
         return np.concatenate([_parse([row], delimiter, count, path) for row in rows])
-    raise HybridsError(f"{path}, line {rows[0][0]}: expected {count} numbers for the pixels; repair it.")
+    raise HybridsError(
+        f"{path}, line {rows[0][0]}: expected {count} numbers for the pixels; repair it."
+    )
 
 
-def _divide(path: Path, columns: Columns, headings: list[str], span: range) -> tuple[np.ndarray, Table]:
+def _divide(
+    path: Path, columns: Columns, headings: list[str], span: range
+) -> tuple[np.ndarray, Table]:
     """The pixels and the other columns. The text of the pixels is never held whole."""
     spaced, count, blocks, rest = len(span) == 1, len(span), list[np.ndarray](), list[Row]()
     with open_rows(path, columns.label, span) as (_, rows):
         while batch := list(islice(rows, 2**18 // count + 1 if blocks else 1)):
-            texts = [(number, "".join(cells[span.start : span.start + 1])) for number, cells in batch]
-            rest += ((number, cells[: span.start] + cells[span.start + 1 :]) for number, cells in batch)
+            texts = [
+                (number, "".join(cells[span.start : span.start + 1])) for number, cells in batch
+            ]
+            rest += (
+                (number, cells[: span.start] + cells[span.start + 1 :]) for number, cells in batch
+            )
             if spaced:
                 texts = [(number, text.translate(_PUNCTUATION)) for number, text in texts]
                 count = count if blocks else len(texts[0][1].split()) or 1
@@ -87,7 +107,9 @@ def _is_pixel(table: Table, end: str, neighbour: np.ndarray) -> bool | None:
     if not all(map(NUMBER.fullmatch, set(table.cells(end)))):
         return None
     own, neighbour = _as_pixels(table, end).astype(float), neighbour.astype(float)
-    return bool(not own.std() or (own % 1).any() or 2 * np.abs(own - neighbour).mean() < neighbour.std())
+    return bool(
+        not own.std() or (own % 1).any() or 2 * np.abs(own - neighbour).mean() < neighbour.std()
+    )
 
 
 def _label_end(table: Table, inner: np.ndarray, columns: Columns) -> str:
@@ -100,24 +122,34 @@ def _label_end(table: Table, inner: np.ndarray, columns: Columns) -> str:
     problem = f"{table.path} does not name its columns"
     flags = f"{option('label_column', 'first')} or {option('label_column', 'last')}"
     if first or not last:
-        raise HybridsError(f"{problem}, and either end may hold the labels; say which with {flags}.")
-    warnings.warn(f"{problem}, so the first is read as the labels; {flags} says where they are.", stacklevel=2)
+        raise HybridsError(
+            f"{problem}, and either end may hold the labels; say which with {flags}."
+        )
+    warnings.warn(
+        f"{problem}, so the first is read as the labels; {flags} says where they are.", stacklevel=2
+    )
     return "first"
 
 
 def read_pixel_table(path: Path, columns: Columns) -> list[Part]:
     with open_rows(path, columns.label) as (headings, rows):
         sample = [cells for _, cells in islice(rows, 20)]
-    if not sample or not (pixels := _pixel_columns(headings, sample[0][: len(headings) if headings else None])):
+    if not sample or not (
+        pixels := _pixel_columns(headings, sample[0][: len(headings) if headings else None])
+    ):
         raise HybridsError(f"{path} has no rows of pixels under its headings.")
     if headings is None:
         used = [position for cells in sample for position, cell in enumerate(cells) if cell.strip()]
-        headings = [""] * min(used) + [str(position + 1) for position in range(min(used), max(used) + 1)]
+        headings = [""] * min(used) + [
+            str(position + 1) for position in range(min(used), max(used) + 1)
+        ]
         pixels = pixels if len(pixels) == 1 else list(range(min(used), max(used) + 1))
     if unnamed := _is_square(len(pixels) - 1) and headings[pixels[0]].strip().isdecimal():
         headings[pixels.pop(0)], headings[pixels.pop()] = "first", "last"
     span = range(min(pixels), max(pixels) + 1)
-    if len({headings[at] for at in pixels}) < len(span) or not (unnamed or len(span) == 1 or _is_square(len(span))):
+    if len({headings[at] for at in pixels}) < len(span) or not (
+        unnamed or len(span) == 1 or _is_square(len(span))
+    ):
         raise HybridsError(
             f"{path} has {len(pixels)} columns of pixels, which make no square grey image or are not side by side; "
             "reshape them in Python and call timm_hybrids.fit(images, labels)."
@@ -127,7 +159,11 @@ def read_pixel_table(path: Path, columns: Columns) -> list[Part]:
         values = values[:, np.array(pixels) - span.start]
     if unnamed:
         end = _label_end(table, values, columns)
-        ends = [values, _as_pixels(table, "last")] if end == "first" else [_as_pixels(table, "first"), values]
+        ends = (
+            [values, _as_pixels(table, "last")]
+            if end == "first"
+            else [_as_pixels(table, "first"), values]
+        )
         values, columns = np.column_stack(ends), Columns(end, columns.group)
     images = upright(square_images(values, str(path)), path)
     return [Part(images, table.labels(columns), table.splits(), table.groups(columns))]

@@ -42,14 +42,20 @@ def as_published(opened: Opened) -> Contract:
         same = published.num_classes == contract.num_classes and same_input(published, contract)
         if not (same and checkpoint and checkpoint.layout and checkpoint.layout == record.layout):
             continue
-        named = re.search(r"(?<!\d)(\d{3})[-_ ]?e(p|pochs?)?(?![a-z])", opened.sources[0].name.lower())
-        epochs = stored_args(checkpoint.extras).get("epochs", int(named[1]) if named else record.epochs)
+        named = re.search(
+            r"(?<!\d)(\d{3})[-_ ]?e(p|pochs?)?(?![a-z])", opened.sources[0].name.lower()
+        )
+        epochs = stored_args(checkpoint.extras).get(
+            "epochs", int(named[1]) if named else record.epochs
+        )
         if record.epochs and epochs != record.epochs:
             raise HybridsError(
                 f"{published.name} is the publisher's checkpoint of {record.epochs} epochs, and this one is of "
                 f"{epochs}; install the other, or use --out and load it as local-dir:DIR."
             )
-        note = f"Installed from {contract.source}, which is taken on trust to be the publisher's file."
+        note = (
+            f"Installed from {contract.source}, which is taken on trust to be the publisher's file."
+        )
         return replace(published, notes=(*published.notes, *contract.notes, note))
     raise HybridsError(
         f"--install is for the publishers' ImageNet files (CeiT's own, or EasyCV's EdgeViT), and this "
@@ -63,7 +69,9 @@ def flags_images(reference: Tensors | None) -> bool:
 
 
 def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:
-    reference = reference_of(on_device(opened.model, pick_device(device)), data, contract.preprocessing)
+    reference = reference_of(
+        on_device(opened.model, pick_device(device)), data, contract.preprocessing
+    )
     if not flags_images(reference):
         raise HybridsError(
             f"{data.title} has too few distinct images for a shift reference, which takes {FEWEST_IMAGES} that the "
@@ -72,7 +80,9 @@ def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: D
     return reference
 
 
-def _reference(opened: Opened, contract: Contract, data: Dataset | None, device: Device) -> Tensors | None:
+def _reference(
+    opened: Opened, contract: Contract, data: Dataset | None, device: Device
+) -> Tensors | None:
     """From the given images, or else from those of a prepared run, or else the one that the weights came with."""
     if data is not None:
         return _made_reference(opened, contract, data, device)
@@ -100,7 +110,10 @@ def convert(
     """`inputs` are further files that the caller has read, and that must not be replaced."""
     opened = open_checkpoint(file, choices, want_labels=labels is None)
     contract = origin_of(opened.model).contract
-    known, native_channels = contract.preprocessing, config_of(contract.architecture)[0]["input_size"][0]
+    known, native_channels = (
+        contract.preprocessing,
+        config_of(contract.architecture)[0]["input_size"][0],
+    )
     give = f"{option('mean')} and {option('std')}"
     if known.assumed and known.channels != native_channels:
         raise HybridsError(
@@ -109,7 +122,10 @@ def convert(
     if install:
         contract = as_published(opened)
     elif known.assumed:
-        warnings.warn(f"The file states no preprocessing, so its family's is assumed; see {give}.", stacklevel=2)
+        warnings.warn(
+            f"The file states no preprocessing, so its family's is assumed; see {give}.",
+            stacklevel=2,
+        )
     contract = described(contract, labels, license=license)
 
     folders = [out] if out else []
@@ -120,7 +136,9 @@ def convert(
         check_output(folder, force, FOLDER, inputs=inputs)
     statistics = _reference(opened, contract, reference, device)
     for folder in folders:
-        contract = write_folder(opened.model, folder, contract, statistics, force=force, inputs=inputs)
+        contract = write_folder(
+            opened.model, folder, contract, statistics, force=force, inputs=inputs
+        )
     if install:
         weights = Weights(opened.model.state_dict(), contract)
         check_first_use(RECORDS[contract.name], contract.checksum, lambda _: weights)

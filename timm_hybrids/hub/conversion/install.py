@@ -47,14 +47,24 @@ def _unpack(source: Path, scratch: Path) -> None:
             with packed, (folder / PureWindowsPath(name).name).open("wb") as file:
                 shutil.copyfileobj(packed, file)
 
-    if tarfile.is_tarfile(source):  # First, since a tar file that ends in a checkpoint also passes for a zip file.
+    if tarfile.is_tarfile(
+        source
+    ):  # First, since a tar file that ends in a checkpoint also passes for a zip file.
         with tarfile.open(source) as tar:
-            _require_within_limits(source, (member.size for member in tar if _is_checkpoint(member.name)))
-            for number, member in enumerate(one for one in tar if one.isfile() and _is_checkpoint(one.name)):
+            _require_within_limits(
+                source, (member.size for member in tar if _is_checkpoint(member.name))
+            )
+            for number, member in enumerate(
+                one for one in tar if one.isfile() and _is_checkpoint(one.name)
+            ):
                 copy(number, member.name, tar.extractfile(member))
         return
     with zipfile.ZipFile(source) as archive:
-        entries = [entry for entry in archive.infolist() if _is_checkpoint(entry.filename) and not entry.is_dir()]
+        entries = [
+            entry
+            for entry in archive.infolist()
+            if _is_checkpoint(entry.filename) and not entry.is_dir()
+        ]
         _require_within_limits(source, (entry.file_size for entry in entries))
         if any(entry.flag_bits & 1 for entry in entries):
             raise HybridsError(f"{source} has a password; unpack it, and name the folder.")
@@ -69,9 +79,19 @@ def _checkpoints_in(source: Path) -> Iterator[list[Path]]:
         try:
             if not source.is_dir():
                 _unpack(source, folder)
-        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-            raise HybridsError(f"Cannot unpack {source} ({error}); unpack it yourself, or get it again.") from error
-        files = sorted(file for file in folder.rglob("*") if _is_checkpoint(file.name) and file.is_file())
+        except (
+            tarfile.TarError,
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            NotImplementedError,
+        ) as error:
+            raise HybridsError(
+                f"Cannot unpack {source} ({error}); unpack it yourself, or get it again."
+            ) from error
+        files = sorted(
+            file for file in folder.rglob("*") if _is_checkpoint(file.name) and file.is_file()
+        )
         _require_within_limits(source, (file.stat().st_size for file in files))
         yield files
 
@@ -80,7 +100,9 @@ def holds_several(source: Path) -> bool:
     """Whether this is a folder or an archive. PyTorch's own files are zip archives too, and do not count."""
     if not source.is_file():
         return source.is_dir()
-    with suppress(zipfile.BadZipFile, EOFError, zlib.error):  # Reading it as a checkpoint then says what is wrong.
+    with suppress(
+        zipfile.BadZipFile, EOFError, zlib.error
+    ):  # Reading it as a checkpoint then says what is wrong.
         if tarfile.is_tarfile(source):
             return True
         with zipfile.ZipFile(source) as archive:
@@ -96,17 +118,23 @@ def install_all(source: Path, choices: Choices, force: bool) -> list[Converted]:
             try:
                 by_tag[as_published(open_checkpoint(file, choices)).name].append(file)
             except HybridsError as error:
-                problems.append(f"{file.name} is left out: {str(error).replace(str(file), file.name)}")
+                problems.append(
+                    f"{file.name} is left out: {str(error).replace(str(file), file.name)}"
+                )
         for tag, (file, *rivals) in by_tag.items():
             if rivals:
                 names = some(one.name for one in (file, *rivals))
-                problems.append(f"Each of {names} could be {tag}, so none is taken; install the right one alone.")
+                problems.append(
+                    f"Each of {names} could be {tag}, so none is taken; install the right one alone."
+                )
             elif not force and local_folder(RECORDS[tag]):
                 problems.append(f"{tag} is installed already; {option('force', True)} replaces it.")
             else:
                 installed.append(convert(file, None, choices, install=True, force=force))
     if not installed:
-        reason = problems[0] if problems else f"It has no file that ends in {some(WEIGHT_SUFFIXES, 6)}."
+        reason = (
+            problems[0] if problems else f"It has no file that ends in {some(WEIGHT_SUFFIXES, 6)}."
+        )
         raise HybridsError(f"Nothing of {source} was installed. {reason}")
     for problem in problems:
         warnings.warn(problem, stacklevel=2)

@@ -65,7 +65,11 @@ def _stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> 
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, torch.Size]]:
-    return {(key, value.shape) for key, value in tensors.items() if not key.endswith(("_tracked", "pos_embed"))}
+    return {
+        (key, value.shape)
+        for key, value in tensors.items()
+        if not key.endswith(("_tracked", "pos_embed"))
+    }
 
 
 def _skeleton(name: str, args: Mapping[str, Any]) -> Any:
@@ -73,12 +77,17 @@ def _skeleton(name: str, args: Mapping[str, Any]) -> Any:
         return create(name, **args)
 
 
-def _stored_size(name: str, args: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
+def _stored_size(
+    name: str, args: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[int, int] | None:
     """The image size that the position embedding was made for, if it is not the architecture's own."""
     if "pos_embed" not in tensors or tensors["pos_embed"].ndim != 3:
         return None
     model = _skeleton(name, args)
-    if getattr(model, "pos_embed", None) is None or model.pos_embed.shape[1] == tensors["pos_embed"].shape[1]:
+    if (
+        getattr(model, "pos_embed", None) is None
+        or model.pos_embed.shape[1] == tensors["pos_embed"].shape[1]
+    ):
         return None
     count = tensors["pos_embed"].shape[1] - model.pos_embed.shape[1] + model.patch_embed.num_patches
     return (square_side(count) * model.patch_embed.feat_ratio(),) * 2
@@ -91,7 +100,8 @@ def _identify(tensors: Mapping[str, Tensor], origin: str) -> str:
         if input_weight(tensors, cfg) is not None:
             own = states[name] = _skeleton(name, _stored_arguments(tensors, cfg)).state_dict()
             same_grid = (
-                "pos_embed" in tensors.keys() & own.keys() and own["pos_embed"].shape == tensors["pos_embed"].shape
+                "pos_embed" in tensors.keys() & own.keys()
+                and own["pos_embed"].shape == tensors["pos_embed"].shape
             )
             ranks[name] = (len(stored & _shapes(own)) / len(stored | _shapes(own)), same_grid)
     nearest = max(ranks, key=ranks.__getitem__, default=None)
@@ -108,18 +118,28 @@ def _identify(tensors: Mapping[str, Tensor], origin: str) -> str:
     return nearest
 
 
-def _build(checkpoint: Checkpoint, name: str, run: Run | None, given: Mapping[str, Any]) -> tuple[Any, Any]:
+def _build(
+    checkpoint: Checkpoint, name: str, run: Run | None, given: Mapping[str, Any]
+) -> tuple[Any, Any]:
     """The model, and the image size that it was built for unless that is its own."""
     cfg, _ = config_of(name)
     if "num_classes" not in given and (cause := replaced_head(checkpoint.tensors, cfg)):
-        raise HybridsError(f"{cause}; retrain with its own classifier, or drop the head with num_classes=0.")
-    args = {**(run.model_arguments(cfg) if run else {}), **_stored_arguments(checkpoint.tensors, cfg), **given}
+        raise HybridsError(
+            f"{cause}; retrain with its own classifier, or drop the head with num_classes=0."
+        )
+    args = {
+        **(run.model_arguments(cfg) if run else {}),
+        **_stored_arguments(checkpoint.tensors, cfg),
+        **given,
+    }
     if "img_size" not in args and (size := _stored_size(name, args, checkpoint.tensors)):
         args["img_size"] = size
     return create(name, **args), args.get("img_size") and to_2tuple(args["img_size"])
 
 
-def _as_stated(contract: Contract, preprocessing: Preprocessing, stated: Mapping[str, Any]) -> Contract:
+def _as_stated(
+    contract: Contract, preprocessing: Preprocessing, stated: Mapping[str, Any]
+) -> Contract:
     for name in ("mean", "std"):
         if name in stated and len(stated[name]) not in (1, preprocessing.channels):
             raise HybridsError(f"{option(name)} needs 1 or {preprocessing.channels} values.")
@@ -130,9 +150,13 @@ def _open_file(path: Path, choices: Choices, want_labels: bool) -> Opened:
     stored, extras = load_file(path)
     run = find_run(extras, path)
     name = timm_name(named) if (named := choices.model or (run and run.args["model"])) else None
-    checkpoint = unwrap(stored, str(path), first_convs=_first_convs(name), ema=choices.ema, prefix=choices.prefix)
+    checkpoint = unwrap(
+        stored, str(path), first_convs=_first_convs(name), ema=choices.ema, prefix=choices.prefix
+    )
     checkpoint = replace(checkpoint, extras=extras)
-    model, size = _build(checkpoint, name or _identify(checkpoint.tensors, str(path)), run, choices.model_args)
+    model, size = _build(
+        checkpoint, name or _identify(checkpoint.tensors, str(path)), run, choices.model_args
+    )
 
     contract = file_contract(checkpoint, model.pretrained_cfg, path)
     source = f"{path.name} ({contract.checksum})"
@@ -144,7 +168,9 @@ def _open_file(path: Path, choices: Choices, want_labels: bool) -> Opened:
             contract = replace(contract, metrics=())
     elif not contract.labels:
         contract = replace(contract, num_classes=model.num_classes)
-    contract = _as_stated(contract, contract.preprocessing.for_input(model.in_chans, size), choices.stated)
+    contract = _as_stated(
+        contract, contract.preprocessing.for_input(model.in_chans, size), choices.stated
+    )
     note = f"Converted from the checkpoint's {'EMA or averaged' if checkpoint.averaged else 'plain (not EMA)'} weights."
     contract = replace(contract, source=source, notes=(*contract.notes, note))
     load_weights(model, Weights(checkpoint.tensors, contract), contract.preprocessing.size)
@@ -153,7 +179,9 @@ def _open_file(path: Path, choices: Choices, want_labels: bool) -> Opened:
 
 def _is_name(source: str) -> bool:
     registered = timm.is_model(source.partition(".")[0]) and not source.endswith(WEIGHT_SUFFIXES)
-    return not Path(source).exists() and (registered or source.startswith(("hf-hub:", "hf_hub:", "local-dir:")))
+    return not Path(source).exists() and (
+        registered or source.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+    )
 
 
 def open_checkpoint(source: str | Path, choices: Choices, want_labels: bool = True) -> Opened:
@@ -164,8 +192,12 @@ def open_checkpoint(source: str | Path, choices: Choices, want_labels: bool = Tr
     if named or ((folder / CONFIG).is_file() and path.exists()):
         if choices != Choices():
             raise HybridsError(f"{source} states its own model and preprocessing; pass neither.")
-        return Opened(open_model(source if named else folder), model_sources(source if named else folder))
-    return _open_file(Folder({"file": path}).weights_file if path.is_dir() else path, choices, want_labels)
+        return Opened(
+            open_model(source if named else folder), model_sources(source if named else folder)
+        )
+    return _open_file(
+        Folder({"file": path}).weights_file if path.is_dir() else path, choices, want_labels
+    )
 
 
 def load_checkpoint(

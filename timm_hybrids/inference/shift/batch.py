@@ -71,16 +71,18 @@ class ShiftReport:
     def __str__(self) -> str:
         verdict = {True: "Shift found", False: "No shift found", None: "Cannot tell"}[self.shifted]
         chance = "" if self.p_value is None else f" (p = {self.p_value:.2g})"
-        lines = [f"{verdict} in {self.images} images{chance}.", *(f"- {line}" for line in self.findings)]
+        lines = [
+            f"{verdict} in {self.images} images{chance}.",
+            *(f"- {line}" for line in self.findings),
+        ]
         oddest = f"The oddest: {some(self.unfamiliar)}." if self.unfamiliar else ""
         return "\n".join(filter(None, [*lines, self.note, oddest]))
 
     def __repr__(self) -> str:
         causes = ", ".join(self.causes)
         flagged = "" if self.unfamiliar is None else f", {len(self.unfamiliar)} unfamiliar"
-        return (
-            f"<ShiftReport: shifted={self.shifted}, {self.images} images tested{flagged}, causes: {causes or 'none'}>"
-        )
+        tested = f"{self.images} images tested{flagged}"
+        return f"<ShiftReport: shifted={self.shifted}, {tested}, causes: {causes or 'none'}>"
 
 
 def require_rate(rate: float) -> None:
@@ -93,15 +95,24 @@ def _is_general(contract: Contract) -> bool:
     return bool(contract.embedding) and not contract.num_classes
 
 
-def _report(shifted: bool | None, findings: Findings, method: Any, images: int, **more: Any) -> ShiftReport:
+def _report(
+    shifted: bool | None, findings: Findings, method: Any, images: int, **more: Any
+) -> ShiftReport:
     sentences = tuple(f"{cause}: {sentence}" for cause, sentence in findings.items())
     return ShiftReport(shifted, sentences, method, images, causes=tuple(findings), **more)
 
 
-def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray, reference: Statistics) -> Findings:
+def _contract_findings(
+    contract: Contract, data: Dataset, rows: np.ndarray, reference: Statistics
+) -> Findings:
     pictures = [data.image(int(row), "white") for row in rows[:: len(rows) // 8 + 1]]
-    grey = all(np.ptp(np.atleast_3d(np.asarray(picture)), axis=2).max() == 0 for picture in pictures)
-    known, (width, height) = contract.preprocessing, np.median([picture.size for picture in pictures], axis=0)
+    grey = all(
+        np.ptp(np.atleast_3d(np.asarray(picture)), axis=2).max() == 0 for picture in pictures
+    )
+    known, (width, height) = (
+        contract.preprocessing,
+        np.median([picture.size for picture in pictures], axis=0),
+    )
     usual = reference[SIZE].tolist() if SIZE in reference else known.size
     findings = {}
     # Shrinking a large image to the model's size is ordinary preprocessing.
@@ -109,14 +120,24 @@ def _contract_findings(contract: Contract, data: Dataset, rows: np.ndarray, refe
         findings["scale"] = (
             f"{contract.name} was trained at {usual[0]}×{usual[1]} pixels and gets {height:.0f}×{width:.0f}."
         )
-    if grey and known.channels == 3 and contract.domain != PHOTOS:  # Three channels do not show that it saw colour.
-        findings["channels"] = f"these images are grey, which is a shift if {contract.name} learnt from colour."
+    if (
+        grey and known.channels == 3 and contract.domain != PHOTOS
+    ):  # Three channels do not show that it saw colour.
+        findings["channels"] = (
+            f"these images are grey, which is a shift if {contract.name} learnt from colour."
+        )
     elif grey != (known.channels == 1):
-        findings["channels"] = f"{contract.name} was trained on {known.channels} and gets {1 if grey else 3}."
+        findings["channels"] = (
+            f"{contract.name} was trained on {known.channels} and gets {1 if grey else 3}."
+        )
     if grey and contract.domain == PHOTOS:
-        findings["domain"] = f"{contract.name} knows {PHOTOS}, and these are grey; try `timm-hybrids probe`."
+        findings["domain"] = (
+            f"{contract.name} knows {PHOTOS}, and these are grey; try `timm-hybrids probe`."
+        )
     if contract.status in ("untrained", "new-head"):
-        findings["weights"] = f"{contract.name} is marked {contract.status}, so its outputs are random."
+        findings["weights"] = (
+            f"{contract.name} is marked {contract.status}, so its outputs are random."
+        )
     return dict(sorted(findings.items(), key=lambda finding: finding[0] != "channels"))
 
 
@@ -126,9 +147,14 @@ def _ks_test(first: Tensor, second: Tensor) -> Any:
     return ks_2samp(first.double().numpy(), second.double().numpy(), method="asymp")
 
 
-def _causes(found: Statistics, reference: Statistics, moved: list[str], brightest: float) -> Findings:
+def _causes(
+    found: Statistics, reference: Statistics, moved: list[str], brightest: float
+) -> Findings:
     def distance(statistics: Statistics) -> float:
-        return sum(_ks_test(statistics[name], reference[name]).statistic for name in ("brightness", "centre"))
+        return sum(
+            _ks_test(statistics[name], reference[name]).statistic
+            for name in ("brightness", "centre")
+        )
 
     def ratio(name: str) -> float:
         return float((found[name].median() + 1e-3) / (reference[name].median() + 1e-3))
@@ -150,14 +176,21 @@ def _causes(found: Statistics, reference: Statistics, moved: list[str], brightes
     if "contrast" in moved and not 0.8 < ratio("contrast") < 1.25:
         causes["contrast"] = f"{figures('contrast')}."
     if {"upright", "slant"} & set(moved):
-        causes["orientation"] = "edges run in other directions; the images may be rotated or of other things."
-    return causes or {"content": "the images differ in another way, such as other classes or another mix of them."}
+        causes["orientation"] = (
+            "edges run in other directions; the images may be rotated or of other things."
+        )
+    return causes or {
+        "content": "the images differ in another way, such as other classes or another mix of them."
+    }
 
 
 def _count_test(watch: Watch, positions: np.ndarray) -> tuple[float, Findings]:
     """The chance of so many plainly unfamiliar images, and the words for them."""
     assert watch.threshold
-    flagged, expected = int(watch.unfamiliar(COUNT_RATE)[positions].sum()), watch.threshold.rate_that_holds(COUNT_RATE)
+    flagged, expected = (
+        int(watch.unfamiliar(COUNT_RATE)[positions].sum()),
+        watch.threshold.rate_that_holds(COUNT_RATE),
+    )
     sentence = f"{flagged} of the {len(positions)} images tested are far from the reference, where "
     sentence += f"{expected * len(positions):.2g} would be by chance."
     return watch.threshold.chance_of(flagged, len(positions), COUNT_RATE), {"unfamiliar": sentence}
@@ -175,22 +208,37 @@ def compare_batch(watch: Watch, positions: np.ndarray, rate: float) -> ShiftRepo
         chance, finding = _count_test(watch, positions)
         chances["count"] = chance / COUNT_SHARE
         causes |= finding if chances["count"] < rate else {}
-    return _report(bool(causes), causes, "reference", len(positions), p_value=float(min(1, *chances.values())))
+    return _report(
+        bool(causes), causes, "reference", len(positions), p_value=float(min(1, *chances.values()))
+    )
 
 
 def _too_few(watch: Watch, positions: np.ndarray, stored: int, rate: float) -> ShiftReport:
     """A few images cannot show that there is no shift, but plainly odd ones show that there is."""
     if watch.threshold and (counted := _count_test(watch, positions))[0] < rate:
         return _report(True, counted[1], "reference", len(positions), p_value=counted[0])
-    what = f"{len(positions)} independent images" if len(positions) < stored else f"the reference's {stored} images"
-    return _report(None, {"untested": f"{what} are too few; a test needs {FEWEST_IMAGES}."}, "none", len(positions))
+    what = (
+        f"{len(positions)} independent images"
+        if len(positions) < stored
+        else f"the reference's {stored} images"
+    )
+    return _report(
+        None,
+        {"untested": f"{what} are too few; a test needs {FEWEST_IMAGES}."},
+        "none",
+        len(positions),
+    )
 
 
 def batch_norm_score(model: nn.Module, images: Tensor, known: Preprocessing) -> float | None:
     """How far BatchNorm inputs lie from their running means, in standard deviations, over channels and layers."""
     means: dict[Any, list[Tensor]] = {}
     model = eval_view(model)
-    norms = [part for part in model.modules() if isinstance(part, nn.BatchNorm2d) and part.running_mean is not None]
+    norms = [
+        part
+        for part in model.modules()
+        if isinstance(part, nn.BatchNorm2d) and part.running_mean is not None
+    ]
 
     def record(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         means.setdefault(norm, []).append(inputs[0].mean((2, 3)))
@@ -200,19 +248,32 @@ def batch_norm_score(model: nn.Module, images: Tensor, known: Preprocessing) -> 
     if norms:
         logits(model, images, known)
     gaps = [
-        ((torch.cat(seen).mean(0) - norm.running_mean).abs() / (norm.running_var + norm.eps).sqrt()).mean()
+        (
+            (torch.cat(seen).mean(0) - norm.running_mean).abs()
+            / (norm.running_var + norm.eps).sqrt()
+        ).mean()
         for norm, seen in means.items()
     ]
     return float(torch.stack(gaps).mean()) if gaps else None
 
 
 def _heuristic(model: nn.Module, images: Tensor, contract: Contract) -> ShiftReport:
-    if _is_general(contract):  # Their BatchNorm statistics are of generated images, which nobody is expected to have.
-        finding = "these weights are for small grey images of any subject, so no subject is a shift."
+    if _is_general(
+        contract
+    ):  # Their BatchNorm statistics are of generated images, which nobody is expected to have.
+        finding = (
+            "these weights are for small grey images of any subject, so no subject is a shift."
+        )
         return _report(None, {"untested": finding}, "none", len(images))
-    score = None if contract.status == "untrained" else batch_norm_score(model, images, contract.preprocessing)
+    score = (
+        None
+        if contract.status == "untrained"
+        else batch_norm_score(model, images, contract.preprocessing)
+    )
     if score is None:
-        finding = "these weights have no reference and no trained BatchNorm statistics to compare with."
+        finding = (
+            "these weights have no reference and no trained BatchNorm statistics to compare with."
+        )
         return _report(None, {"untested": finding}, "none", len(images))
     far = score > BATCH_NORM_LIMIT
     finding = (
@@ -241,7 +302,13 @@ def tested_rows(data: Dataset, rows: np.ndarray) -> np.ndarray:
 
 
 def judge(
-    model: nn.Module, contract: Contract, data: Dataset, rows: np.ndarray, watch: Watch, rate: float, batch_rate: float
+    model: nn.Module,
+    contract: Contract,
+    data: Dataset,
+    rows: np.ndarray,
+    watch: Watch,
+    rate: float,
+    batch_rate: float,
 ) -> ShiftReport:
     """The report on these ascending rows, which `watch` has seen if there is a reference. `rate` is for one image."""
     tested = "brightness" in watch.reference
@@ -256,12 +323,16 @@ def judge(
     unfamiliar = None
     if watch.threshold:
         order = watch.novelty().argsort(descending=True, stable=True)
-        unfamiliar = tuple(data.names[row] for row in rows[order[watch.unfamiliar(rate)[order]].numpy()])
+        unfamiliar = tuple(
+            data.names[row] for row in rows[order[watch.unfamiliar(rate)[order]].numpy()]
+        )
     first = _report(None, _contract_findings(contract, data, sample, watch.reference), "none", 0)
     return replace(
         report,
         findings=(*first.findings, *report.findings),
         causes=(*first.causes, *report.causes),
         unfamiliar=unfamiliar,
-        note="" if _is_general(contract) and not tested else _note(watch, len(unfamiliar or ()), len(rows), rate),
+        note=""
+        if _is_general(contract) and not tested
+        else _note(watch, len(unfamiliar or ()), len(rows), rate),
     )

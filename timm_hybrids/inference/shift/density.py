@@ -32,7 +32,9 @@ class Density:
         """The logarithm of the squared distance to the nearest class."""
         along, beside = _split((features - self.mean) / self.scale, self.directions.float())
         along, centres = along / self.spread, self.centres / self.spread
-        nearest = ((centres * centres).sum(1) - 2 * along @ centres.T).amin(1) + (along * along).sum(1)
+        nearest = ((centres * centres).sum(1) - 2 * along @ centres.T).amin(1) + (
+            along * along
+        ).sum(1)
         return (1 + nearest.clamp(min=0) + beside / self.rest).log()
 
 
@@ -48,11 +50,18 @@ def _principal(features: Tensor, floor: float | None) -> tuple[Tensor, Tensor, T
     mean, scale = features.mean(0), features.std(0)
     scale = scale + (floor or 0.3 * scale.mean() + 1e-6)
     # Of a wide level, half stays outside: its faintest directions hold little but rounding.
-    rank = min(MOST_DIRECTIONS, MOST_VALUES // width, count // IMAGES_A_DIRECTION, max(width // 2, min(width - 1, 8)))
+    rank = min(
+        MOST_DIRECTIONS,
+        MOST_VALUES // width,
+        count // IMAGES_A_DIRECTION,
+        max(width // 2, min(width - 1, 8)),
+    )
     rank = max(rank, 1)
     standard = (features - mean) / scale
     # A randomised SVD, as in `torch.svd_lowrank`, which would draw from the caller's generator.
-    basis = torch.randn(width, min(rank + 8, count, width), generator=torch.Generator().manual_seed(0))
+    basis = torch.randn(
+        width, min(rank + 8, count, width), generator=torch.Generator().manual_seed(0)
+    )
     for matrix in (standard, standard.T, standard):
         basis = torch.linalg.qr(matrix @ basis).Q
     turn, _, rows = torch.linalg.svd(basis.T @ standard, full_matrices=False)
@@ -79,4 +88,11 @@ def fit_density(features: Tensor, classes: Tensor, floor: float | None = None) -
     within = (along - centres[classes]).double()
     variances, rotation = torch.linalg.eigh(within.T @ within / max(1, len(within) - len(centres)))
     spread = (variances.float().clamp(min=0) + rest / 2).sqrt()
-    return Density(mean, scale, (directions @ rotation.float()).half(), centres @ rotation.float(), spread, rest)
+    return Density(
+        mean,
+        scale,
+        (directions @ rotation.float()).half(),
+        centres @ rotation.float(),
+        spread,
+        rest,
+    )

@@ -19,21 +19,35 @@ class Flagged(nn.Module):
     """From the model's input to what `output_names` lists: N×K, N floats, N booleans and a detector's N×H×W."""
 
     def __init__(
-        self, model: Any, preprocessing: Preprocessing, reference: Mapping[str, Tensor] | None, false_alarm_rate: float
+        self,
+        model: Any,
+        preprocessing: Preprocessing,
+        reference: Mapping[str, Tensor] | None,
+        false_alarm_rate: float,
     ) -> None:
         super().__init__()
-        self.model, self.preprocessing, self.scorer = model, preprocessing, Novelty.stored_in(reference or {})
+        self.model, self.preprocessing, self.scorer = (
+            model,
+            preprocessing,
+            Novelty.stored_in(reference or {}),
+        )
         threshold, detects = Threshold.stored_in(reference or {}), isinstance(model, PatchDetector)
         if not threshold or not (self.scorer or detects):
-            raise HybridsError(f"These weights have no reference for single images; {how_to_get_a_reference()}.")
-        self.limit, self.false_alarm_rate = threshold.at(false_alarm_rate), threshold.rate_that_holds(false_alarm_rate)
+            raise HybridsError(
+                f"These weights have no reference for single images; {how_to_get_a_reference()}."
+            )
+        self.limit, self.false_alarm_rate = (
+            threshold.at(false_alarm_rate),
+            threshold.rate_that_holds(false_alarm_rate),
+        )
         self.output_names = ("output", "novelty", "unfamiliar", *(("map",) if detects else ()))
 
     def _grey(self, x: Tensor) -> Tensor:
         """The images as they were before normalisation, in 0..1."""
         known, (low, high) = self.preprocessing, self.preprocessing.value_range
         channels = [
-            x[:, index] * std + mean for index, (mean, std) in enumerate(zip(known.mean, known.std, strict=True))
+            x[:, index] * std + mean
+            for index, (mean, std) in enumerate(zip(known.mean, known.std, strict=True))
         ]
         return (sum(channels[1:], channels[0]) / len(channels) - low) / (high - low)
 

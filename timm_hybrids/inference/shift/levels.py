@@ -22,13 +22,17 @@ MOST_MAPS, WIDEST_GRID = 4, 1024
 
 def _pool(output: Tensor) -> Tensor:
     """N×D: a map or a row of tokens averaged to 2×2, or to 1×1 if that would be very wide."""
-    if output.ndim == 3:  # The grid comes after any class tokens. If it is no square, these cells are still fixed.
+    if (
+        output.ndim == 3
+    ):  # The grid comes after any class tokens. If it is no square, these cells are still fixed.
         side = math.isqrt(output.shape[1])
         output = output[:, -side * side :].unflatten(1, (side, side)).movedim(3, 1)
     elif output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
         output = output.movedim(3, 1)
     if output.ndim == 4:
-        output = average_to(output, min(2 if 4 * output.shape[1] <= WIDEST_GRID else 1, *output.shape[2:]))
+        output = average_to(
+            output, min(2 if 4 * output.shape[1] <= WIDEST_GRID else 1, *output.shape[2:])
+        )
     return output.flatten(1).to(torch.float32, copy=True)  # A later layer may work in place.
 
 
@@ -36,10 +40,18 @@ def _candidates(model: nn.Module) -> Iterator[str]:
     modules = dict(model.named_modules())
     for owner, module in modules.items():
         listed = getattr(module, "feature_info", ())
-        names = [] if callable(listed) else [info.get("module", "") for info in listed]  # A method, on timm's blocks.
+        names = (
+            [] if callable(listed) else [info.get("module", "") for info in listed]
+        )  # A method, on timm's blocks.
         names += [name.replace(".", "_") for name in names]  # As `features_only` flattens them.
-        if owner.endswith("patch_embed.backbone"):  # A hybrid's CNN, which timm's ViT does not list.
-            names += [name for name, _ in module.named_children()] if isinstance(module, nn.Sequential) else [""]
+        if owner.endswith(
+            "patch_embed.backbone"
+        ):  # A hybrid's CNN, which timm's ViT does not list.
+            names += (
+                [name for name, _ in module.named_children()]
+                if isinstance(module, nn.Sequential)
+                else [""]
+            )
         for name in names:
             path = f"{owner}.{name}".strip(".")
             # A norm may be folded into a bare convolution, which changes its output.
@@ -59,13 +71,20 @@ def taking_levels(model: Any, names: Iterable[str]) -> Iterator[dict[str, Tensor
         if isinstance(value, Tensor) and name not in taken:
             taken[name] = _pool(value)
 
-    modules, head = dict(model.named_modules()), model.get_classifier() if hasattr(model, "get_classifier") else None
+    modules, head = (
+        dict(model.named_modules()),
+        model.get_classifier() if hasattr(model, "get_classifier") else None,
+    )
     with ExitStack() as stack:
         for name in names:
             if name in modules:
-                stack.enter_context(modules[name].register_forward_hook(lambda _, __, y, name=name: take(name, y)))
+                stack.enter_context(
+                    modules[name].register_forward_hook(lambda _, __, y, name=name: take(name, y))
+                )
             elif name == HEAD and isinstance(head, nn.Module):
-                stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: take(HEAD, inputs[0])))
+                stack.enter_context(
+                    head.register_forward_pre_hook(lambda _, inputs: take(HEAD, inputs[0]))
+                )
         yield taken
 
 
@@ -75,7 +94,9 @@ def forward_levels(
     """The logits of one batch, and those of the named levels that have a row for each image. Pass an `eval_view`."""
     with torch.no_grad(), taking_levels(model, names) as taken:
         outputs = model(normalize(images, preprocessing).to(next(model.parameters())))
-    return outputs.float().cpu(), {name: level.cpu() for name, level in taken.items() if len(level) == len(images)}
+    return outputs.float().cpu(), {
+        name: level.cpu() for name, level in taken.items() if len(level) == len(images)
+    }
 
 
 def choose_levels(model: nn.Module, preprocessing: Preprocessing) -> list[str]:
@@ -83,6 +104,10 @@ def choose_levels(model: nn.Module, preprocessing: Preprocessing) -> list[str]:
     names = dict.fromkeys([*_candidates(model), HEAD])
     found = forward_levels(eval_view(model), sample_images(preprocessing), preprocessing, names)[1]
     maps = [name for name in found if name != HEAD]
-    wide = HEAD in found and found[HEAD].shape[1] > 4 * WIDEST_GRID  # Then it is only those maps joined.
+    wide = (
+        HEAD in found and found[HEAD].shape[1] > 4 * WIDEST_GRID
+    )  # Then it is only those maps joined.
     steps = torch.linspace(0, len(maps) - 1, min(len(maps), MOST_MAPS)).round().long()
-    return [maps[step] for step in steps] + [name for name in found if name == HEAD and not (maps and wide)]
+    return [maps[step] for step in steps] + [
+        name for name in found if name == HEAD and not (maps and wide)
+    ]

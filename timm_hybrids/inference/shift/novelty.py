@@ -30,8 +30,12 @@ def distances(densities: Mapping[str, Density], levels: Levels) -> Tensor:
     """N×L, in the order of the levels' names."""
     for name, density in densities.items():
         if name not in levels or levels[name].shape[1:] != density.mean.shape:
-            raise HybridsError(f"The reference does not fit the model at {name}; {how_to_get_a_reference()}.")
-    return torch.stack([densities[name].distance(levels[name]) for name in sorted(densities)], dim=1)
+            raise HybridsError(
+                f"The reference does not fit the model at {name}; {how_to_get_a_reference()}."
+            )
+    return torch.stack(
+        [densities[name].distance(levels[name]) for name in sorted(densities)], dim=1
+    )
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,10 @@ class Novelty:
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {"novelty/median": self.median, "novelty/unit": self.unit}
         for level, density in self.densities.items():
-            tensors |= {f"level/{level}/{part.name}": getattr(density, part.name) for part in fields(Density)}
+            tensors |= {
+                f"level/{level}/{part.name}": getattr(density, part.name)
+                for part in fields(Density)
+            }
         return tensors
 
     @classmethod
@@ -66,8 +73,13 @@ class Novelty:
         if not (levels := {key.split("/")[1] for key in reference if key.startswith("level/")}):
             return None
         try:
-            parts = {level: [reference[f"level/{level}/{part.name}"] for part in fields(Density)] for level in levels}
+            parts = {
+                level: [reference[f"level/{level}/{part.name}"] for part in fields(Density)]
+                for level in levels
+            }
             densities = {level: Density(*tensors) for level, tensors in parts.items()}
             return cls(densities, reference["novelty/median"], reference["novelty/unit"])
         except KeyError as error:
-            raise HybridsError(f"The model's reference lacks {error}; {how_to_get_a_reference()}.") from error
+            raise HybridsError(
+                f"The model's reference lacks {error}; {how_to_get_a_reference()}."
+            ) from error

@@ -35,18 +35,24 @@ class _Sample:
     levels: dict[str, Tensor]
 
 
-def _look(model: nn.Module, images: Tensor, preprocessing: Preprocessing, names: list[str], pixels: Tensor) -> _Sample:
+def _look(
+    model: nn.Module, images: Tensor, preprocessing: Preprocessing, names: list[str], pixels: Tensor
+) -> _Sample:
     parts, ready = [], eval_view(model)
     with progress("making the reference", len(images)) as advance:
         for batch in images.split(batch_size(preprocessing.input_size)):
             parts.append(forward_levels(ready, batch, preprocessing, names))
             advance(len(batch))
     levels = {name: torch.cat([own[name] for _, own in parts]) for name in parts[0][1]}
-    return _Sample(torch.cat([outputs.flatten(1) for outputs, _ in parts]), levels | {PIXELS: pixels})
+    return _Sample(
+        torch.cat([outputs.flatten(1) for outputs, _ in parts]), levels | {PIXELS: pixels}
+    )
 
 
 def _at_most(rows: np.ndarray | None, most: int) -> np.ndarray:
-    return np.sort(np.random.RandomState(0).permutation([] if rows is None else rows)[:most]).astype(int)
+    return np.sort(
+        np.random.RandomState(0).permutation([] if rows is None else rows)[:most]
+    ).astype(int)
 
 
 def _units(images: Tensor, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +65,9 @@ def _units(images: Tensor, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray,
     sizes = np.bincount(copies)
     recurring = (sizes >= max(FEWEST_A_CENTRE, len(rows) / 20, 5 * np.median(sizes)))[copies]
     distinct[np.unique(image_hashes(images).numpy(), return_index=True)[1]] = True
-    return with_groups(np.where(recurring, len(rows) + np.arange(len(rows)), copies), data, rows), distinct | recurring
+    return with_groups(
+        np.where(recurring, len(rows) + np.arange(len(rows)), copies), data, rows
+    ), distinct | recurring
 
 
 def _classes(model: nn.Module, sample: _Sample, units: np.ndarray, usable: np.ndarray) -> Tensor:
@@ -81,11 +89,17 @@ def _fit(sample: _Sample, classes: Tensor, chosen: np.ndarray) -> dict[str, Dens
     }
 
 
-def _out_of_fold(sample: _Sample, classes: Tensor, fitted: np.ndarray, scored: np.ndarray) -> Tensor:
-    return distances(_fit(sample, classes, fitted), {name: own[scored] for name, own in sample.levels.items()})
+def _out_of_fold(
+    sample: _Sample, classes: Tensor, fitted: np.ndarray, scored: np.ndarray
+) -> Tensor:
+    return distances(
+        _fit(sample, classes, fitted), {name: own[scored] for name, own in sample.levels.items()}
+    )
 
 
-def batch_reference(statistics: dict[str, Tensor], units: np.ndarray, usable: np.ndarray) -> dict[str, Tensor]:
+def batch_reference(
+    statistics: dict[str, Tensor], units: np.ndarray, usable: np.ndarray
+) -> dict[str, Tensor]:
     """For the test of a batch: the statistics of one usable image of each unit."""
     order = np.random.RandomState(0).permutation(np.flatnonzero(usable))
     chosen = order[np.sort(np.unique(units[order], return_index=True)[1])][:MOST_IMAGES]
@@ -119,7 +133,11 @@ def make_reference(
     learnt, held_out = _at_most(learnt, MOST_IMAGES if frozen else most), _at_most(held_out, most)
     rows = np.union1d(learnt, held_out)
     images = decoded(rows) if decoded else decode(data, rows, preprocessing, warn=False)
-    statistics, names, is_new = pixel_statistics(images), choose_levels(model, preprocessing), np.isin(rows, held_out)
+    statistics, names, is_new = (
+        pixel_statistics(images),
+        choose_levels(model, preprocessing),
+        np.isin(rows, held_out),
+    )
     sample, (units, counted) = (
         _look(model, images, preprocessing, names, pixel_level(statistics)),
         _units(images, data, rows),
@@ -136,11 +154,18 @@ def make_reference(
     if len(learnt):
         sketches = sketch(images[np.flatnonzero(~is_new)])
         reference |= learnt_record(
-            data, learnt, sketches, copy_radius(sketches, np.array([str(data.labels[row]) for row in learnt]))
+            data,
+            learnt,
+            sketches,
+            copy_radius(sketches, np.array([str(data.labels[row]) for row in learnt])),
         )
     by_folds = frozen or not len(learnt)
     fitted = counted if by_folds else counted & ~is_new
-    scored = counted if by_folds else counted & np.isin(rows, np.concatenate([held_out, *(own for _, own in folds)]))
+    scored = (
+        counted
+        if by_folds
+        else counted & np.isin(rows, np.concatenate([held_out, *(own for _, own in folds)]))
+    )
     if min(independent(fitted), independent(scored)) < FEWEST_IMAGES:
         if not len(learnt):
             message = f"A reference needs {FEWEST_IMAGES} independent images to judge any, and {data.title} has"
@@ -150,14 +175,24 @@ def make_reference(
     densities = _fit(sample, classes, fitted)
     if by_folds:
         # Few images get more folds, so that each fit is like the final one.
-        own = make_folds(classes.unique(return_inverse=True)[1].numpy(), units, 10 if len(rows) < 1000 else 5, 0, True)
+        own = make_folds(
+            classes.unique(return_inverse=True)[1].numpy(),
+            units,
+            10 if len(rows) < 1000 else 5,
+            0,
+            True,
+        )
         parts = [
-            _out_of_fold(sample, classes, fitted & (own != fold), scored & (own == fold)) for fold in np.unique(own)
+            _out_of_fold(sample, classes, fitted & (own != fold), scored & (own == fold))
+            for fold in np.unique(own)
         ]
     else:
         parts = [distances(densities, sample.levels)[np.flatnonzero(scored & is_new)]]
         for other, unseen in folds:
-            own, theirs = np.isin(rows, unseen), _look(other, images, preprocessing, names, sample.levels[PIXELS])
+            own, theirs = (
+                np.isin(rows, unseen),
+                _look(other, images, preprocessing, names, sample.levels[PIXELS]),
+            )
             parts.append(_out_of_fold(theirs, classes, fitted & ~own, fitted & own))
     novelty = Novelty.calibrated(densities, found := torch.cat(parts))
     threshold = Threshold(novelty.of_distances(found).sort().values, independent(scored))

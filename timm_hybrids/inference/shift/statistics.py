@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.preprocess import batch_size, unit
+from ...data.preprocess import batch_size, to_floats
 
 FEWEST_IMAGES, MOST_IMAGES, MOST_OUTPUTS = 16, 1000, 32
 
@@ -55,14 +55,22 @@ def grey_statistics(grey: Tensor) -> dict[str, Tensor]:
 
 
 def pixel_statistics(images: Tensor) -> dict[str, Tensor]:
-    batches = [grey_statistics(unit(batch).mean(1).double()) for batch in images.split(batch_size(images.shape[1:]))]
+    batches = [
+        grey_statistics(to_floats(batch).mean(1).double())
+        for batch in images.split(batch_size(images.shape[1:]))
+    ]
     # Rounded, so that equal values tie on every machine.
-    return {name: torch.cat([batch[name] for batch in batches]).round(decimals=6).float() for name in batches[0]}
+    return {
+        name: torch.cat([batch[name] for batch in batches]).round(decimals=6).float()
+        for name in batches[0]
+    }
 
 
 @cache
 def _projection(outputs: int) -> Tensor:
-    return torch.from_numpy(np.random.RandomState(0).standard_normal((MOST_OUTPUTS, outputs))).float()
+    return torch.from_numpy(
+        np.random.RandomState(0).standard_normal((MOST_OUTPUTS, outputs))
+    ).float()
 
 
 def output_statistics(logits: Tensor) -> dict[str, Tensor]:

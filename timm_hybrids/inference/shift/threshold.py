@@ -23,7 +23,10 @@ class Threshold:
         return max(rate, 1 / (self.independent + 1))
 
     def _rank(self, rate: float) -> int:
-        return min(len(self.held_out), math.floor(self.rate_that_holds(rate) * (len(self.held_out) + 1) + 1e-9))
+        return min(
+            len(self.held_out),
+            math.floor(self.rate_that_holds(rate) * (len(self.held_out) + 1) + 1e-9),
+        )
 
     def at(self, rate: float) -> float:
         return float(self.held_out[-self._rank(rate)])
@@ -36,7 +39,11 @@ class Threshold:
         from scipy.stats import betabinom
 
         share, size = self._rank(rate) / (len(self.held_out) + 1), self.independent + 1
-        return float(betabinom.pmf(range(flagged, images + 1), images, share * size, (1 - share) * size).sum())
+        return float(
+            betabinom.pmf(
+                range(flagged, images + 1), images, share * size, (1 - share) * size
+            ).sum()
+        )
 
     def to_tensors(self) -> dict[str, Tensor]:
         return {_HELD_OUT: self.held_out, _INDEPENDENT: torch.tensor(self.independent)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...contracts import Preprocessing
-from ...data.preprocess import normalize, unit
+from ...data.preprocess import normalize, to_floats
 from ...errors import HybridsError
 from ...models.detector import PatchDetector
 from .levels import forward_levels
@@ -24,10 +24,17 @@ class Watch:
     The other methods then tell of all images, in order. `threshold` is None if single images cannot be judged.
     """
 
-    def __init__(self, model: Any, preprocessing: Preprocessing, reference: Mapping[str, Tensor] | None) -> None:
+    def __init__(
+        self, model: Any, preprocessing: Preprocessing, reference: Mapping[str, Tensor] | None
+    ) -> None:
         self.model, self.preprocessing, self.reference = model, preprocessing, reference or {}
-        self.scorer, self.detects = Novelty.stored_in(self.reference), isinstance(model, PatchDetector)
-        self.threshold = Threshold.stored_in(self.reference) if self.scorer or self.detects else None
+        self.scorer, self.detects = (
+            Novelty.stored_in(self.reference),
+            isinstance(model, PatchDetector),
+        )
+        self.threshold = (
+            Threshold.stored_in(self.reference) if self.scorer or self.detects else None
+        )
         self._statistics: dict[str, list[Tensor]] = defaultdict(list)
         self._novelty: list[Tensor] = []
         self.maps: list[Tensor] = []
@@ -35,7 +42,9 @@ class Watch:
 
     @torch.no_grad()
     def _detect(self, images: Tensor) -> Tensor:
-        grid = self.model.forward_map(normalize(images, self.preprocessing).to(next(self.model.parameters())))
+        grid = self.model.forward_map(
+            normalize(images, self.preprocessing).to(next(self.model.parameters()))
+        )
         self.maps += grid[:, 0].float().cpu()
         return self.model.novelty(grid).float().cpu()
 
@@ -51,9 +60,11 @@ class Watch:
             raise HybridsError("The model's outputs are not finite; its weights are damaged.")
         if "brightness" in self.reference:
             pixels = pixel_statistics(images)
-            for name, values in (pixels | (output_statistics(outputs) if "output 0" in self.reference else {})).items():
+            for name, values in (
+                pixels | (output_statistics(outputs) if "output 0" in self.reference else {})
+            ).items():
                 self._statistics[name].append(values)
-            self.brightest = max(self.brightest, float(unit(images.max())))
+            self.brightest = max(self.brightest, float(to_floats(images.max())))
             if self.scorer:
                 self._novelty.append(self.scorer(levels | {PIXELS: pixel_level(pixels)}))
         return outputs

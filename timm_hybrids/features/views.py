@@ -95,13 +95,23 @@ def raw_input(channels: int, size: Sequence[int]) -> Preprocessing:
     return replace(RAW_GREY_24.for_input(channels, size), assumed=False)
 
 
-def assemble(blocks: Sequence[Block], input_size: Sequence[int], entry: Any = branched_classifier, **args: Any) -> Any:
+def assemble(
+    blocks: Sequence[Block],
+    input_size: Sequence[int],
+    entry: Any = branched_classifier,
+    **args: Any,
+) -> Any:
     """The model of these blocks, in eval mode, on copies of their backbones. `args` are its constructor's."""
     deepest, (channels, *size) = depths(blocks), input_size
     stored = [source.settings(depth) for source, depth in deepest.items()]
-    live = [own | {"net": source.backbone.copy()} for source, own in zip(deepest, stored, strict=True)]
+    live = [
+        own | {"net": source.backbone.copy()} for source, own in zip(deepest, stored, strict=True)
+    ]
     numbers = {source: number for number, source in enumerate(deepest)}
-    reads = [(block.source and numbers[block.source], block.view, block.level, block.pool) for block in blocks]
+    reads = [
+        (block.source and numbers[block.source], block.view, block.level, block.pool)
+        for block in blocks
+    ]
     with seeded():
         model = entry(backbones=live, blocks=reads, in_chans=channels, img_size=tuple(size), **args)
     _timm.note_model_args(model, backbones=stored, blocks=reads, **args)
