@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
 import numpy as np
@@ -12,6 +13,8 @@ import numpy as np
 from ..contracts import UNKNOWN, LabelType
 from ..errors import HybridsError, some
 from .pixels import ImageSource
+
+TaskName = Literal["classes", "numbers", "tags"]
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 4 * 2**30
@@ -51,6 +54,9 @@ class Dataset:
     label_type: LabelType = "text"
     sources: tuple[Path, ...] = ()
     levels: tuple[float, float] | None = None
+    task: TaskName = "classes"
+    targets: np.ndarray | None = None
+    target_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.names)

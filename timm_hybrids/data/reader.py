@@ -155,6 +155,7 @@ def as_dataset(
     groups: Values | None = None,
     group: str | None = None,
     label_column: str | None = None,
+    task: str | None = None,
     every_image: bool = False,
 ) -> Dataset:
     """Any form of images as a Dataset.

@@ -18,6 +18,11 @@ HELD_OUT_SHARE, HELD_OUT_MOST, MOST_DRAWN_FROM = 0.15, 5000, 20_000
 GOOD_NAMES = ("good", "ok", "normal")
 
 
+def is_good_name(label: str) -> bool:
+    """Whether a detector takes this class for the good one."""
+    return label.casefold() in GOOD_NAMES
+
+
 @dataclass
 class Splits:
     """`rows` maps each split's name to rows of the data; `made` names the splits that were not given."""

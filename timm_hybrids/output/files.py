@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from PIL import Image
-
 from ..errors import HybridsError, option, some
+from .marks import is_our_picture
 
 Inputs = Collection[Path]
 
@@ -45,11 +44,11 @@ def json_with(name: str, *keys: str) -> Callable[[Path], bool]:
 def pictures_only(*names: str) -> Callable[[Path], bool]:
     """Recognises a folder of plots by the program named in them."""
 
-    def is_ours(path: Path) -> bool:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get("Software") == "timm_hybrids"
+    def recognises(folder: Path) -> bool:
+        pictures = [folder / name for name in names]
+        return all(is_our_picture(path) for path in pictures if path.exists())
 
-    return lambda folder: all(is_ours(folder / name) for name in names if (folder / name).exists())
+    return recognises
 
 
 def _is_ours(folder: Path, layout: OutputFolder) -> bool:

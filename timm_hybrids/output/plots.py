@@ -9,6 +9,8 @@ from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from .marks import write_picture
+
 MOST_CLASSES = 30
 
 
@@ -32,7 +34,7 @@ def plain(label: str, most: int = 48) -> str:
 
 
 def write(canvas: Figure, path: Path) -> None:
-    canvas.savefig(path, dpi=100, format="png", metadata={"Software": "timm_hybrids"})
+    write_picture(canvas, path)
 
 
 def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:
