@@ -13,7 +13,7 @@ from ..errors import HybridsError, option, quiet_loading, some
 from ..inference.run import require_input
 from ..models.folding import is_fused
 from ..models.seeding import seeded
-from .resolve import config_of, contract, is_ours, open_model, require_weights, timm_name
+from .resolve import contract, is_ours, open_model, pretrained_cfg_of, require_weights, timm_name
 
 
 def _whole_images(own: Preprocessing) -> Preprocessing:
@@ -52,7 +52,7 @@ class ModelChoice:
         return _whole_images(contract(self.name).preprocessing.for_input(self.channels, self.size))
 
     def constructor_args(self) -> dict[str, Any]:
-        cfg, _ = config_of(timm_name(self.name))
+        cfg = pretrained_cfg_of(timm_name(self.name))
         sized = self.size and (cfg.get("fixed_input_size") or is_ours(cfg["architecture"]))
         return {
             **self.args,

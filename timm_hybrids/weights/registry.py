@@ -1,6 +1,7 @@
 """One record per weight tag. It feeds `pretrained_cfg`, contract.json, the card and `list`."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -152,3 +153,8 @@ def records_of(architecture: str) -> list[Record]:
     if len(records) > 1:
         records.sort(key=lambda record: record.summary.tag != DEFAULT_TAGS[architecture])
     return records
+
+
+def record_of(cfg: Mapping[str, Any]) -> Record | None:
+    """The record of the tag that a `pretrained_cfg` names, if it is one of ours."""
+    return RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}")

@@ -21,7 +21,7 @@ from ...weights.provenance import origin_of
 from ...weights.registry import RECORDS, records_of
 from ..folder import write_folder
 from ..layout import FOLDER
-from ..resolve import config_of
+from ..resolve import pretrained_cfg_of
 from ..statements import Labels, described, reference_of
 from .opening import Choices, Opened, open_checkpoint
 from .train_run import stored_args
@@ -112,7 +112,7 @@ def convert(
     contract = origin_of(opened.model).contract
     known, native_channels = (
         contract.preprocessing,
-        config_of(contract.architecture)[0]["input_size"][0],
+        pretrained_cfg_of(contract.architecture)["input_size"][0],
     )
     give = f"{option('mean')} and {option('std')}"
     if known.assumed and known.channels != native_channels:

@@ -24,7 +24,7 @@ from ...weights.find import file_contract
 from ...weights.folders import Folder, Weights
 from ...weights.load_state import head_weight, input_weight, square_side
 from ...weights.state_dicts import Checkpoint, unwrap
-from ..resolve import config_of, create, model_sources, open_model, timm_name
+from ..resolve import create, model_sources, open_model, pretrained_cfg_of, timm_name
 from .train_run import Run, find_run
 
 # With this share of their tensors in common, a checkpoint is taken for an altered form of an architecture.
@@ -55,7 +55,9 @@ class Opened:
 def _first_convs(name: str | None) -> set[str]:
     """The first layer of the named model, or of each of ours."""
     names = [name] if name else ARCHITECTURES
-    return {layer for one in names for layer in layer_names(config_of(one)[0], "first_conv")[:1]}
+    return {
+        layer for one in names for layer in layer_names(pretrained_cfg_of(one), "first_conv")[:1]
+    }
 
 
 def _stored_arguments(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, int]:
@@ -96,7 +98,7 @@ def _stored_size(
 def _identify(tensors: Mapping[str, Tensor], origin: str) -> str:
     stored, ranks, states = _shapes(tensors), {}, {}
     for name in ARCHITECTURES:
-        cfg, _ = config_of(name)
+        cfg = pretrained_cfg_of(name)
         if input_weight(tensors, cfg) is not None:
             own = states[name] = _skeleton(name, _stored_arguments(tensors, cfg)).state_dict()
             same_grid = (
@@ -122,7 +124,7 @@ def _build(
     checkpoint: Checkpoint, name: str, run: Run | None, given: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """The model, and the image size that it was built for unless that is its own."""
-    cfg, _ = config_of(name)
+    cfg = pretrained_cfg_of(name)
     if "num_classes" not in given and (cause := replaced_head(checkpoint.tensors, cfg)):
         raise HybridsError(
             f"{cause}; retrain with its own classifier, or drop the head with num_classes=0."
