@@ -107,6 +107,7 @@ def test_an_image_is_read_the_same_in_any_batch(how):
     ("trained", "given"),
     [
         (BYTES, UNIT),
+        (BYTES, BYTES / 1),
         (UNIT, BYTES),
         (BYTES, BYTES * np.uint16(257)),
         (BYTES * np.uint16(257), BYTES),
@@ -125,7 +126,7 @@ def test_another_type_is_converted_where_it_can_mean_one_thing(trained, given):
     ("trained", "given"),
     [
         (BYTES, THERMAL),
-        (BYTES, BYTES / 1),
+        (BYTES, BYTES / 2),
         (THERMAL, BYTES),
         (THERMAL, UNIT),
         (BYTES % 17, BYTES % 17 / 16),
@@ -147,7 +148,7 @@ def test_training_images_that_cannot_share_levels_are_refused():
 
 
 def test_images_far_outside_the_levels_are_named():
-    with pytest.warns(UserWarning, match="1 image.*clipped: 1"):
+    with pytest.warns(UserWarning, match="1 image.*range: 1"):
         list(
             stream(as_dataset([BYTES[0] % 17, BYTES[1]]), range(2), spec(BYTES % 17).onto(GREY_24))
         )

@@ -1,4 +1,4 @@
-"""The one preprocessing path: black and white level, timm's own resize and crop, then normalisation."""
+"""The one preprocessing path: black and white level, timm's own resize and crop, normalisation."""
 
 import math
 import warnings
@@ -15,11 +15,16 @@ from torch import Tensor
 from ..contracts import Preprocessing
 from ..errors import HybridsError, some
 from .dataset import DamagedImageError, Dataset, require_memory
-from .pixels import Block, factors, to_bytes, to_picture
+from .levels import factors_or_refusal, on_unit_scale, require_within_levels, share_far_outside
+from .pixels import RawImages, to_bytes, to_picture
 
 Rows = Sequence[int] | np.ndarray
 
-_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# An image is named if more of it than this lies far outside the levels.
+_NOTABLE_SHARE = 0.1
+# Images that span no more of the 255 levels than this are nearly flat.
+_NEARLY_FLAT = 16
 
 
 @cache
@@ -42,134 +47,195 @@ def _resized(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
 
 def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     """An 8-bit picture as C×H×W bytes of the model's size. Levels are not applied."""
-    return _resized(image.convert("L" if preprocessing.channels == 1 else "RGB"), preprocessing)
+    mode = "L" if preprocessing.channels == 1 else "RGB"
+    return _resized(image if image.mode == mode else image.convert(mode), preprocessing)
 
 
 def _resized_floats(values: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """H×W×C in 0..1 as C×H×W. Pillow resizes floats a channel at a time, and timm pads them on the scale of bytes."""
+    """H×W×C in 0..1 as C×H×W. Pillow resizes floats a channel at a time."""
     planes = []
     for channel, mean in enumerate(preprocessing.mean):
-        plane = Image.fromarray(255 * values[..., min(channel, values.shape[2] - 1)])
-        planes.append(_resized(plane, replace(preprocessing, channels=1, mean=(mean,), std=(1.0,))))
+        one_channel = replace(preprocessing, channels=1, mean=(mean,), std=(1.0,))
+        plane = values[..., min(channel, values.shape[2] - 1)]
+        # timm pads on the scale of bytes.
+        planes.append(_resized(Image.fromarray(255 * plane), one_channel))
     return (np.concatenate(planes) / 255).clip(0, 1)
 
 
-def _ambiguous(block: Block, index: int, name: str, preprocessing: Preprocessing) -> HybridsError:
-    low, high = (extreme[index] for extreme in block.extremes())
-    if not np.isfinite(high - low):
-        return DamagedImageError(
-            f"The image {name} holds NaN or infinity; fill those pixels in.", name
-        )
-    fix = "scale them to 0..1 as floats, or to 0..255 as uint8"
-    if levels := preprocessing.levels:
-        fix = f"give them as in training: {preprocessing.pixel_type} values from about {levels[0]:g} to {levels[1]:g}"
-    return HybridsError(
-        f"The image {name} has {block.values.dtype.name} values from {low:g} to {high:g}, so its white is ambiguous "
-        f"to this model; {fix}."
-    )
+def _resizes_bytes(preprocessing: Preprocessing) -> bool:
+    """As timm's transform does. Otherwise the levels come first, and floats are resized."""
+    return not preprocessing.levels
+
+
+def _are_blank(values: np.ndarray) -> np.ndarray:
+    """For each of N×H×W×C images, whether it has one colour."""
+    corner = values[:, :1, :1]
+    middle_row = values[:, values.shape[1] // 2, None]
+    blank = (middle_row == corner).all((1, 2, 3))
+    if blank.any():  # One row settles it for most images.
+        blank &= (values == corner).all((1, 2, 3))
+    return blank
 
 
 @dataclass
 class _Decoder:
-    """Decodes batches of one data set, and keeps what is odd about them for one warning at the end."""
+    """Decodes batches of one data set, and keeps what is odd about them for the end."""
 
     data: Dataset
     preprocessing: Preprocessing
-    blank: list[int] = field(default_factory=list)
-    clipped: list[int] = field(default_factory=list)
+    refuse_clipped: bool
+    blank_rows: list[int] = field(default_factory=list)
+    outlying_rows: list[int] = field(default_factory=list)
     darkest: float = math.inf
     brightest: float = -math.inf
+    only_wide_integers: bool = True
 
     def __call__(self, rows: Rows) -> Tensor:
-        how, rows, start = self.preprocessing, np.asarray(rows, int), 0
+        how = self.preprocessing
+        rows = np.asarray(rows, int)
         if how.channels not in (1, 3):
             raise HybridsError(
                 f"Images are read with 1 or 3 channels, but the model takes {how.channels}."
             )
-        dtype = np.dtype(np.float32 if how.levels else np.uint8)
-        require_memory(
-            len(rows) * math.prod(how.input_size) * dtype.itemsize, f"{len(rows)} decoded images"
-        )
-        pixels = np.empty((len(rows), *how.input_size), dtype)
-        for block in self.data.image.blocks(rows):
-            part = slice(start, start := start + len(block.values))
-            self._fill(pixels[part], self._values(block, rows[part]), rows[part])
+        shape = (len(rows), *how.input_size)
+        require_memory(math.prod(shape) * (4 if how.levels else 1), f"{len(rows)} decoded images")
+        pixels = np.empty(shape, np.float32 if how.levels else np.uint8)
+        done = 0
+        for images in self._read(rows):
+            count = len(images.values) if isinstance(images, RawImages) else 1
+            part = slice(done, done + count)
+            self._fill(pixels[part], images, rows[part])
+            done += count
         if len(rows):
             scale = 255 if how.levels else 1
             self.darkest = min(self.darkest, scale * float(pixels.min()))
             self.brightest = max(self.brightest, scale * float(pixels.max()))
         return torch.from_numpy(pixels)
 
-    def _values(self, block: Block, rows: np.ndarray) -> np.ndarray:
-        """N×H×W×C on the background: floats in 0..1 if the model has levels, else bytes."""
-        how = self.preprocessing
-        factor = factors(block, how, stated=self.data.levels == how.levels).reshape(-1, 1, 1, 1)
-        for index in np.flatnonzero(np.isnan(factor)).tolist():
-            raise _ambiguous(block, index, self.data.names[rows[index]], how)
-        if not how.levels:
-            as_they_are = block.pixel_type == "8-bit" and (factor == 1).all()
-            values = block.values if as_they_are else to_bytes(block.values, 255 / factor)
-            if block.alpha is None:
-                return values
-            return np.array(
-                [to_picture(*one, how.background) for one in zip(values, block.alpha, strict=True)]
-            )
-        values = ((block.values * factor - how.levels[0]) / (how.levels[1] - how.levels[0])).astype(
-            np.float32
-        )
-        self.clipped += rows[(np.abs(values - 0.5) > 1).mean((1, 2, 3)) > 0.1].tolist()
-        values = values.clip(0, 1)
-        if block.alpha is not None:
-            behind = np.array(ImageColor.getrgb(how.background)[:3], np.float32) / 255
-            values = behind + (values - behind) * (block.alpha / np.float32(255))
-        return (
-            (values * _LUMA.T).sum(3, keepdims=True) if values.shape[3] > how.channels else values
-        )
+    def _read(self, rows: np.ndarray) -> Iterator[Image.Image | RawImages]:
+        if _resizes_bytes(self.preprocessing):
+            return self.data.image.pictures_or_blocks(rows)
+        return self.data.image.blocks(rows)
 
-    def _fill(self, pixels: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
-        how, flat = self.preprocessing, values.reshape(len(values), -1)
-        self.blank += rows[
-            (flat[:, values.shape[3] :] == flat[:, : -values.shape[3]]).all(1)
-        ].tolist()
+    def _fill(self, pixels: np.ndarray, images: Image.Image | RawImages, rows: np.ndarray) -> None:
+        """Writes the images into their part of the batch."""
+        how = self.preprocessing
+        if isinstance(images, RawImages):
+            self.only_wide_integers &= images.pixel_type == "integer"
+            factor = factors_or_refusal(self.data, rows, images, how)
+            if _resizes_bytes(how):
+                self._resize_into(pixels, self._as_bytes(images, factor), rows)
+            else:
+                self._resize_into(pixels, self._as_floats(images, factor, rows), rows)
+        else:
+            self.only_wide_integers = False
+            if images.getcolors(maxcolors=1):
+                self.blank_rows.append(int(rows[0]))
+            pixels[0] = self._resize(images, rows[0])
+        if how.levels and _resizes_bytes(how):
+            pixels[:] = on_unit_scale(pixels, 1, how.levels)
+            self._note_outlying(pixels, rows)
+            if how.levels:
+                pixels.clip(0, 1, out=pixels)
+
+    def _as_bytes(self, images: RawImages, factor: np.ndarray) -> np.ndarray:
+        """N×H×W×C bytes, on the background."""
+        values = images.values
+        if images.pixel_type != "8-bit" or (factor != 1).any():
+            values = to_bytes(values, 255 / factor)
+        if images.alpha is None:
+            return values
+        pictures = zip(values, images.alpha, strict=True)
+        background = self.preprocessing.background
+        return np.array([to_picture(colours, alpha, background) for colours, alpha in pictures])
+
+    def _as_floats(self, images: RawImages, factor: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """N×H×W×C in 0..1 between the levels, on the background."""
+        how = self.preprocessing
+        assert how.levels
+        values = on_unit_scale(images.values, factor, how.levels)
+        self._note_outlying(values, rows)
+        values.clip(0, 1, out=values)
+        if images.alpha is not None:
+            behind = np.array(ImageColor.getrgb(how.background)[:3], np.float32) / 255
+            values = behind + (values - behind) * (images.alpha / np.float32(255))
+        if values.shape[3] > how.channels:
+            values = (values * _LUMA).sum(3, keepdims=True)
+        return values
+
+    def _note_outlying(self, values: np.ndarray, rows: np.ndarray) -> None:
+        shares = share_far_outside(values)
+        if self.refuse_clipped:
+            require_within_levels(self.data, rows, shares, self.preprocessing)
+        self.outlying_rows += rows[shares > _NOTABLE_SHARE].tolist()
+
+    def _resize_into(self, pixels: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
+        how = self.preprocessing
+        self.blank_rows += rows[_are_blank(values)].tolist()
         if how.crop_pct == 1 and values.shape[1:3] == how.size and values.shape[3] <= how.channels:
             pixels[:] = values.transpose(0, 3, 1, 2)
             return
         for index, image in enumerate(values):
-            try:
-                pixels[index] = (
-                    _resized_floats(image, how) if how.levels else to_pixels(to_picture(image), how)
-                )
-            except DamagedImageError as error:
-                name = self.data.names[rows[index]]
-                raise DamagedImageError(f"{name}: {error}", name) from None
+            is_bytes = image.dtype == np.uint8
+            pixels[index] = self._resize(to_picture(image) if is_bytes else image, rows[index])
 
-    def warn(self) -> None:
+    def _resize(self, image: Image.Image | np.ndarray, row: int) -> np.ndarray:
+        """A picture, or H×W×C floats, as C×H×W of the model's size."""
+        try:
+            if isinstance(image, Image.Image):
+                return to_pixels(image, self.preprocessing)
+            return _resized_floats(image, self.preprocessing)
+        except DamagedImageError as error:
+            name = self.data.names[row]
+            raise DamagedImageError(f"{name}: {error}", name) from None
+
+    def report(self) -> None:
+        """Refuses images that a guessed white has wiped out, and names those that are only odd."""
+        title = self.data.title
+        span = self.brightest - self.darkest
+        white_was_guessed = self.only_wide_integers and self.preprocessing.pixel_type is None
+        if 0 < span <= _NEARLY_FLAT and white_was_guessed:
+            raise HybridsError(
+                f"Images of {title} use too little of their integers' range, so their white is "
+                "ambiguous to this model; scale them to 0..1 as floats, or fit a model on them."
+            )
         for rows, what in (
-            (self.blank, "are blank (one colour)"),
-            (self.clipped, "lie far outside the training images' range, and are clipped"),
+            (self.blank_rows, "are blank (one colour)"),
+            (self.outlying_rows, "lie far outside the training images' range"),
         ):
             if rows:
                 names = some(self.data.names[row] for row in rows)
-                warnings.warn(
-                    f"{len(rows)} image(s) of {self.data.title} {what}: {names}.", stacklevel=3
-                )
-        if 0 < self.brightest - self.darkest <= 16:
+                warnings.warn(f"{len(rows)} image(s) of {title} {what}: {names}.", stacklevel=3)
+        if 0 < span <= _NEARLY_FLAT:
             warnings.warn(
-                f"Images of {self.data.title} are nearly black or flat to this model (all within 16 of 255 levels); "
-                "if they use only part of their bit depth, rescale them, or fit a model on them.",
+                f"Images of {title} are nearly black or flat: "
+                f"all lie within {_NEARLY_FLAT} of this model's 255 levels.",
                 stacklevel=3,
             )
 
 
-def decode(data: Dataset, rows: Rows, preprocessing: Preprocessing, *, warn: bool = True) -> Tensor:
-    """The chosen images as N×C×H×W: float32 in 0..1 if `preprocessing` has levels, else bytes.
+def decode(
+    data: Dataset,
+    rows: Rows,
+    preprocessing: Preprocessing,
+    *,
+    warn: bool = True,
+    refuse_clipped: bool = False,
+) -> Tensor:
+    """The chosen images as N×C×H×W: bytes, or with levels float32 from 0 for black to 1 for white.
 
-    `warn=False` is for images that another call names if they are blank.
+    Args:
+        data: The images.
+        rows: Which of them.
+        preprocessing: How the model takes them.
+        warn: False for images that another call names if they are odd.
+        refuse_clipped: Refuse an image that lies mostly far outside the levels. A detector
+            should flag such an image, but a classifier has nothing left to go by.
     """
-    decoder = _Decoder(data, preprocessing)
+    decoder = _Decoder(data, preprocessing, refuse_clipped)
     pixels = decoder(rows)
     if warn:
-        decoder.warn()
+        decoder.report()
     return pixels
 
 
@@ -178,15 +244,17 @@ def batch_size(input_size: Sequence[int]) -> int:
     return max(4, min(256, 150_000 // math.prod(input_size[1:])))
 
 
-def stream(data: Dataset, rows: Rows, preprocessing: Preprocessing) -> Iterator[Tensor]:
+def stream(
+    data: Dataset, rows: Rows, preprocessing: Preprocessing, *, refuse_clipped: bool = False
+) -> Iterator[Tensor]:
     """`decode`, a batch at a time, with one warning for all batches."""
-    step, decoder = batch_size(preprocessing.input_size), _Decoder(data, preprocessing)
+    step = batch_size(preprocessing.input_size)
+    decoder = _Decoder(data, preprocessing, refuse_clipped)
     for start in range(0, len(rows), step):
         pixels = decoder(rows[start : start + step])
-        if start + step >= len(
-            rows
-        ):  # Before the last batch, since a caller may not ask for one more.
-            decoder.warn()
+        # Before the last batch is given, since a caller may not ask for one more.
+        if start + step >= len(rows):
+            decoder.report()
         yield pixels
 
 
@@ -201,8 +269,6 @@ def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     low, high = preprocessing.value_range
     if (low, high) != (0, 1):
         images = images * (high - low) + low
-    mean, std = (
-        images.new_tensor(values).view(-1, 1, 1)
-        for values in (preprocessing.mean, preprocessing.std)
-    )
+    mean = images.new_tensor(preprocessing.mean).view(-1, 1, 1)
+    std = images.new_tensor(preprocessing.std).view(-1, 1, 1)
     return (images - mean) / std
