@@ -1,4 +1,4 @@
-"""The typed record of what a set of weights expects, where it came from and what may be done with it."""
+"""The typed record of what a set of weights expects, where it came from, and its terms."""
 
 import json
 import math
@@ -12,12 +12,15 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 
 from .errors import HybridsError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 UNKNOWN = "unknown"
 PHOTOS = "RGB photographs"
 RECALL = "recall of "
 BALANCED = "balanced accuracy"
-_EARLIER, _PARENT_TERMS = "; before that, ", "The parent was trained on "
+CLASSES = "classes"
+ONE_CLASS = "one-class"
+_EARLIER = "; before that, "
+_PARENT_TERMS = "The parent was trained on "
 CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
@@ -26,16 +29,17 @@ PixelType = Literal["8-bit", "integer", "float"]
 
 
 def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
-    return (
-        tuple(values)
-        if len(values) == channels
-        else (round(sum(values) / len(values), 6),) * channels
-    )
+    if len(values) == channels:
+        return tuple(values)
+    return (round(sum(values) / len(values), 6),) * channels
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How an image becomes a model's input: resize and crop as timm does, scale, subtract `mean`, divide by `std`.
+    """How an image becomes a model's input.
+
+    It is resized and cropped as timm does, and scaled. Then `mean` is subtracted, and the result
+    is divided by `std`.
 
     Args:
         channels: 1 for grey, 3 for RGB.
@@ -44,14 +48,18 @@ class Preprocessing:
         std: One value for each channel.
         interpolation: The resampling filter, by timm's name for it.
         crop_pct: The share of the resized image's side that is kept.
-        crop_mode: "center" crops the longer side, "border" pads the shorter one, "squash" stretches.
+        crop_mode: "center" crops the longer side, "border" pads the shorter one, "squash"
+            stretches.
         value_range: What black and white are scaled to, before `mean` and `std` apply.
         background: The colour behind transparent pixels.
         assumed: Whether this is a guess, because the weights' source does not state it.
-        levels: The pixel values that stand for black and white, where the training images had a range of their own.
-            None is the whole range of each image's type.
-        pixel_type: What the training images' values were, and so what `levels` counts in: "8-bit", wider "integer"
-            or "float". None if that is not known.
+        levels: The pixel values that stand for black and white, where the training images had a
+            range of their own. None is the whole range of each image's type.
+        pixel_type: What the training images' values were, and so what `levels` counts in: "8-bit",
+            wider "integer" or "float". None if that is not known.
+        levels_last: Whether the levels apply after resizing, as part of timm's `mean` and `std`.
+            So it is for 8-bit images, which timm's own transform then prepares exactly.
+        clips: Whether the model itself clips its input to black and white.
 
     Example:
         >>> contract("ceit_nano_24").preprocessing.input_size
@@ -70,6 +78,8 @@ class Preprocessing:
     assumed: bool = False
     levels: tuple[float, float] | None = None
     pixel_type: PixelType | None = None
+    levels_last: bool = False
+    clips: bool = False
 
     def __post_init__(self) -> None:
         if not len(self.mean) == len(self.std) == self.channels:
@@ -94,7 +104,22 @@ class Preprocessing:
 
     def to_cfg(self) -> dict[str, Any]:
         """The fields that timm's `pretrained_cfg` and `create_transform` know."""
-        return {name: getattr(self, name) for name in CFG_FIELDS}
+        cfg = {name: getattr(self, name) for name in CFG_FIELDS}
+        if self.levels and self.levels_last:
+            black, white = (level / 255 for level in self.levels)
+            cfg["mean"] = tuple(black + (white - black) * mean for mean in self.mean)
+            cfg["std"] = tuple((white - black) * std for std in self.std)
+        return cfg
+
+    def _without_levels(self, name: str, values: Sequence[float]) -> tuple[float, ...]:
+        """timm's "mean" or "std", less the levels that `to_cfg` puts into them."""
+        if not (self.levels and self.levels_last):
+            return tuple(values)
+        if tuple(values) == self.to_cfg()[name]:  # Exactly, so that rounding is no change.
+            return getattr(self, name)
+        black, white = (level / 255 for level in self.levels)
+        offset = black if name == "mean" else 0.0
+        return tuple((value - offset) / (white - black) for value in values)
 
     @classmethod
     def from_cfg(cls, cfg: Mapping[str, Any]) -> Self:
@@ -102,14 +127,14 @@ class Preprocessing:
         return cls().with_cfg(cfg)
 
     def with_cfg(self, cfg: Mapping[str, Any]) -> Self:
-        """With those of timm's fields that `cfg` gives. Stating both mean and std ends the guessing."""
+        """With those of timm's fields that `cfg` gives. With mean and std, it is no guess."""
         given = {name: cfg[name] for name in CFG_FIELDS if cfg.get(name)}
         assumed = self.assumed and not {"mean", "std"} <= given.keys()
         channels, height, width = given.pop("input_size", self.input_size)
-        given |= {
-            name: _per_channel(given.get(name, getattr(self, name)), channels)
-            for name in ("mean", "std")
-        }
+        for name in ("mean", "std"):
+            stated = given.get(name)
+            values = self._without_levels(name, stated) if stated else getattr(self, name)
+            given[name] = _per_channel(values, channels)
         return replace(self, channels=channels, size=(height, width), assumed=assumed, **given)
 
 
@@ -123,7 +148,8 @@ class Metric:
         data: The images that it was scored on.
         origin: "reported" by the publisher, or "measured" by this package.
         interval: Its 95% confidence interval, where one is known.
-        details: Scores on the same images that put this one in context, such as the balanced accuracy.
+        details: Scores on the same images that put this one in context, such as the balanced
+            accuracy.
         images: How many images were scored, where that is known.
 
     Example:
@@ -142,7 +168,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Tap:
-    """One part of an embedding: a feature map, averaged to a grid, flattened and scaled to a fixed length.
+    """One part of an embedding: a feature map, averaged to a grid and scaled to a fixed length.
 
     Args:
         level: The map's index in the model's `forward_intermediates`.
@@ -177,6 +203,7 @@ class Branch:
         license: The licence of the backbone's weights.
         training_data: What the backbone learnt from.
         data_terms: The terms of that data.
+        revision: The commit of the Hub's repository that the weights came from, if it is known.
 
     Example:
         >>> Branch("pixels", "image", (8, 8)).parameters
@@ -192,6 +219,7 @@ class Branch:
     license: str = UNKNOWN
     training_data: str = UNKNOWN
     data_terms: str = UNKNOWN
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -205,11 +233,13 @@ class Contract:
         preprocessing: How an image becomes the model's input.
         num_classes: The number of outputs; 0 without a classifier.
         tag: The name of these weights in the registry, if they have one.
-        status: "trained", "untrained", "new-head" (a random classifier), "changed" (since loading) or "unknown".
+        status: "trained", "untrained", "new-head" (a random classifier), "changed" (since loading)
+            or "unknown".
         labels: The classes' names in the order of the outputs, or None if they are not known.
         training_data: The name of the data that the weights learnt from.
         domain: The images that they are meant for.
-        license: The licence of the weights. Weights that you train or change have none until you choose one.
+        license: The licence of the weights. Weights that you train or change have none until you
+            choose one.
         data_terms: The terms of the training data.
         source: Where the weights came from.
         parent: The weights that training started from.
@@ -219,14 +249,18 @@ class Contract:
         command: The command that trained the weights.
         label_type: "integer" if the labels stand for whole numbers, which `predict` then returns.
         embedding: The feature maps that `embed` joins; empty for the pre-logits.
-        parent_license: The licence of the weights that training started from, and of any before those.
+        parent_license: The licence of the weights that training started from, and of any before
+            those.
         settings: How the weights were trained, as pairs of a name and a value.
         branches: What a model from `fit` or `probe` reads, with each backbone's terms.
-        detector: Whether the model learnt from good images alone, and gives a novelty score in place of classes.
+        task: What the outputs stand for: "classes", "numbers", "tags", or "one-class" for a
+            detector's novelty score.
+        tag_thresholds: For each tag, the probability from which an image is given it.
+        error_bound: For numbers, the error that 90% of held-out predictions stayed within.
 
     Example:
-        >>> known = contract("ceit_nano_24")
-        >>> known.name, known.labels[1]
+        >>> shipped = contract("ceit_nano_24")
+        >>> shipped.name, shipped.labels[1]
         ('ceit_nano_24.fashion_mnist', 'Trouser')
     """
 
@@ -251,13 +285,17 @@ class Contract:
     parent_license: str = UNKNOWN
     settings: tuple[tuple[str, str], ...] = ()
     branches: tuple[Branch, ...] = ()
-    detector: bool = False
+    task: str = CLASSES
+    tag_thresholds: tuple[float, ...] = ()
+    error_bound: float | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != self.num_classes:
             raise HybridsError(
                 f"{len(self.labels)} labels were given for a head of {self.num_classes} classes."
             )
+        if self.tag_thresholds and len(self.tag_thresholds) != self.num_classes:
+            raise HybridsError(f"tag_thresholds needs {self.num_classes} values, one for each tag.")
         if not self.labels:
             object.__setattr__(self, "label_type", "text")
         elif self.label_type == "integer" and not all(
@@ -270,48 +308,75 @@ class Contract:
         """The architecture, with the tag if there is one."""
         return f"{self.architecture}.{self.tag}" if self.tag else self.architecture
 
+    @property
+    def detector(self) -> bool:
+        """Whether the model learnt from good images alone, and gives a novelty score."""
+        return self.task == ONE_CLASS
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the Hub's repository that these weights came from, if one was named."""
+        if not self.source.startswith("hf-hub:"):
+            return None
+        return self.source.partition("@")[2] or None
+
     def to_dict(self) -> dict[str, Any]:
         """The content of contract.json."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
 def _lineage_licence(contract: Contract) -> str:
-    """The licences of these weights and of those before them, since each may bind what is made from them."""
-    earlier = [] if contract.parent_license == UNKNOWN else contract.parent_license.split(_EARLIER)
+    """The licences of these weights and of those before them, since each may bind a new model."""
+    licences = [] if contract.parent_license == UNKNOWN else contract.parent_license.split(_EARLIER)
     # Where these weights become the named parent, an earlier licence must not pass for theirs.
-    stated = contract.license != UNKNOWN or (
-        contract.source.startswith("hf-hub:") and contract.status != "unknown"
-    )
-    return (
-        _EARLIER.join(dict.fromkeys([contract.license, *earlier] if stated else earlier)) or UNKNOWN
-    )
+    is_named_parent = contract.source.startswith("hf-hub:") and contract.status != "unknown"
+    if contract.license != UNKNOWN or is_named_parent:
+        licences.insert(0, contract.license)
+    return _EARLIER.join(dict.fromkeys(licences)) or UNKNOWN
+
+
+def _as_parent(contract: Contract) -> str | None:
+    if contract.source.startswith("hf-hub:"):
+        return contract.source
+    return contract.parent or (contract.name if contract.tag else None)
 
 
 def derive(contract: Contract, **changes: Any) -> Contract:
-    """The contract of other weights made from these. They have no tag, score or licence: that is the parent's."""
-    on_hub = contract.source.startswith("hf-hub:")
-    fresh: dict[str, Any] = {
-        "parent": contract.source
-        if on_hub
-        else contract.parent or (contract.name if contract.tag else None),
-        "parent_license": _lineage_licence(contract),
-        "notes": tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),
-        **dict.fromkeys(("tag", "command")),
-        **dict.fromkeys(("license", "source", "checksum"), UNKNOWN),
-        **dict.fromkeys(("metrics", "embedding", "settings"), ()),
-    }
-    return replace(contract, **(fresh | changes))
+    """The contract of other weights made from these.
+
+    They have no tag, score or licence: those are the parent's.
+    """
+    child = replace(
+        contract,
+        parent=_as_parent(contract),
+        parent_license=_lineage_licence(contract),
+        notes=tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),
+        tag=None,
+        command=None,
+        license=UNKNOWN,
+        source=UNKNOWN,
+        checksum=UNKNOWN,
+        metrics=(),
+        embedding=(),
+        settings=(),
+        tag_thresholds=(),
+        error_bound=None,
+    )
+    if changes.get("num_classes", contract.num_classes) != contract.num_classes:
+        child = replace(child, task=CLASSES)  # A new head is timm's usual one.
+    return replace(child, **changes)
 
 
 def untagged(contract: Contract, **changes: Any) -> Contract:
-    """The contract of the same weights in another form, which their tag and scores do not describe."""
-    kept = {name: getattr(contract, name) for name in ("license", "embedding", "settings")}
+    """The contract of the same weights in another form, which their tag and scores do not fit."""
+    names = ["license", "embedding", "settings"]
+    if changes.get("num_classes", contract.num_classes) == contract.num_classes:
+        names += ["tag_thresholds", "error_bound"]
+    kept = {name: getattr(contract, name) for name in names}
     other = derive(contract, **(kept | changes))
-    return (
-        replace(other, parent_license=contract.parent_license)
-        if other.parent == contract.parent
-        else other
-    )
+    if other.parent == contract.parent:
+        return replace(other, parent_license=contract.parent_license)
+    return other
 
 
 def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:
@@ -323,38 +388,32 @@ def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Cont
     return changed if same_input(contract, changed) else untagged(changed, notes=contract.notes)
 
 
+def _without_recalls(metric: Metric) -> Metric:
+    details = tuple(detail for detail in metric.details if not detail.name.startswith(RECALL))
+    return replace(metric, details=details)
+
+
 def with_labels(
     contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text"
 ) -> Contract:
     """The contract with other names for its classes, and no score that uses the old ones."""
     metrics = contract.metrics
     if labels != contract.labels:
-        metrics = tuple(
-            replace(
-                metric,
-                details=tuple(
-                    detail for detail in metric.details if not detail.name.startswith(RECALL)
-                ),
-            )
-            for metric in metrics
-        )
+        metrics = tuple(map(_without_recalls, metrics))
     return replace(contract, labels=labels, label_type=label_type, metrics=metrics)
 
 
 def same_input(first: Contract, second: Contract) -> bool:
-    return replace(first.preprocessing, assumed=False) == replace(
-        second.preprocessing, assumed=False
-    )
+    stated = [replace(contract.preprocessing, assumed=False) for contract in (first, second)]
+    return stated[0] == stated[1]
 
 
 def parent_terms(parent: Contract) -> tuple[str, ...]:
     """Terms of the pretraining data may bind whatever is trained from those weights."""
-    own = (
-        []
-        if parent.data_terms == UNKNOWN
-        else [f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}."]
-    )
-    return tuple(dict.fromkeys([*own, *derive(parent).notes]))
+    notes = list(derive(parent).notes)
+    if parent.data_terms != UNKNOWN:
+        notes.insert(0, f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}.")
+    return tuple(dict.fromkeys(notes))
 
 
 def share_of_images(
@@ -364,9 +423,10 @@ def share_of_images(
     if not images:
         return Metric(name, value, data, origin)
     extra = 1.959964**2 / images
-    centre, reach = value + extra / 2, math.sqrt(extra * value * (1 - value) + extra**2 / 4)
-    interval = round((centre - reach) / (1 + extra), 6), round((centre + reach) / (1 + extra), 6)
-    return Metric(name, value, data, origin, interval, images=images)
+    centre = (value + extra / 2) / (1 + extra)
+    reach = math.sqrt(extra * value * (1 - value) + extra**2 / 4) / (1 + extra)
+    interval = (round(centre - reach, 6), round(centre + reach, 6))
+    return Metric(name, value, data, origin, interval=interval, images=images)
 
 
 def cfg_fields(contract: Contract) -> dict[str, Any]:
@@ -384,45 +444,42 @@ _type_hints = cache(get_type_hints)
 
 
 def _parsed(kind: Any, stored: Any, name: str) -> Any:
-    """A JSON value as the type that a field is annotated with. Others may add keys of their own to any record."""
-    form, parts = get_origin(kind), get_args(kind)
+    """A JSON value as the type that a field is annotated with."""
+    form = get_origin(kind)
+    parts = get_args(kind)
     if kind in (Contract, Preprocessing, Metric, Tap, Branch) and isinstance(stored, Mapping):
+        # Others may add keys of their own to any record.
         hints = {field: hint for field, hint in _type_hints(kind).items() if field in stored}
         return kind(**{field: _parsed(hint, stored[field], field) for field, hint in hints.items()})
     if form in (UnionType, Union):
         return None if stored is None else _parsed(parts[0], stored, name)
-    if (
-        form is tuple
-        and isinstance(stored, list | tuple)
-        and (... in parts or len(stored) == len(parts))
-    ):
+    is_list = isinstance(stored, list | tuple)
+    if form is tuple and is_list and (... in parts or len(stored) == len(parts)):
         return tuple(_parsed(parts[0], item, name) for item in stored)
-    if kind is str and type(stored) in (
-        int,
-        float,
-    ):  # Release 0.1 stored whatever `save` was given.
+    if kind is str and type(stored) in (int, float):  # Format 1 holds whatever `save` was given.
         return str(stored)
-    if (
-        (form is Literal and stored in parts)
-        or type(stored) is kind
-        or (kind is float and type(stored) is int)
-    ):
+    if form is Literal and stored in parts:
+        return stored
+    if type(stored) is kind or (kind is float and type(stored) is int):
         return stored
     raise TypeError(f"{name} cannot be {stored!r:.40}")
 
 
 def parse_contract(stored: Any, origin: object) -> Contract:
-    """Older formats lack only fields that have defaults, so one reader serves every version."""
+    """One reader serves every version, since the fields that older ones lack have defaults."""
     try:
-        if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
+        version = stored["format_version"]
+        if version == 3 and stored.get("detector"):
+            stored = {**stored, "task": ONE_CLASS}
+        if version in range(1, FORMAT_VERSION + 1):
             return _parsed(Contract, stored, "the contract")
     except (ValueError, KeyError, TypeError) as error:
         raise HybridsError(
             f"{origin} is not a valid contract ({error}); restore it from its source."
         ) from error
     raise HybridsError(
-        f"{origin} has format_version {version!r}, and this timm_hybrids reads up to {FORMAT_VERSION}; "
-        "upgrade timm_hybrids."
+        f"{origin} has format_version {version!r}, and this timm_hybrids reads up to "
+        f"{FORMAT_VERSION}; upgrade timm_hybrids."
     )
 
 

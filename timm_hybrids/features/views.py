@@ -92,7 +92,7 @@ def depths(blocks: Iterable[Block]) -> dict[Source, int]:
 
 def raw_input(channels: int, size: Sequence[int]) -> Preprocessing:
     """Whole images in 0..1; each branch normalises for itself."""
-    return replace(RAW_GREY_24.for_input(channels, size), assumed=False)
+    return replace(RAW_GREY_24.for_input(channels, size), assumed=False, clips=True)
 
 
 def assemble(

@@ -97,7 +97,7 @@ class Branched(Loadable):
     ) -> None:
         super().__init__()
         self.in_chans, self.img_size = in_chans, tuple(to_2tuple(img_size))
-        self.guard = InputGuard(in_chans, 1)
+        self.guard = InputGuard(in_chans, 1, clips=True)
         self.backbones: Any = nn.ModuleList(
             Backbone(self.img_size, **settings) for settings in backbones
         )

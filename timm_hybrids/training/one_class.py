@@ -211,7 +211,7 @@ def assess_detector(
     stated: dict[str, Any] = {
         "license": license or contract.license,
         "command": command,
-        "detector": True,
+        "task": "one-class",
     }
     declare(
         job,
