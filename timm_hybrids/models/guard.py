@@ -88,6 +88,8 @@ class InputGuard(nn.Module):
             white levels, but cannot clip what lies beyond them.
     """
 
+    clips = False  # For the guards inside estimators that earlier releases pickled.
+
     def __init__(self, channels: int, min_size: int, clips: bool = False) -> None:
         super().__init__()
         self.channels = channels
