@@ -8,6 +8,7 @@ from layouts import IMAGES, LABELS
 
 from timm_hybrids import HybridsError
 from timm_hybrids.data.reader import as_dataset
+from timm_hybrids.data.splits import given_splits
 
 RIGHT = {image.tobytes(): str(label) for image, label in zip(IMAGES, LABELS, strict=True)}
 
@@ -28,6 +29,13 @@ def warned(source, text, **options):
 def refused(source, text, **options):
     with pytest.raises(HybridsError, match=text):
         as_dataset(source, **options)
+
+
+def not_learnt(source, text, **options):
+    """The images are read, so that a model can be run on them, but fit refuses their labels."""
+    data = as_dataset(source, **options)
+    with pytest.raises(HybridsError, match=text):
+        given_splits(data)
 
 
 def quietly(source, **options):

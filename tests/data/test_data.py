@@ -83,8 +83,8 @@ def test_classes_are_the_top_level_folders(tmp_path):
     (tmp_path / "cat/notes.txt").write_text("x")
     (tmp_path / "cat/._0000.png").write_text("x")
     (tmp_path / "cat/loop").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match=r"Skipped 2 .*0005.png, cat.notes.txt"):
-        assert read_data(str(tmp_path)).labels == ["cat", "dog", "train"]
+    with pytest.warns(UserWarning, match=r"Skipped 1 .*cat.notes.txt"):
+        assert read_data(str(tmp_path)).labels == [None, "cat", "dog", "train"]
 
 
 def test_a_split_without_one_class_shifts_no_label(tmp_path):
@@ -146,7 +146,7 @@ def test_array_layouts_and_types(array, tmp_path):
         ({"images": STACK.astype(np.uint16)}, "ambiguous"),
         ({"images": np.zeros((5, 3, 9, 3), np.uint8)}, "exactly one"),
         ({"images": STACK.reshape(4, -1)[:, 1:]}, "expected N×H×W"),
-        ({"images": STACK, "labels": np.ones((4, 3))}, "one-hot"),
+        ({"images": STACK, "labels": np.full((4, 3), 2)}, "one-hot"),
         ({"images": STACK, "labels": np.arange(3)}, "for 4 images"),
         ({"images": STACK, "labels": np.array([{}] * 4)}, "Python objects"),
         ({"pictures": STACK}, "name the arrays"),

@@ -9,7 +9,7 @@ import layouts
 import numpy as np
 import pytest
 from layouts import IMAGES, LABELS, write_csv, write_images, write_jsonl
-from readings import RIGHT, labelled, pixels, quietly, refused, warned
+from readings import RIGHT, labelled, not_learnt, pixels, quietly, refused, warned
 
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.output.markup import write_csv as print_csv
@@ -68,8 +68,8 @@ def test_sorted_metadata_is_refused(tmp_path):
     [
         ("photos/{label}/{row}.png", "wrapper folder .*photos"),
         ("{split}ing_set/{label}/{row}.png", r"training_set \(train\)"),
-        ("{split}/Images/{label}/{row}.png", "wrapper folder Images"),
-        ("{label}/{split}/{row}.png", "merged: 1/test, 1/train"),
+        ("{split}/Images/{label}/{row}.png", "wrapper folder train/Images"),
+        ("{label}/{split}ed/{row}.png", "merged: 1/tested, 1/trained"),
     ],
 )
 def test_what_is_assumed_of_folders_is_named(pattern, text, tmp_path):
@@ -86,7 +86,7 @@ def test_a_wrapper_around_unlabelled_test_images_is_no_class(tmp_path):
 def test_held_out_images_beside_the_classes_are_no_class(name, tmp_path):
     write_images(layouts.class_folders(tmp_path), "test_tube/a.png", [0])
     assert "test_tube" in quietly(tmp_path).labels
-    refused(write_images(tmp_path, f"{name}/a.png", [0]), f"has {name} beside its class folders")
+    not_learnt(write_images(tmp_path, f"{name}/a.png", [0]), f"has {name} beside its class folders")
 
 
 def test_masks_beside_the_splits_are_no_class_and_no_split(tmp_path):
@@ -102,7 +102,7 @@ def test_hidden_and_empty_class_folders_are_named(tmp_path):
     )
     (tmp_path / "rare").mkdir()
     write_jsonl(write_images(tmp_path / "run", "learning_curve.png", [0]) / "contract.json", [{}])
-    assert len(warned(tmp_path, r"hidden, empty or a saved model: \.308, rare, run\.$")) == 12
+    assert len(warned(tmp_path, r"hidden or empty: \.308, rare\.$")) == 12
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")

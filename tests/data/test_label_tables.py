@@ -3,9 +3,11 @@
 import layouts
 import pytest
 from layouts import LABELS, named, write_csv, write_images, write_jsonl
-from readings import RIGHT, labelled, quietly, refused, warned
+from readings import RIGHT, labelled, not_learnt, quietly, refused, warned
 
-from timm_hybrids.data.reader import as_dataset
+from timm_hybrids import HybridsError
+from timm_hybrids.data.reader import as_dataset, with_unlisted_images
+from timm_hybrids.data.splits import given_splits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -21,15 +23,16 @@ def test_a_plain_table_gives_no_warning_and_its_order_does_not_matter(tmp_path):
     assert data.label_type == "integer"
 
 
-def test_missing_duplicate_and_unlisted_images_are_named(tmp_path):
+def test_missing_and_duplicate_rows_are_named_and_unlisted_images_are_unlabelled(tmp_path):
     assert (
         labelled(warned(with_rows(tmp_path, ["gone.png", 1]), "no image file: gone.png")) == RIGHT
     )
     assert len(warned(with_rows(tmp_path, ["s3.png", 1]), "duplicate rows.*s3.png")) == 12
     refused(with_rows(tmp_path, ["s3", 2]), "disagree.*s3.png")
     write_images(with_rows(tmp_path), "extra.png", [0])
-    assert warned(tmp_path, "no row.*extra.png").labels.count(None) == 1
-    assert len(warned(tmp_path / "metadata.csv", "no row.*extra.png")) == 12
+    assert as_dataset(tmp_path).labels.count(None) == 1
+    listed = as_dataset(tmp_path / "metadata.csv")
+    assert len(listed) == 12 and with_unlisted_images(listed).labels == as_dataset(tmp_path).labels
     assert quietly(with_rows(tmp_path, ["extra.png", ""])).labels.count(None) == 1
 
 
@@ -41,16 +44,14 @@ def test_whole_numbers_stay_whole_beside_a_missing_one(tmp_path):
 
 def test_several_labels_in_a_row_are_named(tmp_path):
     write_images(tmp_path, "extra.png", [0])
-    refused(with_rows(tmp_path, ["extra.png", "[0, 2]"]), "several labels on line 14")
+    refused(with_rows(tmp_path, ["extra.png", "[0, 2]"]), "extra.png has several", task="classes")
+    refused(with_rows(tmp_path, ["extra.png", "[a, b]"]), "several labels on line 14")
     for label in ("0 2", "0;2", "0|7", "0, 2"):
-        warned(with_rows(tmp_path, ["extra.png", label]), "several labels.*line 14")
+        not_learnt(with_rows(tmp_path, ["extra.png", label]), "look like several labels")
     quietly(with_rows(tmp_path, ["extra.png", "ankle boot"]))
     records = [{"file": "s0.png", "labels": ["a"]}, {"file": "s1.png", "labels": []}]
-    assert as_dataset(write_jsonl(tmp_path / "two.jsonl", records)).labels == ["a", None]
-    refused(
-        write_jsonl(tmp_path / "two.jsonl", [*records, {"file": "s2.png", "labels": [1, 2]}]),
-        "several.*line 3",
-    )
+    table = write_jsonl(tmp_path / "two.jsonl", records)
+    assert as_dataset(table, task="classes").labels == ["a", None]
 
 
 def test_a_name_cannot_lead_outside(tmp_path):
@@ -80,7 +81,7 @@ def test_the_column_of_labels_is_chosen_or_asked_for(tmp_path):
     write_images(tmp_path, "s{row}.png")
     rows = [[name, "x", label, name[:2]] for name, label in named()]
     write_csv(tmp_path / "labels.csv", [["image", "note", "Checked By", "writer"], *rows])
-    refused(tmp_path, "any of note, checked_by, writer")
+    not_learnt(tmp_path, "any of note, checked_by, writer")
     data = quietly(tmp_path, label_column="checked by", group="Writer")
     assert labelled(data) == RIGHT and len(set(data.groups)) == 10
     refused(tmp_path, "no column named kind", label_column="kind")
@@ -117,13 +118,13 @@ def test_a_tools_row_id_is_no_file_name(address, tmp_path):
         (b'file,label\ns0.png,"a\ns1.png,b\n', "open quote"),
         (b"label\na\nb\n", "none of its columns"),
         (b"file,class,category\ns0.png,a,b\n", "any of class, category"),
-        (b"file,a,b\ns0.png,1,0\ns1.png,n/a,1\n", "not one-hot"),
-        (b"file,a,b\ns0.png,1,0\ns1.png,1,1\n", "several labels on line 3"),
+        (b"file,a,b\ns0.png,1,0\ns1.png,n/a,1\n", "not all 0 or 1"),
     ],
 )
 def test_a_table_of_labels_that_cannot_be_read_is_an_error(content, text, tmp_path):
     (write_images(tmp_path, "s{row}.png") / "mine.csv").write_bytes(content)
-    refused(tmp_path, text)
+    with pytest.raises(HybridsError, match=text):
+        given_splits(as_dataset(tmp_path))
 
 
 def test_a_one_hot_table_keeps_its_class_names(tmp_path):
@@ -131,7 +132,7 @@ def test_a_one_hot_table_keeps_its_class_names(tmp_path):
         ["filename", "Ankle-Boot", "Bag"],
         ["s0.png", 0, 1],
         ["s1.png", "1e+00", "0.0"],
-        ["s2.png", 0, 0],
+        ["s2.png", "", ""],
     ]
     write_csv(write_images(tmp_path, "s{row}.png", range(3)) / "_classes.csv", rows)
     assert quietly(tmp_path).labels == ["Bag", "Ankle-Boot", None]
@@ -163,7 +164,9 @@ def test_folders_that_cut_across_a_table_are_no_classes(tmp_path):
         write_images(tmp_path, "part1/s{row}.png", range(6)), "part2/s{row}.png", range(6, 12)
     )
     table = write_csv(tmp_path / "labels.csv", [["file", "label"], *named()])
-    refused(tmp_path, "part1, part2.*different classes")
+    assert labelled(as_dataset(tmp_path)) == RIGHT
+    (tmp_path / "part1").rename(tmp_path / "left")
+    refused(tmp_path, "left, part2.*different classes")
     assert labelled(quietly(table)) == RIGHT
 
 

@@ -68,7 +68,8 @@ def test_one_image_is_a_batch_of_one_and_sizes_may_differ(tmp_path):
         (pd.Series(["b", "a", None, "b"], dtype="category"), ["b", "a", None, "b"], "text"),
         (pd.DataFrame({"kind": ["b", "a", None, "b"]}), ["b", "a", None, "b"], "text"),
         (np.array(["2", "0", "10", "2"]), ["2", "0", "10", "2"], "text"),
-        (pd.get_dummies(["b", "a", None, "b"]), ["b", "a", None, "b"], "text"),
+        (pd.get_dummies(["b", "a", "a", "b"]), ["b", "a", "a", "b"], "text"),
+        (np.ma.array([2, 0, 0, 2], mask=[0, 0, 1, 0]), ["2", "0", None, "2"], "integer"),
         (torch.eye(3)[[2, 0, 1, 2]], ["2", "0", "1", "2"], "integer"),
         (np.array([True, False, True, True]), ["1", "0", "1", "1"], "integer"),
     ],
@@ -90,7 +91,7 @@ def test_labels_in_every_container(labels, texts, kind):
         ({"images": list(zip(STACK, range(4), strict=True))}, "holds tuple"),
         ({"images": STACK, "labels": [0, 1]}, "for 4 images"),
         ({"images": STACK, "labels": {0, 1, 2, 3}}, "a set"),
-        ({"images": STACK, "labels": [0.5, 1, 1, 1]}, "fractions"),
+        ({"images": STACK, "groups": [0.5, 1, 1, 1]}, "fractions"),
         ({"images": STACK, "labels": "kind"}, "label_column="),
         ({"images": STACK, "group": "writer"}, "groups="),
         ({"images": STACK, "groups": [1, None, 1, 2]}, "one for every image"),
@@ -134,7 +135,7 @@ def test_classes_that_only_look_like_such_marks_stay(labels):
         (["None", "cut", "dent", "cut"], "None could be a class"),
         (["?", "cut", "dent", "cut"], "could be a class"),
         (["cat", "Cat ", "dog", "dog"], "'Cat' and 'cat'"),
-        (["ok", "OK", "NG", "NG"], "'OK' and 'ok'"),
+        (["ok", "OK", "NG", "ng"], "case: 'NG' and 'ng';"),
     ],
 )
 def test_labels_that_could_mean_two_things_are_refused(labels, text):
@@ -158,9 +159,13 @@ def test_a_torchvision_dataset_brings_its_classes(transform, tmp_path):
     assert (decode(as_dataset(folder), range(4), GREY_24)[:, 0].numpy() == STACK).all()
 
 
-def test_pixel_columns_that_were_sorted_as_text_are_put_back():
-    table = pd.DataFrame(STACK.reshape(4, -1)).add_prefix("pixel").sort_index(axis=1)
-    assert (decode(as_dataset(table, range(4)), range(4), GREY_24)[:, 0].numpy() == STACK).all()
+@pytest.mark.parametrize("heading", ["pixel{at}", "{y}x{x}", "r{y}_c{x}"])
+def test_pixel_columns_that_were_sorted_as_text_are_put_back(heading, tmp_path):
+    headings = [heading.format(at=at, y=at // 24 + 1, x=at % 24 + 1) for at in range(576)]
+    table = pd.DataFrame(STACK.reshape(4, -1), columns=headings).sort_index(axis=1)
+    table.to_csv(tmp_path / "pixels.csv", index=False)
+    for data in (as_dataset(table, range(4)), as_dataset(tmp_path)):
+        assert (decode(data, range(4), GREY_24)[:, 0].numpy() == STACK).all()
 
 
 def test_crops_may_be_thinner_than_a_row_of_channels():

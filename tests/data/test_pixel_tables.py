@@ -90,7 +90,7 @@ def test_parquet_class_names_and_unlabelled_rows(tmp_path, monkeypatch):
         "text",
     )
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    refused(path, r"timm-hybrids\[parquet\]")
+    refused(path, "pip install pyarrow")
 
 
 def test_several_data_sets_in_one_folder_are_not_mixed(tmp_path):

@@ -1,13 +1,19 @@
 """The suggest command."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.table import Table
 
 from . import flags, options
 from .output import Result, result, table, to_document
+
+if TYPE_CHECKING:
+    from ..api.suggest import Suggestions
 
 SUMMARY = "choose the images to label next, and find labels to check"
 
@@ -19,6 +25,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--count", type=flags.number(int, 0), default=20, metavar="N", help="default: 20"
     )
+    parser.add_argument("--task", choices=("classes", "numbers", "tags"), help="as for fit")
     parser.add_argument("--backbones", nargs="+", metavar="MODEL", help="as for fit")
     flags.reading(parser, "white, unless that erases the images")
     parser.add_argument(
@@ -28,54 +35,63 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def _unused_sheet(beside: Path) -> Path:
-    """The reader passes over files of such a name."""
     names = (beside.with_name(f"{beside.stem}.sheet-{number}.png") for number in count(1))
     return next(name for name in names if not name.exists())
 
 
+def _write(suggestions: Suggestions) -> Path:
+    """Adds the rows to the table of labels, and draws the sheet, whose path it returns."""
+    from ..output.files import staged_file
+    from ..output.marks import write_picture
+
+    worklist = suggestions._table
+    sheet = _unused_sheet(worklist.path if worklist else Path("suggest"))
+    with staged_file(sheet, force=False) as draft:
+        if worklist:
+            worklist.add(suggestions.to_label.tolist())
+        write_picture(suggestions.sheet(), draft)
+    return sheet
+
+
+def _to_do(suggestions: Suggestions) -> Table:
+    jobs = [(row, "label it") for row in suggestions.to_label.tolist()]
+    for row, likelier in zip(suggestions.to_check.tolist(), suggestions.likelier, strict=True):
+        jobs.append((row, f"check it: {suggestions._data.labels[row]}, or {likelier}?"))
+    worklist = suggestions._table
+    numbers = worklist.lines() if worklist else {row: row for row in suggestions.names}
+    rows = [(numbers.get(row, ""), suggestions.names[row], job) for row, job in jobs]
+    return table(("row" if worklist else "position", "image", "to do"), rows)
+
+
+def _next_step(suggestions: Suggestions) -> str:
+    if not len(suggestions.to_label):
+        return (
+            "Every image has a label, or is a copy of one that has. Folders inside DATA are read "
+            "as classes."
+        )
+    if not suggestions._table:
+        return (
+            "These images are no files that a table could name; add their labels to the data "
+            "itself."
+        )
+    path = suggestions._table.path
+    return f"Fill in the labels of these rows of {path}, then run suggest again, or fit."
+
+
 def run(args: Namespace) -> Result:
     from ..api.suggest import suggest
-    from ..output import plots
-    from ..output.files import staged_file
 
-    found = options.call(suggest, args, args.data)
-    worklist, asked, doubted = found._table, found.to_label.tolist(), found.to_check.tolist()
+    suggestions = options.call(suggest, args, args.data)
     sheet = None
-    if asked or doubted:
-        sheet = _unused_sheet(worklist.path if worklist else Path("suggest"))
-        with staged_file(sheet, False) as draft:
-            if worklist:
-                worklist.add(asked)
-            plots.write(found.sheet(), draft)
-    lines = worklist.lines() if worklist else {row: row for row in found.names}
-    rows = [(lines.get(row, ""), found.names[row], "label it") for row in asked]
-    for row, other in zip(doubted, found.likelier, strict=True):
-        rows.append(
-            (
-                lines.get(row, ""),
-                found.names[row],
-                f"check it: {found._data.labels[row]}, or {other}?",
-            )
-        )
-
-    told: list[str | Table] = (
-        [table(("row" if worklist else "position", "image", "to do"), rows), f"wrote {sheet}"]
-        if rows
-        else []
-    )
-    if asked and worklist:
-        told.append(
-            f"Fill in the labels of these rows of {worklist.path}, then run suggest again, or fit."
-        )
-    elif asked:
-        told.append(
-            "These images are no files that a table could name; add their labels to the data itself."
-        )
-    elif args.count:
-        told.append(
-            "Every image has a label, or is a copy of one that has. Folders inside DATA are read as classes."
-        )
-    if not doubted and any(found._data.labels):
+    told: list[str | Table] = []
+    if len(suggestions.to_label) or len(suggestions.to_check):
+        sheet = _write(suggestions)
+        told += [_to_do(suggestions), f"wrote {sheet}"]
+    if args.count:
+        told.append(_next_step(suggestions))
+    if not len(suggestions.to_check) and any(suggestions._data.labels):
         told.append("No label stands out as wrong.")
-    written = worklist.path if worklist and worklist.path.exists() else None
-    return result(to_document(found) | {"table": written, "sheet": sheet}, *told)
+
+    worklist = suggestions._table
+    table_path = worklist.path if worklist and worklist.path.exists() else None
+    return result(to_document(suggestions) | {"table": table_path, "sheet": sheet}, *told)

@@ -1,210 +1,278 @@
-"""Labels and groups, from whatever holds them to text."""
+"""Labels and groups, from whatever holds them to one text for each image."""
 
 import math
 import sys
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import replace
-from itertools import filterfalse
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..contracts import LabelType
 from ..errors import HybridsError, some
-from .dataset import Dataset, natural_order, nfc, readable
+from .dataset import natural_order, nfc, readable
+from .vocabulary import may_mean_missing
 
-_Name = TypeVar("_Name")
-_MISSING = {
-    *("na", "n/a", "n.a.", "<na>", "nan", "null", "\\n", "unlabeled", "unlabelled"),
-    *("#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#null!", "#num!"),
-}
-_NEGATIVE = {"-1", "-100", "-999"}
-_DOUBTFUL = {"None", "-", "?", "."}
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff\u00ad"))
+NO_TAGS = "none"
 
 
-def may_mean_missing(label: str) -> bool:
-    return label.strip().lower() in _MISSING or label in _NEGATIVE or label in _DOUBTFUL
+class Reading(str):
+    """A label that was given as a measurement. It is text until `targets.with_task` decides."""
+
+    __slots__ = ("heading", "value")
+    value: float
+    heading: str
+
+    @classmethod
+    def of(cls, text: str, value: float, heading: str = "") -> "Reading":
+        reading = cls(text)
+        reading.value = value
+        reading.heading = heading
+        return reading
 
 
-def from_one_hot(ones: np.ndarray, names: Sequence[_Name]) -> list[_Name | None]:
-    return [names[at] if ones[row, at] else None for row, at in enumerate(ones.argmax(1).tolist())]
+class TagList(str):
+    """A label that was given as a list or as a row of zeros and ones, whose `columns` it keeps."""
+
+    __slots__ = ("columns", "tags")
+    tags: tuple[str, ...]
+    columns: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tags: Iterable[str], columns: tuple[str, ...] = ()) -> "TagList":
+        distinct = tuple(dict.fromkeys(tags))
+        label = cls(";".join(distinct) or NO_TAGS)
+        label.tags = distinct
+        label.columns = columns
+        return label
 
 
-def _plain(value: Any, what: str) -> str | int | None:
+Label = str | int | None
+
+
+def from_flags(flags: np.ndarray, columns: Sequence[str]) -> list[TagList]:
+    """A label for each row of N×K booleans. Equal rows share one."""
+    names = tuple(columns)
+    distinct, which = np.unique(flags, axis=0, return_inverse=True)
+    labels = [TagList.of((names[at] for at in np.flatnonzero(row)), names) for row in distinct]
+    return [labels[index] for index in which.ravel().tolist()]
+
+
+def from_lists(lists: Sequence[Sequence[Any] | None], what: str) -> list[TagList | None]:
+    """Each list names its tags, unless all are rows of zeros and ones of one length."""
+    given = [row for row in lists if row is not None]
+    items = [[_plain(item, what) for item in row] for row in given]
+    lengths = {len(row) for row in items}
+    only_flags = all(item in (0, 1) for row in items for item in row)
+    if only_flags and len(lengths) == 1 and min(lengths) > 1:
+        labels = from_flags(np.array(items, bool), [str(at) for at in range(min(lengths))])
+    elif any(isinstance(item, Reading) for row in items for item in row):
+        raise HybridsError(f"{what} hold lists of fractions; give one number for each image.")
+    else:
+        labels = [TagList.of(str(item) for item in row if item is not None) for row in items]
+    remaining = iter(labels)
+    return [None if row is None else next(remaining) for row in lists]
+
+
+def _plain(value: Any, what: str) -> Label:
+    """One value of any library as text, an integer or None."""
+    if isinstance(value, Reading | TagList):
+        return value
+    if value is None or value is np.ma.masked:
+        return None
+    if type(value).__name__ == "NAType":  # pandas' missing value; pandas need not be installed.
+        return None
+    given = value
     if isinstance(value, np.generic | np.ndarray | Tensor) and not value.ndim:
         value = value.item()
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if isinstance(value, str):
         return nfc(readable(value)) or None
-    # pandas' own missing value, known by name so that pandas need not be there.
-    if (
-        value is None
-        or type(value).__name__ == "NAType"
-        or (isinstance(value, float) and math.isnan(value))
-    ):
-        return None
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+    if isinstance(value, int):
         return int(value)
-    found = (
-        f"fractions, such as {value}"
-        if isinstance(value, float)
-        else f"values of type {type(value).__name__}"
-    )
-    raise HybridsError(f"{what} hold {found}; give one name or whole number for each image.")
+    if not isinstance(value, float):
+        raise HybridsError(
+            f"{what} hold values of type {type(value).__name__}; give a name or a number for "
+            "each image."
+        )
+    if math.isnan(value):
+        return None
+    if math.isinf(value):
+        raise HybridsError(f"{what} hold {value}; give finite numbers, and NaN for unlabelled.")
+    if value.is_integer():
+        return int(value)
+    # NumPy shows a float32 of 5.4 as 5.4, and Python as 5.400000095367432.
+    return Reading.of(str(given if isinstance(given, np.generic) else value), value)
 
 
-def _column(values: Any, count: int, what: str) -> np.ndarray:
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    """An array that holds these very objects, whatever they are."""
+    return np.fromiter(values, object, len(values))
+
+
+def _as_array(values: Any, what: str) -> np.ndarray:
     if isinstance(values, Mapping | Set):
         raise HybridsError(
             f"{what} are a {type(values).__name__}; give a list, in the order of the images."
         )
+    if isinstance(values, np.ma.MaskedArray):
+        return np.atleast_1d(np.array(values.tolist(), object))  # What is masked becomes None.
+    if isinstance(values, Tensor):
+        lacking_in_numpy = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if lacking_in_numpy else values).numpy(force=True)
+    if isinstance(values, np.ndarray):
+        return np.atleast_1d(values)
     if not hasattr(values, "__len__") and hasattr(values, "__iter__"):
         values = list(values)
-    if isinstance(values, Tensor):
-        values = (values.double() if values.is_floating_point() else values).numpy(force=True)
-    array = np.atleast_1d(
-        values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
-    )
-    if array.shape in ((count,), (count, 1)):
-        return array.reshape(count)
-    if array.ndim == 2 and len(array) == count and array.size and array.dtype.kind in "buifO":
-        ones = array == 1
-        if (ones | (array == 0)).all() and ones.sum(1).max() == 1:
-            return np.array(
-                from_one_hot(ones, list(getattr(values, "columns", range(array.shape[1])))), object
-            )
-    shape = "×".join(map(str, array.shape))
-    raise HybridsError(
-        f"{what} have shape {shape} for {count} images; give one value, or one one-hot row, for each."
-    )
+    return np.atleast_1d(np.array(values, dtype=object))
+
+
+def _from_matrix(matrix: np.ndarray, columns: Sequence[str], what: str) -> Sequence[str | None]:
+    """From N×K zeros and ones, in which a row of missing values is unlabelled, or N×K tags."""
+    if matrix.dtype.kind not in "buif":
+        items = [_plain(item, what) for item in matrix.ravel()]
+        if all(type(item) is str or item is None for item in items):
+            rows = [row if any(row) else None for row in np.reshape(items, matrix.shape).tolist()]
+            return from_lists(rows, what)
+        numbers = [math.nan if item is None else item if item in (0, 1) else 2 for item in items]
+        matrix = np.reshape(numbers, matrix.shape)
+    unlabelled = np.isnan(matrix).all(1)
+    if not np.isin(matrix[~unlabelled], (0, 1)).all():
+        raise HybridsError(
+            f"{what} have {matrix.shape[1]} columns that are not all 0 or 1; give one value for "
+            "each image, or a full row of zeros and ones: one-hot, or one column for each tag."
+        )
+    labels = from_flags(matrix == 1, columns)
+    return [None if skip else label for label, skip in zip(labels, unlabelled, strict=True)]
+
+
+def _is_list(value: object) -> bool:
+    if isinstance(value, np.ndarray | Tensor):
+        return value.ndim == 1
+    return isinstance(value, list | tuple | Set)
+
+
+def _from_ragged(values: np.ndarray, what: str) -> Sequence[str | None]:
+    lists: list[Sequence[Any] | None] = []
+    for value in values:
+        if isinstance(value, Set):
+            lists.append(sorted(value, key=str))
+        elif _is_list(value):
+            lists.append(list(value))
+        else:
+            lists.append(None if _plain(value, what) is None else [value])
+    return from_lists(lists, what)
+
+
+def _label_type(labels: Iterable[Label]) -> LabelType:
+    """Marks of a missing label, such as NA, do not make a column of integers text."""
+    given = [label for label in set(labels) if label is not None]
+    texts = [label for label in given if isinstance(label, str)]
+    whole = len(texts) < len(given) and all(map(may_mean_missing, texts))
+    return "integer" if whole else "text"
+
+
+def _text(label: Label) -> str | None:
+    if label is None or isinstance(label, Reading | TagList):
+        return label
+    return sys.intern(str(label))
 
 
 def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], LabelType]:
-    """One text for each image, None where it is missing, and whether all were given as whole numbers."""
-    array = _column(values, count, what)
-    # Millions of images share a few texts.
-    distinct, which = (
-        (array, slice(None))
-        if array.dtype.kind not in "buifSU"
-        else np.unique(array, return_inverse=True)
-    )
+    """One text for each image, None where it is missing, and whether all were whole numbers."""
+    array = _as_array(values, what)
+    if array.shape not in ((count,), (count, 1)):
+        if array.ndim != 2 or len(array) != count or not array.size:
+            shape = "×".join(map(str, array.shape))
+            raise HybridsError(
+                f"{what} have shape {shape} for {count} images; give one value, or one row of "
+                "zeros and ones, for each."
+            )
+        columns = [_plain(name, what) for name in getattr(values, "columns", range(array.shape[1]))]
+        labels = _from_matrix(array, [str(name) for name in columns], what)
+        by_column = any(label.columns for label in labels if isinstance(label, TagList))
+        return list(labels), _label_type(columns) if by_column else "text"
+
+    array = array.reshape(count)
+    if array.dtype.kind in "buifSU":  # Millions of images share a few texts.
+        distinct, which = np.unique(array, return_inverse=True)
+    elif any(map(_is_list, array)):
+        return list(_from_ragged(array, what)), "text"
+    else:
+        distinct, which = array, np.arange(count)
     plain = [_plain(value, what) for value in distinct]
-    given = {
-        type(value)
-        for value in set(plain) - {None}
-        if isinstance(value, int) or not may_mean_missing(str(value))
-    }
-    texts = np.array([None if value is None else sys.intern(str(value)) for value in plain], object)
-    return texts[which].tolist(), "integer" if given == {int} else "text"
+    texts = _objects([_text(label) for label in plain])
+    return texts[which].tolist(), _label_type(plain)
 
 
 def as_groups(values: Any, count: int, what: str) -> list[str]:
-    groups = [group for group in as_texts(values, count, what)[0] if group is not None]
+    texts, _ = as_texts(values, count, what)
+    if any(isinstance(text, Reading | TagList) for text in texts):
+        raise HybridsError(
+            f"{what} hold fractions or lists; give one name or whole number for each image."
+        )
+    groups = [text for text in texts if text is not None]
     if len(groups) < count:
         raise HybridsError(f"{what} lack {count - len(groups)} value(s); give one for every image.")
     return groups
 
 
+def _with_column_names(
+    labels: list[str | None], names: Sequence[str], title: str
+) -> list[str | None]:
+    """Rows of zeros and ones, with these names in place of their columns' positions."""
+    named = tuple(names)
+    renamed: dict[tuple[str, ...], TagList] = {}
+    for label in labels:
+        if isinstance(label, TagList) and label.tags not in renamed:
+            if len(label.columns) > len(named):
+                raise HybridsError(
+                    f"{title} has {len(named)} class names, but {len(label.columns)} columns of "
+                    "labels."
+                )
+            renamed[label.tags] = TagList.of((named[int(tag)] for tag in label.tags), named)
+    return [renamed[label.tags] if isinstance(label, TagList) else label for label in labels]
+
+
 def with_class_names(
     labels: list[str | None], label_type: LabelType, listed: Any, title: str
 ) -> tuple[list[str | None], LabelType, list[str]]:
-    """Labels that are positions in a list of classes, or names from it, as names; their type; and the list."""
+    """Labels that are positions in a list of classes, or names from it, as names.
+
+    Returns them with their type, and the list.
+    """
     texts, names_type = as_texts(np.ravel(listed), np.size(listed), f"The class names of {title}")
-    names = list(dict.fromkeys(filter(None, texts)))
+    by_position = {str(position): text and str(text) for position, text in enumerate(texts)}
+    names = list(dict.fromkeys(filter(None, by_position.values())))
     if len(names) < len(texts):
-        warnings.warn(
-            f"{title} has empty or repeated class names; classes of one name are merged.",
-            stacklevel=2,
-        )
-    by_position: dict[str | None, str | None] = {
-        str(position): name for position, name in enumerate(texts)
-    }
+        message = f"{title} has empty or repeated class names; classes of one name are merged."
+        warnings.warn(message, stacklevel=2)
+    if label_type == "integer" and any(isinstance(label, TagList) for label in labels):
+        columns = [name or position for position, name in by_position.items()]
+        return _with_column_names(labels, columns, title), names_type, names
+
     present = set(filter(None, labels))
-    if missing := set(filter(may_mean_missing, present - set(names))):
-        warnings.warn(
-            f"{title}: images with the label {some(sorted(missing))} are read as unlabelled.",
-            stacklevel=2,
-        )
-        labels, present = (
-            [None if label in missing else label for label in labels],
-            present - missing,
-        )
-    are_names, are_positions = present <= set(names), present <= by_position.keys()
+    missing = set(filter(may_mean_missing, present - set(names)))
+    if missing:
+        message = f"{title}: images with the label {some(sorted(missing))} are read as unlabelled."
+        warnings.warn(message, stacklevel=2)
+        labels = [None if label in missing else label for label in labels]
+        present -= missing
+
+    are_names = present <= set(names)
+    are_positions = present <= by_position.keys()
     if not are_names and not are_positions:
         strays = natural_order(present - by_position.keys() - set(names) or present)
         raise HybridsError(f"{title} has {len(texts)} class names, but labels {some(strays)}.")
     if are_names and are_positions:
         are_positions = label_type == "integer"
         if any(by_position[label] != label for label in present):
-            reading = (
-                "positions in its class names"
-                if are_positions
-                else "class names, not as positions among them"
-            )
-            warnings.warn(f"The labels of {title} are read as {reading}.", stacklevel=2)
-    return (
-        [by_position.get(label) for label in labels] if are_positions else labels,
-        names_type,
-        names,
-    )
-
-
-def _means_missing(label: str, others: Collection[str], data: Dataset) -> bool:
-    """Decided by the other labels; what they leave open is refused."""
-    if label in _NEGATIVE:
-        if set(others) == {"1"} or any(other[0] in "+-" for other in others):
-            return False
-        if label != "-1" or not others or not set(others) <= {"0", "1"}:
-            return True
-    elif label not in _DOUBTFUL:  # Among other syllables or elements, na and Na are classes.
-        return label not in ("na", "Na") or not any(len(other) == 2 for other in others)
-    else:
-        among_symbols = label != "None" and any(
-            len(other) == 1 and not other.isalnum() for other in others
-        )
-        if among_symbols or any(path.parent.name == label for path in data.sources):
-            return False
-    raise HybridsError(
-        f"{data.title}: the label {label} could be a class or mean unlabelled; leave those labels empty (None in "
-        "Python), or rename the class."
-    )
-
-
-def with_settled_labels(data: Dataset) -> Dataset:
-    """Marks of a missing label become None, and spellings that differ only in spaces become one.
-
-    The classes that the data lists stand as they are.
-    """
-    counts = Counter(filter(None, data.labels))
-    listed = set(data.class_order or ())
-    own = [label for label, _ in counts.most_common() if label not in listed]
-    classes = [label for label in counts if not may_mean_missing(label)]
-    changes: dict[str | None, str | None] = {}
-    for label in filter(may_mean_missing, own):
-        if _means_missing(label, classes, data):
-            message = f"{data.title}: {counts[label]} image(s) with the label {label} are read as unlabelled."
-            warnings.warn(message, stacklevel=3)
-            changes[label] = None
-    spellings: dict[str, dict[str, str]] = defaultdict(dict)
-    for label in filterfalse(changes.__contains__, own):
-        plain = " ".join(label.translate(_INVISIBLE).split()) or label
-        key = (
-            plain.casefold() if len(plain) > 1 else plain
-        )  # The letters A and a may well be two classes.
-        changes[label] = spellings[key].setdefault(plain, label)
-    if alike := [
-        " and ".join(map(repr, sorted(found))) for found in spellings.values() if len(found) > 1
-    ]:
-        raise HybridsError(
-            f"{data.title} has labels that differ only in case: {some(alike)}; spell each class one way, or give "
-            "different classes different names."
-        )
-    if any(changes[label] != label for label in changes):
-        data = replace(data, labels=[changes.get(label, label) for label in data.labels])
-    whole = all(label.removeprefix("-").isdecimal() for label in filter(None, changes.values()))
-    return data if whole else replace(data, label_type="text")
+            meaning = "class names, not as positions among them"
+            if are_positions:
+                meaning = "positions in its class names"
+            warnings.warn(f"The labels of {title} are read as {meaning}.", stacklevel=2)
+    if are_positions:
+        labels = [label and by_position[label] for label in labels]
+    return labels, names_type, names

@@ -15,9 +15,9 @@ from torchvision.datasets.folder import DatasetFolder, default_loader
 
 from ..errors import HybridsError, some
 from .arrays import Part, from_arrays, square_images
-from .dataset import Dataset, natural_order, readable, require_rows
+from .dataset import Dataset, pixel_order, readable, require_rows
 from .images import ImageFiles
-from .labels import as_groups, as_texts, with_class_names, with_settled_labels
+from .labels import as_texts, with_class_names
 
 Images = (
     str
@@ -35,55 +35,68 @@ TITLE = "images in memory"
 
 
 def to_array(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        return (
-            values.float() if values.is_floating_point() else values
-        ).numpy()  # numpy has no bfloat16.
-    return np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16.
+    return tensor.numpy()
 
 
-def _one_each(labels: object, array: np.ndarray) -> bool:
+def with_labels(data: Dataset, labels: Values) -> Dataset:
+    """The data with a caller's labels in place of its own."""
+    texts, label_type = as_texts(labels, len(data), "The labels")
+    return replace(data, labels=texts, label_type=label_type, class_order=None, objection=None)
+
+
+def _has_one_label_each(array: np.ndarray, labels: object) -> bool:
     return isinstance(labels, Sized) and len(labels) == len(array)
 
 
-def _kept(item: object) -> object:
+def _snapshot(item: object) -> object:
     """An iterator's item as it is now: a camera or a stack of pages fills the same buffer again."""
     if isinstance(item, np.ndarray | Tensor):
         return to_array(item).copy()
-    one_file = isinstance(item, ImageFile.ImageFile) and not getattr(item, "is_animated", False)
-    return item.copy() if isinstance(item, Image.Image) and not one_file else item
+    is_one_file = isinstance(item, ImageFile.ImageFile) and not getattr(item, "is_animated", False)
+    return item.copy() if isinstance(item, Image.Image) and not is_one_file else item
 
 
-def _from_array(array: np.ndarray, labels: Any) -> Dataset:
+def _from_array(array: np.ndarray, labels: object) -> Dataset:
     if not array.ndim:
         raise HybridsError("The array holds one value; expected N×H×W images.")
     if array.ndim == 2:
-        if not _one_each(labels, array):
+        if not _has_one_label_each(array, labels):
             raise HybridsError(
-                f"An array of {array.shape[0]}×{array.shape[1]} could be one image or flat rows; pass array[None] for "
-                "one image, or reshape the rows to N×H×W."
+                f"An array of {array.shape[0]}×{array.shape[1]} could be one image or flat rows; "
+                "pass array[None] for one image, or reshape the rows to N×H×W."
             )
         array = square_images(array, "The array")
     return replace(from_arrays("The array", [Part(array)]), title=TITLE)
 
 
 def _from_files(items: list[Any]) -> Dataset:
+    """From paths and Pillow images."""
     items = [item if isinstance(item, Image.Image) else Path(item) for item in items]
     paths = [item for item in items if isinstance(item, Path)]
-    if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113, which raises on a long name.
+    # Path.is_file raises on a long name.
+    missing = [path for path in paths if not os.path.isfile(path)]  # noqa: PTH113
+    if missing:
         raise HybridsError(f"No such image file: {some(missing)}.")
     names = [
         readable(str(item if isinstance(item, Path) else index)) for index, item in enumerate(items)
     ]
-    opened = [Path(os.fsdecode(name)) for item in items if (name := getattr(item, "filename", ""))]
-    title, nothing = "image files" if paths else TITLE, [None] * len(items)
+    opened_from = filter(None, (getattr(item, "filename", "") for item in items))
     return Dataset(
-        title, names, ImageFiles(items, names), nothing, list(nothing), sources=(*paths, *opened)
+        title="image files" if paths else TITLE,
+        names=names,
+        image=ImageFiles(items, names),
+        labels=[None] * len(items),
+        splits=[None] * len(items),
+        sources=(*paths, *(Path(os.fsdecode(name)) for name in opened_from)),
     )
 
 
-def _from_items(items: list[Any], labels: Any) -> Dataset:
+def _from_items(items: list[Any], labels: object) -> Dataset:
     if not items:
         raise HybridsError("There are no images: the list is empty.")
     require_rows(len(items), "The list")
@@ -96,7 +109,8 @@ def _from_items(items: list[Any], labels: Any) -> Dataset:
     if not arrays or any(array.dtype.kind not in "buif" for array in arrays):
         kinds = some(sorted({type(item).__name__ for item in items}))
         raise HybridsError(
-            f"The list holds {kinds}; give paths, Pillow images or arrays, and any labels apart from them, as labels=."
+            f"The list holds {kinds}; give paths, Pillow images or arrays, and any labels apart "
+            "from them, as labels=."
         )
     if len({(array.shape, array.dtype) for array in arrays}) == 1:
         return _from_array(np.stack(arrays), labels)
@@ -104,36 +118,38 @@ def _from_items(items: list[Any], labels: Any) -> Dataset:
         raise HybridsError(
             "The list holds flat rows of several lengths; give each image as H×W or H×W×C."
         )
-    return replace(
-        from_arrays("The list", [Part(np.atleast_3d(array)[None]) for array in arrays]), title=TITLE
-    )
+    parts = [Part(np.atleast_3d(array)[None]) for array in arrays]
+    return replace(from_arrays("The list", parts), title=TITLE)
 
 
-def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
-    """A dataset of images, or of (image, label) pairs, with the names of its classes where it has them."""
-    require_rows(len(dataset) if isinstance(dataset, Sized) else 0, "The dataset")
-    items: Iterable[Any]
-    if (
+def _items_of(dataset: torch_data.Dataset[Any]) -> Iterable[Any]:
+    is_plain_folder = (
         isinstance(dataset, DatasetFolder)
         and dataset.loader is default_loader
         and not dataset.transform
-    ):
+    )
+    if is_plain_folder:
         # From the files, since torchvision's loader drops bit depth and transparency.
-        items = (
-            (path, (dataset.target_transform or int)(label)) for path, label in dataset.samples
-        )
-    elif isinstance(dataset, Sized) and not isinstance(dataset, Iterable):
-        items = (dataset[index] for index in range(len(dataset)))
-    else:
-        items = iter(dataset)
-    rows = [
-        [_kept(value) for value in item] if isinstance(item, tuple | list) else [_kept(item)]
-        for item in items
-    ]
+        folder: Any = dataset
+        to_label = folder.target_transform or int
+        return ((path, to_label(label)) for path, label in folder.samples)
+    if isinstance(dataset, Sized) and not isinstance(dataset, Iterable):
+        return (dataset[index] for index in range(len(dataset)))
+    return iter(dataset)
+
+
+def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
+    """A dataset of images, or of (image, label) pairs, with its class names if it has them."""
+    require_rows(len(dataset) if isinstance(dataset, Sized) else 0, "The dataset")
+    rows = []
+    for item in _items_of(dataset):
+        values = item if isinstance(item, tuple | list) else [item]
+        rows.append([_snapshot(value) for value in values])
     data = _from_items([row[0] for row in rows], None)
     if len(rows[0]) == 1:
         return data
-    data = annotated(data, [row[1] for row in rows], None)
+
+    data = with_labels(data, [row[1] for row in rows])
     while isinstance(dataset, torch_data.Subset):
         dataset = dataset.dataset
     if not hasattr(dataset, "classes") or getattr(dataset, "target_transform", None):
@@ -145,51 +161,41 @@ def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
 
 
 def _in_pixel_order(table: Any) -> np.ndarray:
-    """The values of a DataFrame or an array. Sorted as text, the heading pixel10 would come before pixel2."""
-    array, headings = to_array(table), list(map(str, getattr(table, "columns", ())))
-    if headings and headings == sorted(set(headings)):
-        position = {heading: index for index, heading in enumerate(headings)}
-        return array[:, [position[heading] for heading in natural_order(headings)]]
-    return array
+    """The values of an array, or of a DataFrame with its columns in the order of their numbers."""
+    array = to_array(table)
+    order = pixel_order([str(heading) for heading in getattr(table, "columns", ())])
+    return array if order == sorted(order) else array[:, order]
+
+
+def _from_array_like(images: Any, labels: object) -> Dataset:
+    array = _in_pixel_order(images)
+    could_be_colour = isinstance(images, Tensor) and array.ndim == 3 and len(array) == 3
+    if could_be_colour and not _has_one_label_each(array, labels):
+        raise HybridsError(
+            "A tensor of 3×H×W could be one colour image or three grey ones; pass tensor[None] "
+            "for one image, or tensor[:, None] for three."
+        )
+    if array.dtype.kind not in "OUT" or not array.ndim:
+        return _from_array(array, labels)
+    column = array[:, 0] if array.shape[1:] == (1,) else array
+    return _from_items(column.tolist(), labels)
 
 
 def from_memory(images: Any, labels: Values | None = None) -> Dataset:
-    """The images, with labels only if a torch dataset has them. `labels` only tell flat rows from one image."""
+    """The images, with labels only if a torch dataset has them.
+
+    `labels` serve only to tell flat rows from one image.
+    """
     if isinstance(images, Image.Image):
         return _from_files([images])
     if isinstance(images, torch_data.Dataset):
         return _from_torch(images)
     if hasattr(images, "__array__"):
-        array = _in_pixel_order(images)
-        if (
-            isinstance(images, Tensor)
-            and array.ndim == 3
-            and len(array) == 3
-            and not _one_each(labels, array)
-        ):
-            raise HybridsError(
-                "A tensor of 3×H×W could be one colour image or three grey ones; pass tensor[None] for one image, "
-                "or tensor[:, None] for three."
-            )
-        if array.dtype.kind not in "OUT" or not array.ndim:
-            return _from_array(array, labels)
-        return _from_items((array[:, 0] if array.shape[1:] == (1,) else array).tolist(), labels)
+        return _from_array_like(images, labels)
     if isinstance(images, Mapping | Set | bytes) or not isinstance(images, Iterable):
         raise HybridsError(
-            f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list of images or paths."
+            f"Images cannot be of type {type(images).__name__}; give a path, an array, or a list "
+            "of images or paths."
         )
-    return _from_items(
-        list(images if isinstance(images, list | tuple) else map(_kept, images)), labels
-    )
-
-
-def annotated(data: Dataset, labels: Values | None, groups: Values | None) -> Dataset:
-    """The data with the labels and groups that a caller gives."""
-    if labels is not None:
-        texts, label_type = as_texts(labels, len(data), "The labels")
-        data = with_settled_labels(
-            replace(data, labels=texts, label_type=label_type, class_order=None)
-        )
-    if groups is not None:
-        data = replace(data, groups=as_groups(groups, len(data), "The groups"))
-    return data
+    items = images if isinstance(images, list | tuple) else map(_snapshot, images)
+    return _from_items(list(items), labels)

@@ -1,38 +1,40 @@
-"""The table of labels that `suggest` adds rows to. What is in it is never rewritten."""
+"""The table of labels for a folder of images: where `suggest` asks, and where answers go."""
 
-import codecs
-import csv
-import io
-import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..errors import HybridsError, some
+from ..errors import HybridsError, option, some
 from .dataset import Dataset, nfc
-from .formats.columns import Columns, Table
-from .formats.label_tables import Finder, read_table, split_of
-from .formats.rows import JSON_SUFFIXES, TABLE_SUFFIXES, delimiter_of
+from .formats.columns import FILE_COLUMNS, LABEL_COLUMNS, Columns, Table
+from .formats.finder import Finder, split_of
+from .formats.folder_tables import is_meant_for_labels
+from .formats.label_cells import label_columns
+from .formats.label_tables import mask_columns
+from .formats.rows import TABLE_SUFFIXES, read_table
+from .formats.table_file import TableFile, create_table
 from .images import ImageFiles, has_image_suffix
 
 NEW_TABLE = "labels.csv"
 
 
 class Worklist:
-    """The table that labels the image files at `source`, or the one that will."""
+    """The table that labels the image files at `source`, or the one that will.
+
+    Every method reads the file anew, so an edit in a spreadsheet meanwhile is kept. Images are
+    given by their rows in `data`.
+    """
 
     def __init__(self, source: Path, data: Dataset, columns: Columns) -> None:
-        root, self.columns = source if source.is_dir() else source.parent, columns
-        self.images, tables = data.sources[: len(data)], data.sources[len(data) :]
-        self.finder = Finder(self.images, root)
-        self.path = next(
-            (path for path in tables if split_of(path, root) != "test"), root / NEW_TABLE
+        root = source if source.is_dir() else source.parent
+        self._data = data
+        self._columns = Columns(label=columns.label, group=columns.group, required=False)
+        self._images = data.sources[: len(data)]
+        self._finder = Finder(self._images, root)
+        self.path = (
+            self._choose_table(data.sources[len(data) :], root) if source.is_dir() else source
         )
-        if self.path.exists() and self.path not in tables and len(read_table(self.path, columns)):
-            raise HybridsError(
-                f"The labels are not from {self.path}; pass that table as the data, or move it away."
-            )
 
     @classmethod
     def of(cls, source: object, data: Dataset, columns: Columns) -> "Worklist | None":
@@ -40,81 +42,136 @@ class Worklist:
         if not isinstance(source, str | os.PathLike) or not isinstance(data.image, ImageFiles):
             return None
         path = Path(source)
-        files = isinstance(data.image.items[0], Path) and (
-            path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES
-        )
-        return cls(path, data, columns) if files else None
+        is_folder_or_table = path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES
+        if is_folder_or_table and isinstance(data.image.items[0], Path):
+            return cls(path, data, columns)
+        return None
 
-    def _read(self) -> tuple[Table, str]:
-        table = read_table(self.path, self.columns)
-        heading = (
-            self.finder.file_column(table, self.columns)
-            if len(table)
-            else next(iter(table.headings), None)
-        )
-        if heading is None or len(table.headings) < 2:
+    def _choose_table(self, used: Iterable[Path], root: Path) -> Path:
+        """The first table of training labels. A log or a list of groups is never written to."""
+        used = list(used)
+        for path in used:
+            if split_of(path, root) not in ("train", None):
+                continue
+            table = read_table(path, self._columns.label)
+            spare = self._spare_columns(table)
+            has_label_column = spare or table.label_column(self._columns)
+            if has_label_column and is_meant_for_labels(table, self._columns):
+                return path
+            if len(spare) == 1 and any(table.cells(spare[0])) and not self._has_class_folders():
+                raise HybridsError(
+                    f"It is unclear whether the column {spare[0]} of {path} holds labels; if so, "
+                    f"pass {option('label_column', spare[0])}, and else move the table away."
+                )
+        path = root / NEW_TABLE
+        if path.exists() and path not in used and len(read_table(path, self._columns.label)):
             raise HybridsError(
-                f"{self.path} needs a column of file names and one of labels; mend it or move it away."
+                f"The labels are not from {path}; pass that table as the data, or move it away."
             )
-        return table, heading
+        return path
+
+    def _has_class_folders(self) -> bool:
+        pairs = zip(self._images, self._data.labels, strict=True)
+        return any(label in image.parts for image, label in pairs)
+
+    def _file_column(self, table: Table) -> str | None:
+        """The column that names images; in a table without rows, the one that is meant to."""
+        if len(table):
+            return self._finder.file_column(table, self._columns)
+        usual = [heading for heading in FILE_COLUMNS if heading in table.headings]
+        labels = (*LABEL_COLUMNS, table.label_column(self._columns))
+        others = [heading for heading in table.headings if heading not in labels]
+        if usual or len(others) == 1:
+            return (usual or others)[0]
+        return None
+
+    def _spare_columns(self, table: Table) -> list[str]:
+        taken = [self._file_column(table) or "", *mask_columns(table)]
+        return table.spare_columns(self._columns, taken)
+
+    def _open(self) -> tuple[TableFile, str]:
+        """The table and its column of file names."""
+        file = TableFile(self.path, self._columns.label)
+        file_column = self._file_column(file.table)
+        if file_column is None or len(file.table.headings) < 2:
+            raise HybridsError(
+                f"{self.path} needs a column of file names, headed file, and one of labels; mend "
+                "it or move it away."
+            )
+        return file, file_column
+
+    def _positions(self, table: Table, file_column: str) -> dict[int, list[int]]:
+        """For each image that the table names, the positions of its rows there."""
+        row_of = {image: row for row, image in enumerate(self._images)}
+        folder = self._finder.folder_of(table.path)
+        table_split = split_of(table.path, self._finder.root)
+        splits = table.splits() or [table_split] * len(table)
+        positions: dict[int, list[int]] = {}
+        for position, name in enumerate(table.column(file_column)):
+            images = self._finder.find(name, folder, table_split)
+            if len(images) > 1:
+                images = self._finder.find(name, folder, splits[position]) or images
+            if images:
+                positions.setdefault(row_of[images[0]], []).append(position)
+        return positions
 
     def lines(self) -> dict[int, int]:
-        """For each image that has a row, its line."""
+        """For each image that the table names, the number of its row in a spreadsheet."""
         if not self.path.exists():
             return {}
-        (table, heading), rows = self._read(), {path: row for row, path in enumerate(self.images)}
-        place = self.finder.folder_of(table), split_of(table.path, self.finder.root)
-        named = zip(table.column(heading), table.numbers, strict=True)
-        return {
-            rows[path]: line for name, line in named for path in self.finder.find(name, *place)[:1]
-        }
+        file, file_column = self._open()
+        numbers = file.spreadsheet_rows()
+        positions = self._positions(file.table, file_column)
+        return {row: numbers[places[-1]] for row, places in positions.items()}
 
-    def _name(self, image: Path) -> str:
+    def _name(self, row: int) -> str:
         """Behind ./, no spreadsheet takes a name for a formula, a number or a date."""
+        image = self._images[row]
         name = Path(os.path.relpath(image, self.path.parent)).as_posix()
         if re.search(r"[\x00-\x1f\ud800-\udfff\\]|\s$", name):
             raise HybridsError(f"A table cannot hold the name {some([image])}; rename the file.")
         return nfc(name if name[0].isalnum() and has_image_suffix(name) else f"./{name}")
 
-    def _new_rows(self, names: Sequence[str]) -> bytes:
-        (table, heading), old = self._read(), self.path.read_bytes()
-        ending = next((own for own in ("\r\n", "\r") if own.encode() in old), "\n")
-        rows = [table.new_row(heading, name) for name in names]
-        if self.path.suffix.lower() in JSON_SUFFIXES:
-            text = "".join(
-                json.dumps({key: cell or None for key, cell in row}) + ending for row in rows
-            )
-        else:
-            text = _csv(
-                ([cell for _, cell in row] for row in rows),
-                delimiter_of(self.path, self.columns.label),
-                ending,
-            )
-        return (text if old.endswith((b"\n", b"\r")) else ending + text).encode()
-
     def add(self, rows: Iterable[int]) -> None:
         """Appends a row with no label for each of these images that has none."""
         listed = self.lines()
-        if not (names := [self._name(self.images[row]) for row in rows if row not in listed]):
+        names = {row: self._name(row) for row in rows if row not in listed}
+        if not names:
             return
-        if exists := self.path.exists():
-            content = self._new_rows(names)
-        else:  # Excel takes a file for UTF-8 only behind this mark, which some other programs dislike.
-            mark = b"" if all(map(str.isascii, self.finder.relative.values())) else codecs.BOM_UTF8
-            content = (
-                mark
-                + _csv([("file", "label"), *((name, "") for name in names)], ",", "\n").encode()
-            )
-        try:
-            with self.path.open("ab" if exists else "xb") as file:
-                file.write(content)
-        except OSError as error:
+        if not self.path.exists():
+            only_ascii = all(map(str.isascii, self._finder.relative.values()))
+            create_table(self.path, ("file", "label"), for_unicode=not only_ascii)
+        file, file_column = self._open()
+        split_column = file.table.split_column()
+        new_rows = []
+        for row, name in names.items():
+            cells = {file_column: name}
+            if split_column:
+                cells[split_column] = self._data.splits[row] or "train"
+            new_rows.append(cells)
+        file.append(new_rows)
+
+    def _label_column(self, table: Table, file_column: str) -> str:
+        taken = [file_column, *mask_columns(table)]
+        spare = self._spare_columns(table)
+        usual = [heading for heading in spare if heading in LABEL_COLUMNS]
+        headings = label_columns(table, self._columns, taken) or usual or spare
+        if len(headings) != 1:
             raise HybridsError(
-                f"Cannot add to {self.path}: {error.strerror}; close it if it is open."
-            ) from error
+                f"{self.path} has no single column of labels; give it one, headed label."
+            )
+        return headings[0]
 
-
-def _csv(rows: Iterable[Sequence[str]], delimiter: str, ending: str) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator=ending).writerows(rows)
-    return text.getvalue()
+    def set_labels(self, labels: Mapping[int, str | None]) -> None:
+        """Writes these images' labels, and adds the rows that are lacking. None empties a cell."""
+        if not labels:
+            return
+        self.add(labels)
+        file, file_column = self._open()
+        label_column = self._label_column(file.table, file_column)
+        positions = self._positions(file.table, file_column)
+        changes = {}
+        for row, label in labels.items():
+            cells = {label_column: label or ""}
+            changes.update(dict.fromkeys(positions[row], cells))
+        file.change(changes)

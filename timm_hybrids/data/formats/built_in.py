@@ -33,8 +33,9 @@ def _fashion_mnist() -> Dataset:
     images = [file for file in files if not holds_labels(file)]
     if len(images) != 2:
         raise HybridsError(
-            f"Fashion-MNIST is not in {folder}; run `apt install dataset-fashion-mnist`, or point FASHION_MNIST_DIR "
-            "at the four files from github.com/zalandoresearch/fashion-mnist."
+            f"Fashion-MNIST is not in {folder}; run `apt install dataset-fashion-mnist`, or "
+            "point FASHION_MNIST_DIR at the four files from "
+            "github.com/zalandoresearch/fashion-mnist."
         )
     data = read_bundles("Fashion-MNIST", images, folder, files, Columns())
     labels, _, classes = with_class_names(

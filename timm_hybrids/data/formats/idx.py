@@ -18,19 +18,14 @@ def is_idx(path: Path) -> bool:
 
 
 def upright(images: np.ndarray, path: Path) -> np.ndarray:
-    """EMNIST stores each image column by column, in its IDX files and in the CSV files made from them."""
-    return (
-        images.swapaxes(1, 2)
-        if images.ndim == 3 and path.name.lower().startswith("emnist")
-        else images
-    )
+    """EMNIST stores each image column by column, in its IDX files and in its CSV files."""
+    is_transposed = images.ndim == 3 and path.name.lower().startswith("emnist")
+    return images.swapaxes(1, 2) if is_transposed else images
 
 
 def read_idx(path: Path) -> np.ndarray:
-    with (
-        reading(path),
-        gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file,
-    ):
+    is_packed = path.suffix.lower() == ".gz"
+    with reading(path), gzip.open(path) if is_packed else path.open("rb") as file:
         zero, kind, rank = struct.unpack(">HBB", file.read(4))
         if (zero, kind) != (0, 8):
             raise HybridsError(f"{path} is no IDX file of unsigned bytes.")

@@ -1,228 +1,201 @@
 """Image files as a Dataset, labelled by their folders or by tables beside them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 
-from ...errors import HybridsError, some
-from ..dataset import Dataset, readable
-from ..images import ImageFiles, is_image
+from ...errors import HybridsError, option, some
+from ..dataset import Dataset, is_training, natural_order, readable
+from ..images import ImageFiles
 from ..labels import as_texts
-from .columns import LABEL_COLUMNS, Columns, Table
-from .folders import Listing, Places, is_held_out, listing, places_of
-from .label_tables import (
-    Entry,
-    Finder,
-    entries_of,
-    file_like,
-    merged,
-    read_table,
-    split_of,
-    unmatched,
-)
-from .rows import TABLE_SUFFIXES
+from ..vocabulary import is_fault_name, is_good_name
+from .columns import Columns
+from .finder import Finder
+from .folder_tables import TableFacts, class_folders_kept, readable_tables, table_facts
+from .folders import Layout, layout_of
+from .label_cells import UnclearLabelsError
+from .label_tables import Entry, entries_of, mask_columns, masks_in, mentions_in, unmatched
+from .listing import Listing, Role, list_folder
+from .rows import read_table
 
-MOST_TABLES = 100  # More are annotations of single images.
+# Beside class folders, loose images are strays up to this many, or this share of the others.
+_MOST_STRAYS = 2
+_MOST_STRAY_SHARE = 0.05
 
 
 def _dataset(title: str, entries: Mapping[Path, Entry], tables: Sequence[Path] = ()) -> Dataset:
     paths = sorted(entries, key=str)
-    names, rows = [readable(str(path)) for path in paths], [entries[path] for path in paths]
+    names = [readable(str(path)) for path in paths]
+    rows = [entries[path] for path in paths]
     labels, label_type = as_texts([row.label for row in rows], len(rows), "The labels")
-    groups = [row.group or name for row, name in zip(rows, names, strict=True)]
+    groups = None
+    if any(row.group for row in rows):
+        groups = [row.group or name for row, name in zip(rows, names, strict=True)]
     return Dataset(
-        readable(title),
-        names,
-        ImageFiles(paths, names),
-        labels,
-        [row.split for row in rows],
-        groups=groups if any(row.group for row in rows) else None,
+        title=readable(title),
+        names=names,
+        image=ImageFiles(paths, names),
+        labels=labels,
+        splits=[row.split for row in rows],
+        groups=groups,
         label_type=label_type,
         sources=(*paths, *tables),
     )
 
 
-def images_among(files: Sequence[Path]) -> list[Path]:
-    return [path for path in files if path.suffix.lower() not in TABLE_SUFFIXES and is_image(path)]
+def _names(paths: Iterable[Path], root: Path, most: int = 5) -> str:
+    return some((readable(str(path.relative_to(root))) for path in paths), most)
 
 
 def read_one(path: Path) -> Dataset:
     return _dataset(path.name, {path: Entry()})
 
 
-def _with_folder_splits(entries: Mapping[Path, Entry], places: Places) -> dict[Path, Entry]:
-    return {
-        path: replace(entry, split=entry.split or places.rows.get(path, (None, None))[0])
-        for path, entry in entries.items()
-    }
-
-
 def read_listed(path: Path, columns: Columns) -> Dataset:
     """The images that one table names, in its folder or below."""
-    table, root = read_table(path, columns), path.parent
+    root = path.parent
+    table = read_table(path, columns.label)
     if not len(table):
         raise HybridsError(f"{path} has no rows of data.")
-    images = images_among(listing(root).files)
+    images = list_folder(root).files(Role.IMAGE)
     finder = Finder(images, root)
-    if not (heading := finder.file_column(table, columns)):
+    file_column = finder.file_column(table, columns)
+    if not file_column:
         raise unmatched(table, root)
-    listed = merged(
-        entries_of(table, heading, finder, columns, needed=split_of(table.path, root) != "test"),
-        [path],
-    )
-    entries = _with_folder_splits(listed, places_of(images, root))
-    folders = {image.parent for image in entries}
-    unlisted = [image for image in images if image.parent in folders and image not in entries]
-    if columns.every_image:
-        entries |= dict.fromkeys(
-            unlisted, Entry(split=None if table.splits() else split_of(table.path, root))
-        )
-    elif unlisted:
-        warnings.warn(
-            f"Left out {len(unlisted)} image(s) with no row in {path}: {some(unlisted)}.",
-            stacklevel=2,
-        )
-    if (
-        len({entry.split for entry in entries.values()}) == 1 and not table.splits()
-    ):  # test.csv alone is just data.
-        entries = {image: replace(entry, split=None) for image, entry in entries.items()}
-    return _dataset(path.name, entries, [path])
+    objection = None
+    try:
+        mentions = mentions_in(table, file_column, finder, columns)
+    except UnclearLabelsError as error:
+        objection = str(error)
+        no_labels = replace(columns, label="label", required=False)
+        mentions = mentions_in(table, file_column, finder, no_labels)
+    table.warn()
 
-
-def _in_class_folders(table: Table, heading: str, finder: Finder, places: Places) -> bool:
-    """Whether the table's images lie in class folders. Folders such as part1 and part2 cut across its labels."""
-    folder, split, name = (
-        finder.folder_of(table),
-        split_of(table.path, finder.root),
-        table.label_column(Columns()),
-    )
-    pairs = {
-        (own, label)
-        for file, label in zip(
-            table.cells(heading), table.cells(name) if name else repeat(""), strict=False
-        )
-        for image in finder.find(file, folder, split)
-        if (own := places.rows.get(image, (None, None))[1])
+    places = layout_of(images, root).places
+    entries = {
+        image: replace(entry, split=entry.split or places[image].split)
+        for image, entry in entries_of(mentions, [path]).items()
     }
-    folders, labels = {own for own, _ in pairs}, {label for _, label in pairs if label}
-    if not folders & labels and sum(bool(label) for _, label in pairs) > max(
-        len(folders), len(labels)
-    ):
-        raise HybridsError(
-            f"The folders ({some(sorted(folders))}) and {table.path} give different classes; pass that table as the "
-            "data, or move it away."
+    if len({entry.split for entry in entries.values()}) == 1 and not table.split_column():
+        # test.csv alone is just data.
+        entries = {image: replace(entry, split=None) for image, entry in entries.items()}
+
+    folders = {image.parent for image in entries}
+    named = entries.keys() | masks_in(table, finder)
+    unlisted = tuple(image for image in images if image.parent in folders and image not in named)
+    return replace(_dataset(path.name, entries, [path]), unlisted=unlisted, objection=objection)
+
+
+def _entries(layout: Layout, facts: TableFacts, columns: Columns) -> dict[Path, Entry]:
+    """For every image, what the tables say, and else what its folders say."""
+    kept_classes = class_folders_kept(facts.entries, layout, columns)
+    entries = {}
+    differing = []
+    for image, place in layout.places.items():
+        listed = facts.entries.get(image, Entry())
+        folder_label = place.label if place.label in kept_classes else None
+        entries[image] = Entry(
+            label=folder_label if listed.label is None else listed.label,
+            split=listed.split or place.split,
+            group=listed.group,
         )
-    return bool(pairs)
+        if place.label and listed.label is not None and str(listed.label) != place.label:
+            differing.append(image)
+    if differing and layout.has_classes():
+        warnings.warn(
+            f"The labels come from {some(facts.paths)}, and differ from the folder's name for "
+            f"{some(sorted(differing))}.",
+            stacklevel=3,
+        )
+    return entries
 
 
-def _label_tables(
-    found: Listing, finder: Finder, places: Places, columns: Columns
-) -> list[tuple[Table, str]]:
-    """The tables of a folder that label its images, each with its column of file names."""
-    paths = [path for path in found.files if path.suffix.lower() in TABLE_SUFFIXES]
-    usable, idle = [], []
-    for path in paths if len(paths) <= MOST_TABLES else ():
-        needed = path.stem.lower() == "metadata" or columns.label or not places.has_classes
-        try:
-            table = read_table(path, columns)
-        except HybridsError:
-            if needed or not all(label for _, label in places.rows.values()):
-                raise
-            continue
-        # Kaggle's placeholders and the output of predict look like labels, but are none.
-        if "submission" in path.name.lower() or "probability" in table.headings:
-            continue
-        if heading := finder.file_column(table, columns):
-            if needed or not _in_class_folders(table, heading, finder, places):
-                usable.append((table, heading))
-        elif len(table) and (file_like(table) or {*table.headings} & {*LABEL_COLUMNS}):
-            idle.append(table)
-    if idle and not usable and (columns.label or not places.has_classes):
-        raise unmatched(idle[0], finder.root)
-    return sorted(
-        usable, key=lambda pair: split_of(pair[0].path, finder.root) not in ("train", None)
+def _doubt_about_unlabelled(
+    entries: Mapping[Path, Entry], layout: Layout, facts: TableFacts, root: Path
+) -> str | None:
+    """Why the images without a label may be a class of their own, which a model must not miss."""
+    training = {image: entry for image, entry in entries.items() if is_training(entry.split)}
+    labels = [str(entry.label) for entry in training.values() if entry.label is not None]
+    classes = natural_order(labels)
+    unlabelled = sorted(
+        image
+        for image, entry in training.items()
+        if entry.label is None and not layout.places[image].set_aside
+    )
+    if not classes or any(map(is_good_name, classes)):
+        return None
+    if len(unlabelled) <= max(_MOST_STRAYS, _MOST_STRAY_SHARE * len(labels)):
+        return None
+    images = f"{len(unlabelled)} image(s) without a label ({_names(unlabelled, root, 3)})"
+    if all(map(is_fault_name, classes)):
+        return (
+            f"{root} has labels for faults alone ({some(classes)}), and {images}; give the good "
+            "images the label good (none, among tags), or move those that nobody has looked at "
+            "into a folder called unlabelled."
+        )
+    loose = [image for image, place in layout.places.items() if place.label is None]
+    being_labelled = any(image in facts.entries for image in loose)
+    if being_labelled or any(entry.label is not None for entry in facts.entries.values()):
+        return None
+    return (
+        f"{root} has {images} beside its class folders ({some(classes)}); move them into a class "
+        "folder, such as good, or into a folder called unlabelled."
     )
 
 
-def _overlaid(
-    rows: dict[Path, Entry],
-    listed: dict[Path, Entry],
-    places: Places,
-    tables: list[Path],
-    columns: Columns,
-) -> dict[Path, Entry]:
-    """The tables' entries over those that the folders give."""
-    labelled = {path: str(entry.label) for path, entry in listed.items() if entry.label is not None}
-    in_classes = [
-        path for path in labelled if places.has_classes and path in rows and rows[path].label
-    ]
-    if differing := [path for path in in_classes if rows[path].label != labelled[path]]:
-        message = f"The labels come from {some(tables)}, and differ from the folder's name for {some(differing)}."
-        warnings.warn(message, stacklevel=3)
-    if labelled and (in_classes or not places.has_classes):
-        rows = {path: replace(entry, label=None) for path, entry in rows.items()}
-        if (unlisted := [path for path in rows if path not in listed]) and not columns.every_image:
-            message = f"{len(unlisted)} image(s) have no row in {some(tables)}, so no label: {some(unlisted)}."
-            warnings.warn(message, stacklevel=3)
-    elif places.has_classes:
-        listed = {
-            path: replace(entry, label=rows[path].label)
-            if path in rows and entry.label is None
-            else entry
-            for path, entry in listed.items()
-        }
-    return rows | listed
-
-
-def _warn_of_skipped(root: Path, found: Listing, used: set[Path]) -> None:
-    skipped = [readable(str(path.relative_to(root))) for path in found.files if path not in used]
-    if unread := [name for name in skipped if name.lower().endswith(TABLE_SUFFIXES)]:
-        warnings.warn(
-            f"The labels are not from {some(unread)}; to use a table, pass it as the data.",
-            stacklevel=3,
-        )
-    if others := [name for name in skipped if not name.lower().endswith(TABLE_SUFFIXES)]:
-        warnings.warn(
-            f"Skipped {len(others)} file(s), no images or in no class folder: {some(others)}.",
-            stacklevel=3,
-        )
-    if passed_over := [readable(str(path.relative_to(root))) for path in found.passed_over]:
-        warnings.warn(
-            f"Skipped as hidden, empty or a saved model: {some(passed_over)}.", stacklevel=3
+def _refuse_undecodable(listing: Listing) -> None:
+    undecodable = listing.files(Role.UNDECODABLE)
+    if undecodable:
+        raise HybridsError(
+            f"{listing.root} holds images in a format that cannot be read "
+            f"({_names(undecodable, listing.root)}); save them as PNG or TIFF, or move them away."
         )
 
 
-def read_folder(root: Path, found: Listing, images: Sequence[Path], columns: Columns) -> Dataset:
-    places = places_of(images, root)
-    rows = {path: Entry(label, split) for path, (split, label) in places.rows.items()}
-    if columns.every_image:
-        rows = dict.fromkeys(images, Entry()) | rows
-    entries: list[tuple[Path, Entry]] = []
-    tables: list[Path] = []
-    if any(path.suffix.lower() in TABLE_SUFFIXES for path in found.files):
-        finder = Finder(images, root)
-        for table, heading in _label_tables(found, finder, places, columns):
-            needed = not tables and not places.has_classes
-            entries += entries_of(
-                table, heading, finder, replace(columns, required=not tables), needed
-            )
-            tables.append(table.path)
+def _warn_of_skipped(listing: Listing, used_tables: Sequence[Path]) -> None:
+    tables = [path for path in listing.files(Role.TABLE) if path not in used_tables]
     if tables:
-        rows = _overlaid(
-            rows, _with_folder_splits(merged(entries, tables), places), places, tables, columns
+        warnings.warn(
+            f"The labels are not from {_names(tables, listing.root)}; to use a table, pass it as "
+            f"the data, or name its column with {option('label_column')}.",
+            stacklevel=3,
         )
-    else:
+    others = listing.files(Role.OTHER)
+    if others:
+        names = _names(others, listing.root)
+        warnings.warn(f"Skipped {len(others)} file(s) that are no images: {names}.", stacklevel=3)
+    if listing.passed_over:
+        names = _names(listing.passed_over, listing.root)
+        warnings.warn(f"Skipped as hidden or empty: {names}.", stacklevel=3)
+
+
+def read_folder(listing: Listing, columns: Columns) -> Dataset:
+    """Every image of a folder. Those that nothing labels are unlabelled."""
+    _refuse_undecodable(listing)
+    root = listing.root
+    images = listing.files(Role.IMAGE)
+    layout = layout_of(images, root)
+    tables = readable_tables(listing.files(Role.TABLE), layout, columns)
+    with_masks = list(filter(mask_columns, tables))
+    if with_masks:
+        finder = Finder(images, root)
+        masks = {mask for table in with_masks for mask in masks_in(table, finder)}
+        layout = layout_of([image for image in images if image not in masks] or images, root)
+
+    facts = table_facts(tables, layout, root, columns) if tables else TableFacts()
+    if not facts.paths:
         columns.refuse_label(root)
-    if not any(entry.label is not None for _, entry in entries):
-        classes = {label for split, label in places.rows.values() if label and not split}
-        if held_out := sorted(filter(is_held_out, classes)):
-            raise HybridsError(
-                f"{root} has {some(held_out)} beside its class folders; move the classes into a folder called train, "
-                "or rename it if it is a class."
-            )
-        for note in places.notes:
+    entries = _entries(layout, facts, columns)
+
+    objections = list(facts.objections)
+    if all(entry.label is None for entry in facts.entries.values()):
+        objections += layout.objections
+        for note in layout.notes:
             warnings.warn(readable(note), stacklevel=2)
-    _warn_of_skipped(root, found, {*rows, *tables})
-    return _dataset(root.resolve().name, rows, tables)
+    objection = (
+        objections[0] if objections else _doubt_about_unlabelled(entries, layout, facts, root)
+    )
+    _warn_of_skipped(listing, facts.paths)
+    data = _dataset(root.resolve().name, entries, facts.paths)
+    return replace(data, objection=objection and readable(objection))

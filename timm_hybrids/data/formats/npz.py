@@ -24,22 +24,23 @@ MAP_ABOVE = 2**28
 
 
 def read_npy(path: Path) -> np.ndarray:
-    """Only a large file stays mapped: while it is, Windows cannot replace it, and rewriting it crashes Unix."""
+    """Only a large file stays mapped: Windows then cannot replace it, and on Unix it must not."""
     with reading(path):
         mapped = np.lib.format.open_memmap(path, mode="r")
         return np.asarray(mapped) if mapped.nbytes > MAP_ABOVE else np.array(mapped)
 
 
-def _rows_of(archive: zipfile.ZipFile, name: str) -> int:
+def _images_in(archive: zipfile.ZipFile, name: str) -> int:
     """From an array's header, the number of images that it could hold."""
     with archive.open(name) as member:
-        old = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, dtype = (
-            np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        )(member)
+        if np.lib.format.read_magic(member) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
     if dtype.hasobject:
         raise HybridsError(
-            f"{archive.filename} holds Python objects in {name}; save plain arrays of numbers or text."
+            f"{archive.filename} holds Python objects in {name}; save plain arrays of numbers or "
+            "text."
         )
     return shape[0] if math.prod(shape[1:]) >= FEWEST_PIXELS or len(shape) > 2 else 0
 
@@ -48,13 +49,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with reading(path), zipfile.ZipFile(path) as archive:
         require_memory(sum(member.file_size for member in archive.infolist()), str(path))
         names = [name for name in archive.namelist() if name.endswith(".npy")]
-        require_rows(sum(_rows_of(archive, name) for name in names), str(path))
-        return {
-            name.removesuffix(".npy"): np.lib.format.read_array(
-                archive.open(name), allow_pickle=False
-            )
-            for name in names
-        }
+        require_rows(sum(_images_in(archive, name) for name in names), str(path))
+        arrays = {}
+        for name in names:
+            with archive.open(name) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+            arrays[name.removesuffix(".npy")] = array
+        return arrays
 
 
 def stored_labels(labels: np.ndarray | None) -> np.ndarray | None:
@@ -63,14 +64,25 @@ def stored_labels(labels: np.ndarray | None) -> np.ndarray | None:
     return np.asarray(labels, str) if truths else labels
 
 
-def _split_of(key: str, kind: str) -> str | None:
-    """The split in x_train, train_x or trainX; empty for x itself; None if the key is of another kind."""
-    key, kind = key.lower(), re.escape(kind.lower())
-    if match := re.fullmatch(f"{kind}(?:_(.+))?|(.+)_{kind}", key):
-        split = match[1] or match[2] or ""
+def _split_of(key: str, name: str) -> str | None:
+    """For the name x: the split in x_train, train_x or trainX; empty for x itself; else None."""
+    key = key.lower()
+    name = re.escape(name.lower())
+    parted = re.fullmatch(f"{name}(?:_(.+))?|(.+)_{name}", key)
+    if parted:
+        split = parted[1] or parted[2] or ""
         return standard_split(split) or split
-    match = re.fullmatch(f"{kind}(.+)|(.+){kind}", key)
-    return standard_split(match[1] or match[2]) if match else None
+    joined = re.fullmatch(f"{name}(.+)|(.+){name}", key)
+    return standard_split(joined[1] or joined[2]) if joined else None
+
+
+def _take(arrays: dict[str, np.ndarray], names: Iterable[str], split: str) -> np.ndarray | None:
+    """Removes and returns this split's array under the first of these names that it has."""
+    for name in names:
+        for key, array in arrays.items():
+            if _split_of(key, name) == split and array.ndim:
+                return arrays.pop(key)
+    return None
 
 
 def _shared_out(
@@ -82,38 +94,29 @@ def _shared_out(
 
 
 def npz_parts(arrays: dict[str, np.ndarray], path: Path, columns: Columns) -> list[Part]:
-    left = dict(arrays)
-
-    def take(kinds: Iterable[str], split: str) -> np.ndarray | None:
-        key = next(
-            (
-                key
-                for kind in kinds
-                for key in left
-                if _split_of(key, kind) == split and left[key].ndim
-            ),
-            None,
-        )
-        return None if key is None else left.pop(key)
-
     image_names = (*IMAGE_NAMES, "arr_0")
+    label_names = [columns.label] if columns.label else [*LABEL_NAMES, "arr_1"]
     group_names = [columns.group] if columns.group else ["groups", *GROUP_COLUMNS]
     # By shape too, since image_ids or x_mean is no split of images.
-    found = (
-        _split_of(key, kind)
-        for key, array in arrays.items()
-        if array.ndim > 1
-        for kind in image_names
-    )
-    splits = list(dict.fromkeys(split for split in found if split is not None))
-    class_names, parts = take(_CLASS_NAMES, ""), []
+    keys = [key for key, array in arrays.items() if array.ndim > 1]
+    splits = dict.fromkeys(_split_of(key, name) for key in keys for name in image_names)
+
+    unused = dict(arrays)
+    class_names = _take(unused, _CLASS_NAMES, "")
+    parts = []
     for split in splits:
-        images = take(image_names, split)
-        if images is not None:
-            labels = take([columns.label] if columns.label else (*LABEL_NAMES, "arr_1"), split)
-            groups = take(group_names, split) if split else None
-            images = unflattened(images, str(path), labels is not None)
-            parts.append(Part(images, stored_labels(labels), split or None, groups, class_names))
+        images = None if split is None else _take(unused, image_names, split)
+        if split is None or images is None:
+            continue
+        labels = _take(unused, label_names, split)
+        part = Part(
+            images=unflattened(images, str(path), labels is not None),
+            labels=stored_labels(labels),
+            split=split or None,
+            groups=_take(unused, group_names, split) if split else None,
+            class_names=class_names,
+        )
+        parts.append(part)
     if not parts:
         raise HybridsError(
             f"{path} has {some(arrays) or 'no arrays'}; name the arrays images (N×H×W) and labels, "
@@ -122,12 +125,15 @@ def npz_parts(arrays: dict[str, np.ndarray], path: Path, columns: Columns) -> li
     if all(part.labels is None for part in parts):
         columns.refuse_label(path)
 
-    if (values := take(("split", "splits"), "")) is not None:
-        for part, own in _shared_out(values, parts, f"The splits of {path}"):
-            part.split = [standard_split(split) or split for split in own]
-    if all(part.groups is None for part in parts) and (values := take(group_names, "")) is not None:
-        for part, own in _shared_out(values, parts, f"The groups of {path}"):
-            part.groups = own
-    if left:
-        warnings.warn(f"{path}: ignored the array(s) {some(left, 10)}.", stacklevel=2)
+    all_splits = _take(unused, ("split", "splits"), "")
+    if all_splits is not None:
+        for part, names in _shared_out(all_splits, parts, f"The splits of {path}"):
+            part.split = [standard_split(name) or name for name in names]
+    has_groups = any(part.groups is not None for part in parts)
+    all_groups = None if has_groups else _take(unused, group_names, "")
+    if all_groups is not None:
+        for part, names in _shared_out(all_groups, parts, f"The groups of {path}"):
+            part.groups = names
+    if unused:
+        warnings.warn(f"{path}: ignored the array(s) {some(unused, 10)}.", stacklevel=2)
     return parts
