@@ -2,7 +2,7 @@
 
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Python imports this file at start-up, when even `typing` is too slow.
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
@@ -37,9 +37,9 @@ class _Loader:
 
 
 class _Finder:
-    """Stays installed, since libraries look timm up long before they import it."""
+    """Gives timm a `_Loader`. It stays installed, since libraries look timm up before importing."""
 
-    searching = False
+    searching = False  # True while it asks the other finders, so that it does not ask itself.
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name != "timm" or self.searching:

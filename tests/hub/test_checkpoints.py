@@ -187,7 +187,7 @@ def test_a_linear_head_that_was_assigned_by_hand_is_saved(model):
     assert same_weights(open_model(save(model, "out", labels=["no", "yes"])), model)
 
 
-def test_arguments_of_a_run_that_change_the_function():
+def test_arguments_of_a_run_that_change_the_function(cli):
     model = scrambled(
         timm.create_model("test_efficientnet", num_classes=3, bn_eps=0.5, global_pool="max")
     )
@@ -198,6 +198,8 @@ def test_arguments_of_a_run_that_change_the_function():
     torch.testing.assert_close(open_model(save(loaded, "out"))(x), model(x))
     with pytest.warns(UserWarning, match="YCbCr"):
         load_checkpoint(run_of(model, input_img_mode="YCbCr"))
+    refused = cli("convert", "run.pth", "--out", "ycbcr")
+    assert refused.status == 2 and "gets RGB or grey" in refused.err
 
 
 def test_a_run_keeps_the_score_of_the_weights_that_it_scored(model, cli):

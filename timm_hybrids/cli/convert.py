@@ -1,8 +1,10 @@
 """The convert command."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import HybridsError
 from . import flags, options
@@ -10,9 +12,12 @@ from .output import Result, result
 
 if TYPE_CHECKING:
     from ..hub.conversion.convert import Converted
+    from ..hub.conversion.opening import ReadingOptions
 
 SUMMARY = "turn any checkpoint into a Hub folder"
-_PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+_PREPROCESSING_FLAGS = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+_READING_FLAGS = ("model", "ema", "prefix", "model_kwargs", "img_size", *_PREPROCESSING_FLAGS)
+_DESCRIBING_FLAGS = ("labels", "license", "reference")
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -48,48 +53,74 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.publishing(parser)
 
 
+def _any_given(args: Namespace, names: tuple[str, ...]) -> bool:
+    return any(getattr(args, name) for name in names)
+
+
+def _describes_model(args: Namespace) -> bool:
+    """Whether a flag adds to one model's folder. --device is for making its shift reference."""
+    return _any_given(args, _DESCRIBING_FLAGS) or args.device != "cpu"
+
+
 def _labels(source: str | None) -> list[str] | None:
     from ..data.dataset import nfc
     from ..weights.registry import imagenet_labels
 
-    if source in (None, "imagenet"):
-        return list(imagenet_labels().values()) if source else None
+    if source is None:
+        return None
+    if source == "imagenet":
+        return list(imagenet_labels().values())
     try:
-        lines = Path(str(source)).read_text(encoding="utf-8-sig").rstrip().split("\n")
+        text = Path(source).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise HybridsError(
             f"{source} is not UTF-8 text; save it as UTF-8, one class name a line."
         ) from error
-    labels = [nfc(line.strip()) for line in lines]
+    labels = [nfc(line.strip()) for line in text.rstrip().split("\n")]
     if "" in labels:
-        raise HybridsError(
-            f"{source}, line {labels.index('') + 1} is empty; give each output one name."
-        )
+        line_number = labels.index("") + 1
+        raise HybridsError(f"{source}, line {line_number} is empty; give each output one name.")
     return labels
 
 
-def _convert(args: Namespace) -> "list[Converted]":
-    from ..data.reader import as_dataset
-    from ..hub.conversion.convert import convert
-    from ..hub.conversion.install import holds_several, install_all
-    from ..hub.conversion.opening import Choices
+def _reading_options(args: Namespace) -> ReadingOptions:
+    from ..hub.conversion.opening import ReadingOptions
     from ..training.settings import image_size
 
     model_args = options.keywords(args.model_kwargs)
-    if size := image_size(args.img_size):
-        model_args["img_size"] = size
-    stated = {name: getattr(args, name) for name in _PREPROCESSING if getattr(args, name)}
-    choices = Choices(args.model, args.ema, args.prefix, model_args, stated)
+    if args.img_size:
+        if "img_size" in model_args:
+            raise HybridsError("Give the size with --img-size or with --model-kwargs, not both.")
+        model_args["img_size"] = image_size(args.img_size)
+    data_config = {
+        name: getattr(args, name) for name in _PREPROCESSING_FLAGS if getattr(args, name)
+    }
+    return ReadingOptions(
+        model=args.model,
+        ema=args.ema,
+        prefix=args.prefix,
+        model_args=model_args,
+        data_config=data_config,
+    )
+
+
+def _convert(args: Namespace) -> list[Converted]:
+    from ..data.reader import as_dataset
+    from ..hub.conversion.convert import convert
+    from ..hub.conversion.install import holds_several, install_all
+
+    reading = _reading_options(args)
     if args.install and holds_several(Path(args.file)):
-        if args.out or args.labels or args.license or args.reference:
+        if args.out or _describes_model(args):
             raise HybridsError(
-                "--out, --labels, --license and --reference are for one checkpoint; name that file."
+                "--out, --labels, --license, --reference and --device are for one checkpoint; "
+                "name that file."
             )
-        return install_all(Path(args.file), choices, args.force)
+        return install_all(Path(args.file), reading, args.force)
     converted = convert(
         args.file,
         args.out,
-        choices,
+        reading,
         install=args.install,
         labels=_labels(args.labels),
         license=args.license,
@@ -101,8 +132,8 @@ def _convert(args: Namespace) -> "list[Converted]":
     return [converted]
 
 
-def _as_it_is(args: Namespace) -> "Converted":
-    """A Hub folder that is only to be pushed."""
+def _folder_to_push(args: Namespace) -> Converted:
+    """A Hub folder that is pushed as it is, so it must be current and name no path."""
     from ..contracts import read_contract
     from ..hub.conversion.convert import Converted
     from ..hub.paths import without_paths
@@ -111,42 +142,50 @@ def _as_it_is(args: Namespace) -> "Converted":
     from ..weights.provenance import origin_of
 
     folder = Path(args.file)
-    known = contract(folder)
-    current = (folder / CONTRACT).is_file() and read_contract(folder / CONTRACT) == without_paths(
-        known
-    )
-    restated = any(
-        getattr(args, name)
-        for name in ("labels", "license", "reference", "img_size", *_PREPROCESSING)
-    )
-    if restated or not current:
+    current = contract(folder)
+    stored = read_contract(folder / CONTRACT) if (folder / CONTRACT).is_file() else None
+    is_changed = _any_given(args, _READING_FLAGS) or _describes_model(args)
+    if is_changed or stored != without_paths(current):
         raise HybridsError(f"{folder} must be rewritten before it is pushed; add --out DIR.")
-    return Converted(known, (folder,), origin_of(open_model(folder)).reference)
+    reference = origin_of(open_model(folder)).reference
+    return Converted(contract=current, folders=(folder,), reference=reference)
 
 
-def _summary(converted: "Converted") -> str:
+def _summary(converted: Converted) -> str:
     from ..hub.conversion.convert import flags_images
 
-    known = converted.contract
-    partial = "a reference for `check` alone" if converted.reference else "no shift reference"
+    if flags_images(converted.reference):
+        reference = "with a shift reference"
+    elif converted.reference:
+        reference = "a reference for `check` alone"
+    else:
+        reference = "no shift reference"
+    contract = converted.contract
+    input_size = "×".join(map(str, contract.preprocessing.input_size))
+    labels = "known" if contract.labels else "unknown"
     return (
-        f"{known.name}: {known.num_classes} classes, input {'×'.join(map(str, known.preprocessing.input_size))}, "
-        f"labels {'known' if known.labels else 'unknown'}, licence {known.license}, "
-        f"{'with a shift reference' if flags_images(converted.reference) else partial}"
+        f"{contract.name}: {contract.num_classes} classes, input {input_size}, labels {labels}, "
+        f"licence {contract.license}, {reference}"
     )
 
 
 def run(args: Namespace) -> Result:
     writes = args.out or args.install
-    if not (writes or (args.push and Path(args.file).is_dir())) or (args.push and args.install):
+    pushes_folder = args.push and Path(args.file).is_dir()
+    if not (writes or pushes_folder) or (args.push and args.install):
         raise HybridsError("Give --out DIR (with --push if you like), or --install.")
     options.check_push(args)
-    done = _convert(args) if writes else [_as_it_is(args)]
-    folder, lines = done[0].folders[0], []
-    for converted in done:
-        lines += [_summary(converted), *(f"wrote {place}" for place in converted.folders if writes)]
-    fields = {"out": str(folder), "contract": done[0].contract.to_dict()}
-    installed = (
-        {"installed": [converted.contract.name for converted in done]} if args.install else {}
-    )
-    return result(fields | installed, *lines, *options.push(args, folder))
+    models = _convert(args) if writes else [_folder_to_push(args)]
+
+    lines = []
+    for converted in models:
+        lines.append(_summary(converted))
+        if writes:
+            lines += [f"wrote {folder}" for folder in converted.folders]
+    folder = models[0].folders[0]
+    lines += options.push(args, folder)
+
+    document: dict[str, Any] = {"out": str(folder), "contract": models[0].contract.to_dict()}
+    if args.install:
+        document["installed"] = [converted.contract.name for converted in models]
+    return result(document, *lines)

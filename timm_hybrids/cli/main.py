@@ -15,15 +15,20 @@ from typing import Any
 from ..errors import ON_COMMAND_LINE, HybridsError, one_line, suggest
 from .parser import COMMANDS, make_parser
 
+# The last two are what a shell reports for a process that SIGINT or SIGPIPE ended.
+_MISTAKE = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
 
 def _complain(kind: str, message: object) -> None:
     print(f"{kind}: {one_line(message)}", file=sys.stderr)
 
 
 def _wait_passively() -> None:
-    """Make idle threads sleep soon. Beside busy processes, spinning ones keep the one with the work off its core.
+    """Make idle threads sleep soon, since on a busy machine they take the working one's core.
 
-    The libraries read these when they load, and a user's own settings win.
+    The libraries read these settings when they load, and a user's own win.
     """
     if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -50,24 +55,47 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
-def _run(argv: Sequence[str]) -> int:
-    if argv and argv[0] not in COMMANDS and (hint := suggest(argv[0], COMMANDS)):
-        raise HybridsError(f"Unknown command {argv[0]}.{hint}")
-    args = make_parser().parse_args(argv)
-    args.argv = argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Windows would write a redirected result in its ANSI code page. A label that a terminal lacks is escaped.
-        chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
-        sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="backslashreplace")
-    seen = set()
+def _choose_stdout_encoding() -> None:
+    """UTF-8 for a redirected result, which Windows would write in its ANSI code page.
 
-    def show_warning(message: Any, *_: Any, **__: Any) -> None:
-        if str(message) not in seen:
-            seen.add(str(message))
+    A terminal keeps its encoding, and a character that it lacks is escaped.
+    """
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    keeps_encoding = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+    sys.stdout.reconfigure(encoding=None if keeps_encoding else "utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Shows each warning once, as one line."""
+    shown = set()
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
             _complain("warning", message)
 
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
+        yield
+
+
+def _refuse_misspelt(command: str) -> None:
+    if command in COMMANDS:
+        return
+    hint = suggest(command, COMMANDS)
+    if hint:
+        raise HybridsError(f"Unknown command {command}.{hint}")
+
+
+def _run(argv: Sequence[str]) -> int:
+    if argv:
+        _refuse_misspelt(argv[0])
+    args = make_parser().parse_args(argv)
+    args.argv = argv
+    _choose_stdout_encoding()
+    with _warnings_as_lines():
         with redirect_stdout(sys.stderr):  # Libraries print, too.
             result = args.run(args)
         if args.json:
@@ -85,12 +113,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         _complain("interrupted", "stopped by Ctrl-C or SIGTERM; no existing output was changed.")
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:
+        # Or else Python would fail again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _PIPE_CLOSED
     except (HybridsError, OSError) as error:
         _complain("error", error)
-        return 2
+        return _MISTAKE
     finally:
         ON_COMMAND_LINE.reset(token)

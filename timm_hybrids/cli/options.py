@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 Outcome = TypeVar("Outcome")
 
+_BOOLEANS = {"true": True, "false": False}
+
 
 def call(function: Callable[..., Outcome], args: Namespace, *given: Any, **more: Any) -> Outcome:
-    """Calls a function of the library with every flag that is named as one of its keyword-only parameters."""
+    """Calls a function with every flag that is named as one of its keyword-only parameters."""
     flags = vars(args) | {"label_column": getattr(args, "label", None)}
-    wanted = inspect.getfullargspec(function).kwonlyargs
-    return function(*given, **{name: flags[name] for name in wanted if name in flags} | more)
+    parameters = inspect.getfullargspec(function).kwonlyargs
+    from_flags = {name: flags[name] for name in parameters if name in flags}
+    return function(*given, **(from_flags | more))
 
 
 def data(args: Namespace) -> Dataset:
@@ -34,18 +37,24 @@ def data(args: Namespace) -> Dataset:
     return call(as_dataset, args, args.data)
 
 
+def _value(text: str) -> Any:
+    """A Python literal, true or false in any letter case, or else the text itself."""
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
 def keywords(pairs: Iterable[str]) -> dict[str, Any]:
-    parsed: dict[str, Any] = {}
+    """Words of the form KEY=VALUE as keyword arguments."""
+    parsed = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals or not key.isidentifier():
             raise HybridsError(f"Expected KEY=VALUE, got {pair}.")
-        try:
-            parsed[key] = ast.literal_eval(
-                {"true": "True", "false": "False"}.get(text.lower(), text)
-            )
-        except (ValueError, SyntaxError):
-            parsed[key] = text
+        parsed[key] = _value(text)
     return parsed
 
 
@@ -61,29 +70,36 @@ def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoic
 
     require_valid(background=args.background)
     return ModelChoice(
-        name, args.pretrained, model_args, args.in_chans, image_size(args.img_size), args.background
+        name=name,
+        pretrained=args.pretrained,
+        args=model_args,
+        channels=args.in_chans,
+        size=image_size(args.img_size),
+        background=args.background,
     )
 
 
 def recipe(args: Namespace) -> Recipe:
+    """The default recipe, but for the flags that this command has and that were given."""
     from ..training.loop import Recipe
 
-    fields = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
-    return Recipe(
-        **{name: value for name in fields if (value := getattr(args, name, None)) is not None}
-    )
+    flags = vars(args)
+    names = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
+    return Recipe(**{name: flags[name] for name in names if flags.get(name) is not None})
 
 
 def check_push(args: Namespace) -> None:
+    """Refuses a --push that is bound to fail, and --public without one."""
     from ..hub.push import check_push
 
-    if args.push:
-        check_push(args.push, not args.public, args.force)
+    check_push(args.push, private=not args.public, force=args.force)
 
 
 def push(args: Namespace, folder: Path) -> list[str]:
+    """Uploads the folder if --push says so. Returns the lines to print."""
     from ..hub.push import upload
 
-    return (
-        [f"pushed to {upload(folder, args.push, not args.public, args.force)}"] if args.push else []
-    )
+    if not args.push:
+        return []
+    repo = upload(folder, args.push, private=not args.public, force=args.force)
+    return [f"pushed to {repo}"]

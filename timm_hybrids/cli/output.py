@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import Field, dataclass, fields, is_dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -17,21 +17,24 @@ if TYPE_CHECKING:
 
 @dataclass
 class Result:
-    """Functions, so that a command can stream its rows in either form."""
+    """What --json prints, and what prints the text. Both are functions, so that rows can stream."""
 
     document: Callable[[], Any]
     show: Callable[[], None]
     status: int = 0
 
 
+def _is_in_document(field: Field[Any]) -> bool:
+    return field.metadata.get("json", not field.name.startswith("_"))
+
+
 def to_document(value: Any) -> Any:
-    """A result as JSON's types. A dataclass gives its fields, but those named _* or with `metadata={"json": False}`."""
+    """A result as JSON's types.
+
+    A dataclass gives its fields, but for those named _* or with `metadata={"json": False}`.
+    """
     if is_dataclass(value):
-        names = [
-            field.name
-            for field in fields(value)
-            if field.metadata.get("json", not field.name.startswith("_"))
-        ]
+        names = [field.name for field in fields(value) if _is_in_document(field)]
         return {name: to_document(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {str(key): to_document(item) for key, item in value.items()}
@@ -41,26 +44,30 @@ def to_document(value: Any) -> Any:
         return to_document(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, PurePath) else value
+    if isinstance(value, PurePath):
+        return str(value)
+    return value
 
 
-def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+def _print_lines(lines: Iterable[str | Table]) -> None:
+    from rich.console import Console
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # A pipe gets whole rows.
+    for line in lines:
+        if isinstance(line, str):
+            text = "\n".join(printable(part) for part in line.split("\n"))
+            console.print(text, soft_wrap=True)
+        else:
+            console.print(line)
 
 
 def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
-    def show() -> None:
-        from rich.console import Console
-
-        console = Console(highlight=False, markup=False, emoji=False)
-        if not console.is_terminal:
-            console.width = 1000  # A pipe gets whole rows.
-        for line in lines:
-            console.print(
-                _lines(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str)
-            )
-
-    return Result(lambda: to_document(document), show, status)
+    """The result of a command that has all of it at once."""
+    return Result(
+        document=lambda: to_document(document), show=lambda: _print_lines(lines), status=status
+    )
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

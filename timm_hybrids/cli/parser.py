@@ -1,4 +1,7 @@
-"""The parser of all commands. Each has a module with SUMMARY, add_flags and run, which imports torch only in run."""
+"""The parser of all commands.
+
+Each command is a module with SUMMARY, add_flags and run, and imports torch only once it runs.
+"""
 
 import argparse
 from importlib import import_module

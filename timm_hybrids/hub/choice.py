@@ -15,10 +15,12 @@ from ..models.folding import is_fused
 from ..models.seeding import seeded
 from .resolve import contract, is_ours, open_model, pretrained_cfg_of, require_weights, timm_name
 
+_RESERVED_ARGS = ("num_classes", "in_chans", "img_size", "pretrained")
 
-def _whole_images(own: Preprocessing) -> Preprocessing:
-    """A model's own normalisation, on whole images: padded, never cropped."""
-    return replace(own, crop_pct=1.0, crop_mode="border", assumed=False)
+
+def _on_whole_images(preprocessing: Preprocessing) -> Preprocessing:
+    """The same normalisation, on images that are padded and never cropped."""
+    return replace(preprocessing, crop_pct=1.0, crop_mode="border", assumed=False)
 
 
 @dataclass(frozen=True)
@@ -36,70 +38,78 @@ class ModelChoice:
     background: str | None = None
 
     def __post_init__(self) -> None:
-        if own := {"num_classes", "in_chans", "img_size", "pretrained"} & set(self.args):
+        reserved = [name for name in _RESERVED_ARGS if name in self.args]
+        if reserved:
             raise HybridsError(
-                f"{some(own)} comes from the data or has its own option; take it out of {option('model_args')}."
+                f"{some(reserved)} comes from the data or has its own option; "
+                f"take it out of {option('model_args')}."
             )
 
     def starts_from_weights(self) -> bool:
-        return (
-            contract(self.name).status != "untrained"
-            if self.pretrained is None
-            else self.pretrained
-        )
+        if self.pretrained is not None:
+            return self.pretrained
+        return contract(self.name).status != "untrained"
 
     def preprocessing(self) -> Preprocessing:
-        return _whole_images(contract(self.name).preprocessing.for_input(self.channels, self.size))
+        usual = contract(self.name).preprocessing
+        return _on_whole_images(usual.for_input(self.channels, self.size))
 
     def constructor_args(self) -> dict[str, Any]:
         cfg = pretrained_cfg_of(timm_name(self.name))
-        sized = self.size and (cfg.get("fixed_input_size") or is_ours(cfg["architecture"]))
-        return {
-            **self.args,
-            **({"img_size": self.size} if sized else {}),
-            **({"in_chans": self.channels} if self.channels else {}),
-        }
+        takes_size = cfg.get("fixed_input_size") or is_ours(cfg["architecture"])
+        args = dict(self.args)
+        if self.size and takes_size:
+            args["img_size"] = self.size
+        if self.channels:
+            args["in_chans"] = self.channels
+        return args
 
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
-        """The model with a head for these classes, and the contract of the weights that it starts from."""
-        args, parent = self.constructor_args(), None
-        with (
-            seeded(seed),
-            quiet_loading(),
-        ):  # Training is the remedy for what loading would warn of.
+        """The model with a head for these classes, and the contract of its first weights."""
+        args = self.constructor_args()
+        parent = None
+        # Training is the remedy for what loading would warn of.
+        with seeded(seed), quiet_loading():
             if self.starts_from_weights():
-                try:
-                    model = open_model(self.name, **args)
-                    parent = require_weights(model)
-                except HybridsError as error:
-                    remedy = f"To train from random weights, pass {option('pretrained', False)}."
-                    raise HybridsError(f"{error} {remedy}") from error
+                model, parent = self._open_pretrained(args)
                 if parent.labels != classes:
                     model.reset_classifier(len(classes))
             else:
-                model = open_model(self.name, False, num_classes=len(classes), **args)
+                model = open_model(self.name, pretrained=False, num_classes=len(classes), **args)
         require_input(self.name, model, self.preprocessing().input_size)
         return model, parent
+
+    def _open_pretrained(self, args: Mapping[str, Any]) -> tuple[Any, Contract]:
+        try:
+            model = open_model(self.name, **args)
+            return model, require_weights(model)
+        except HybridsError as error:
+            raise HybridsError(
+                f"{error} To train from random weights, pass {option('pretrained', False)}."
+            ) from error
 
 
 @dataclass(frozen=True)
 class LiveModel:
-    """As `ModelChoice`, for a model that the caller built: training starts from a copy of it as it stands."""
+    """As `ModelChoice`, for a model that the caller built. Training starts from a copy of it."""
 
     model: Any
     size: tuple[int, int] | None = None
 
     def preprocessing(self) -> Preprocessing:
-        return _whole_images(contract(self.model).preprocessing.for_input(size=self.size))
+        usual = contract(self.model).preprocessing
+        return _on_whole_images(usual.for_input(size=self.size))
 
     def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
         if is_fused(self.model) or not hasattr(self.model, "reset_classifier"):
             raise HybridsError(
-                "An optimized or features_only model cannot be trained; pass the whole, original model."
+                "An optimized or features_only model cannot be trained; "
+                "pass the whole, original model."
             )
-        known, model = contract(self.model), deepcopy(self.model).to("cpu", torch.float32).eval()
-        if known.labels != classes:
+        parent = contract(self.model)
+        model = deepcopy(self.model).to("cpu", torch.float32).eval()
+        if parent.labels != classes:
             with seeded(seed):
                 model.reset_classifier(len(classes))
-        require_input(known.name, model, self.preprocessing().input_size)
-        return model, None if known.status == "untrained" else known
+        require_input(parent.name, model, self.preprocessing().input_size)
+        return model, None if parent.status == "untrained" else parent

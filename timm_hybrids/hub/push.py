@@ -69,6 +69,8 @@ def _open_repository(api: HfApi, repo: str, private: bool, force: bool) -> Repos
     try:
         return Repository(api.create_repo(repo, private=private).repo_id)
     except HfHubHTTPError as error:
+        if http_status(error) not in (_ALREADY_EXISTS, _UNAUTHORISED, _FORBIDDEN):
+            raise
         refusal = error
     try:
         return _existing_repository(api, repo, private, force)

@@ -1,8 +1,8 @@
-"""The builder that every entry point shares: cfgs from the records, strict loading, and the weights' origin."""
+"""The builder of every family: cfgs from the records, strict loading, and the weights' origin."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from timm.layers import to_2tuple
@@ -16,138 +16,232 @@ from torch import nn
 
 from .. import _timm
 from ..contracts import Contract, Preprocessing, cfg_fields, derive, untagged, with_preprocessing
-from ..errors import QUIET_LOADING, DomainShiftWarning
+from ..errors import QUIET_LOADING, DomainShiftWarning, HybridsError
 from ..weights.checkpoint import sha256
 from ..weights.configs import sync_cfg
 from ..weights.fetch import CacheDir, required_hub_file
 from ..weights.filenames import WEIGHTS
-from ..weights.find import find_weights
+from ..weights.find import other_weights, tag_weights
 from ..weights.folders import Weights
 from ..weights.graft import graft
 from ..weights.key_maps import find_layout, translate
-from ..weights.load_state import head_weight, input_weight, load_into, without_unread
+from ..weights.load_state import head_weight, input_channels, load_into, without_unread
 from ..weights.provenance import Origin, stamp
-from ..weights.registry import GREY_24, IMAGENET, Record, records_of
+from ..weights.registry import GREY_24, IMAGENET, Record, record_of, records_of
 from ..weights.state_dicts import require_finite
 from .first_use import check_first_use
 from .guard import InputGuard, contract_mismatches
 
 TAKES_RGB = "takes_rgb"
+_OUTSIDE_BUILDER = 6  # The stack level of a warning about the weights that are being loaded.
 
 
 class Loadable(nn.Module):
-    """`checkpoint_path=` and `--initial-checkpoint` call `load_state_dict` directly, so published layouts end here."""
+    """A model whose `load_state_dict` takes the published layouts too.
+
+    timm's `checkpoint_path=` and `--initial-checkpoint` call that method directly.
+    """
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         require_finite(state_dict)
         layout = find_layout(state_dict)
-        tensors = without_unread(self, translate(state_dict, layout) if layout else state_dict)
-        return super().load_state_dict(tensors, strict, assign)
+        if layout:
+            state_dict = translate(state_dict, layout)
+        return super().load_state_dict(without_unread(self, state_dict), strict, assign)
+
+
+def _tag_fields(record: Record) -> dict[str, Any]:
+    return {
+        **cfg_fields(record.summary),
+        "url": record.url,
+        "file": str(record.folder / WEIGHTS) if record.folder else None,
+        "hf_hub_id": f"timm/{record.graft}" if record.graft else None,
+    }
 
 
 def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> Any:
-    """timm's `default_cfgs`: one for each weight tag, or a bare one for an architecture without weights."""
+    """timm's `default_cfgs`: one for each tag, or a bare one where there are no weights."""
     cfgs = {}
-    for name, own in architectures.items():
-        cfg = {
-            **({**GREY_24.to_cfg(), "num_classes": 10} if name.endswith("_24") else {}),
-            **shared,
-            **own,
-        }
-        for record in records_of(name):
-            cfgs[record.summary.name] = {
-                **cfg,
-                **cfg_fields(record.summary),
-                "url": record.url,
-                "file": record.folder and str(record.folder / WEIGHTS),
-                "hf_hub_id": record.graft and f"timm/{record.graft}",
-            }
-        if not records_of(name):
+    for name, fields in architectures.items():
+        cfg = {**shared, **fields}
+        if name.endswith("_24"):
+            cfg = {**GREY_24.to_cfg(), "num_classes": 10, **cfg}
+        records = records_of(name)
+        for record in records:
+            cfgs[record.summary.name] = cfg | _tag_fields(record)
+        if not records:
             cfgs[name] = cfg
     return generate_default_cfgs(cfgs)
 
 
-def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
-    """The weights' contract, with the classes and channels that the tensors really have."""
-    contract, head, first = (
-        weights.contract,
-        head_weight(weights.tensors, cfg),
-        input_weight(weights.tensors, cfg),
-    )
-    classes = 0 if head is None else len(head)
-    if classes != contract.num_classes and not contract.detector:
-        contract = replace(contract, num_classes=classes, labels=None)
-    if first is not None and first.ndim == 4:
-        contract = replace(contract, preprocessing=contract.preprocessing.for_input(first.shape[1]))
-    return contract
+def refuse_unused(
+    given: Mapping[str, Any], preset: Mapping[str, Any], names: Sequence[str], reason: str
+) -> None:
+    """Raise if the caller sets one of these arguments, which would have no effect.
+
+    A stored model passes all the arguments that it was built with, and must still open. So a
+    folder's arguments are let through, and so are values that the variant's `preset` has anyway.
+    """
+    stored_cfg = given.get("pretrained_cfg")
+    if isinstance(stored_cfg, Mapping) and stored_cfg.get("source"):
+        return
+    for name in names:
+        value = given.get(name)
+        if isinstance(value, list):  # JSON has no tuples.
+            value = tuple(value)
+        if value is not None and value != preset.get(name):
+            raise HybridsError(f"{name} has no effect {reason}; leave it out.")
 
 
 def outer_guard(model: nn.Module) -> InputGuard | None:
-    """The guard that sees the caller's input. That of an adapter's backbone sees it normalised once more."""
+    """The guard that sees the caller's input. That of an inner backbone sees it preprocessed."""
     return next((module for module in model.modules() if isinstance(module, InputGuard)), None)
 
 
-def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> None:
-    """Load strictly into any timm model, and record the contract that results."""
-    cfg = model.pretrained_cfg
-    stored = _stored_contract(weights, cfg)
-    has_head = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
-    wanted = stored.preprocessing.for_input(model.in_chans, size)
-    contract = stored if wanted == stored.preprocessing else with_preprocessing(stored, wanted)
-    if not has_head and not stored.detector and (model.num_classes or stored.num_classes):
-        status = "new-head" if model.num_classes and stored.status != "untrained" else stored.status
-        made = derive if model.num_classes else untagged
-        contract = made(contract, status=status, num_classes=model.num_classes, labels=None)
-        contract = replace(contract, notes=stored.notes, embedding=stored.embedding)
-    if next(model.parameters()).is_meta:
-        warnings.warn(
-            "The meta device holds no values, so the pretrained weights were not loaded.",
-            stacklevel=6,
-        )
-        contract = derive(contract, labels=None)
-    stamp(model, contract, weights.reference if contract is stored else None)
-    if stored.status == "untrained" and not QUIET_LOADING.get():
+def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
+    """The weights' contract, with the classes and channels that the tensors really have."""
+    contract = weights.contract
+    head = head_weight(weights.tensors, cfg)
+    classes = 0 if head is None else len(head)
+    if classes != contract.num_classes and not contract.detector:
+        contract = replace(contract, num_classes=classes, labels=None)
+    channels = input_channels(weights.tensors, cfg)
+    if channels:
+        contract = replace(contract, preprocessing=contract.preprocessing.for_input(channels))
+    return contract
+
+
+def _with_other_head(contract: Contract, stored: Contract, classes: int) -> Contract:
+    """The contract of stored weights under a fresh head of so many classes, or under none."""
+    if classes:
+        status = "untrained" if stored.status == "untrained" else "new-head"
+        contract = derive(contract, status=status, num_classes=classes, labels=None)
+    else:
+        contract = untagged(contract, status=stored.status, num_classes=0, labels=None)
+    return replace(contract, notes=stored.notes, embedding=stored.embedding)
+
+
+def _warn_if_unsuited(stored: Contract, preprocessing: Preprocessing) -> None:
+    if QUIET_LOADING.get():
+        return
+    if stored.status == "untrained":
         warnings.warn(
             f"These {stored.architecture} weights were saved untrained: they are random.",
-            stacklevel=6,
+            stacklevel=_OUTSIDE_BUILDER,
         )
-    elif (
-        stored.status != "untrained"
-        and not stored.preprocessing.assumed
-        and not QUIET_LOADING.get()
-    ):
-        for message in contract_mismatches(stored, wanted.input_size):
+    elif not stored.preprocessing.assumed:
+        for message in contract_mismatches(stored, preprocessing.input_size):
             warnings.warn(
                 f"{message} Fine-tune it, or use timm_hybrids.adapt.",
                 DomainShiftWarning,
-                stacklevel=6,
+                stacklevel=_OUTSIDE_BUILDER,
             )
-    if guard := outer_guard(model):
-        guard.watch(wanted)
-    sync_cfg(model.pretrained_cfg, contract)
+
+
+def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> None:
+    """Load strictly into any timm model, and record the contract that results.
+
+    `size` is the image size that the model was built for, if that was given.
+    """
+    cfg = model.pretrained_cfg
+    stored = _stored_contract(weights, cfg)
+    head_was_loaded = load_into(model, weights.tensors, cfg, stored.preprocessing.size)
+
+    contract = stored
+    preprocessing = stored.preprocessing.for_input(model.in_chans, size)
+    if preprocessing != stored.preprocessing:
+        contract = with_preprocessing(stored, preprocessing)
+    either_has_head = model.num_classes or stored.num_classes
+    if either_has_head and not head_was_loaded and not stored.detector:
+        contract = _with_other_head(contract, stored, model.num_classes)
+    if next(model.parameters()).is_meta:
+        warnings.warn(
+            "The meta device holds no values, so the pretrained weights were not loaded.",
+            stacklevel=_OUTSIDE_BUILDER - 1,
+        )
+        contract = derive(contract, labels=None)
+
+    # A shift reference holds only for the very model that it was made with.
+    stamp(model, contract, weights.reference if contract is stored else None)
+    _warn_if_unsuited(stored, preprocessing)
+    guard = outer_guard(model)
+    if guard:
+        guard.watch(preprocessing)
+    sync_cfg(cfg, contract)
 
 
 def _as_stated(weights: Weights, overlay: Mapping[str, Any]) -> Weights:
     """What the caller states about the preprocessing outranks the contract."""
     origin = Origin(weights.contract, reference=weights.reference)
     origin = origin.with_preprocessing(weights.contract.preprocessing.with_cfg(overlay))
-    return Weights(weights.tensors, origin.contract, origin.reference)
+    return replace(weights, contract=origin.contract, reference=origin.reference)
 
 
-def _load_pretrained(
-    model: Any,
-    found: Weights | Record,
-    overlay: Mapping[str, Any],
-    size: tuple[int, int] | None,
-    cache_dir: CacheDir,
-) -> None:
-    if isinstance(found, Record):
-        record, file = found, required_hub_file(f"timm/{found.graft}", WEIGHTS, cache_dir)
-        check_first_use(record, sha256(file), lambda stock: graft(stock, record, file))
-        found = graft(model, record, file)
-    load_weights(model, _as_stated(found, overlay), size)
+@dataclass(frozen=True)
+class _Start:
+    """What a model starts from: stored weights, a graft of a CNN, or else random weights."""
+
+    weights: Weights | None = None
+    graft: Record | None = None
+
+
+def _pretrained_start(cfg: Mapping[str, Any], cache_dir: CacheDir) -> _Start:
+    other = other_weights(cfg, cache_dir)
+    if other:
+        return _Start(weights=other)
+    record = record_of(cfg)
+    if record is None:
+        raise HybridsError(
+            f"No pretrained weights exist for {cfg['architecture']}; train it with "
+            "`timm-hybrids fit`, or pass pretrained=False for random ones."
+        )
+    weights = tag_weights(record, cache_dir)
+    if weights is None:
+        return _Start(graft=record)
+    if record.summary.training_data == IMAGENET:
+        check_first_use(record, weights.contract.checksum, lambda _: weights)
+    return _Start(weights=weights)
+
+
+def _grafted_weights(model: nn.Module, record: Record, cache_dir: CacheDir) -> Weights:
+    cnn_file = required_hub_file(f"timm/{record.graft}", WEIGHTS, cache_dir)
+    check_first_use(record, sha256(cnn_file), lambda stock: graft(stock, record, cnn_file))
+    return graft(model, record, cnn_file)
+
+
+def _record_untrained(model: Any, variant: str, size: tuple[int, int] | None) -> None:
+    contract = Contract(
+        architecture=variant,
+        preprocessing=Preprocessing.from_cfg(model.pretrained_cfg).for_input(model.in_chans, size),
+        num_classes=model.num_classes,
+        status="untrained",
+    )
+    stamp(model, contract)
+    sync_cfg(model.pretrained_cfg, contract)
+
+
+def _feature_cfg(model_cls: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """How timm is to wrap the model under `features_only`."""
+    if kwargs.get("out_indices") is not None and not kwargs.get("features_only"):
+        raise HybridsError("out_indices has no effect without features_only=True; leave it out.")
+    feature_cfg = {"feature_cls": "getter", "out_indices": kwargs.get("out_indices")}
+    rebuilds_model = kwargs.get("feature_cls") in ("dict", "list", "hook")
+    if rebuilds_model and not issubclass(model_cls, VisionTransformer):
+        feature_cfg["flatten_sequential"] = True
+    return feature_cfg
+
+
+def _spell_out_indices(feature_cfg: dict[str, Any], model: Any) -> None:
+    """Of timm's wrappers, only the getter takes a count or None."""
+    wanted = feature_cfg["out_indices"]
+    if hasattr(model, "feature_info") and not isinstance(wanted, Sequence):
+        feature_cfg["out_indices"], _ = _timm.feature_take_indices(len(model.feature_info), wanted)
+
+
+def _first_conv(model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if isinstance(module, nn.Conv2d))
 
 
 def build(
@@ -158,76 +252,59 @@ def build(
     /,
     **kwargs: Any,
 ) -> Any:
-    """Build through timm, but load the weights here: timm's loader turns lenient when the head changes.
+    """Build through timm, but load here, since timm's loader turns lenient when the head changes.
 
     `before_format_3` holds the constructor arguments that older folders need and do not state.
     """
-    implied: Mapping[str, object] = {}
-    given_cfg, overlay = (
-        kwargs.pop("pretrained_cfg", None),
-        kwargs.pop("pretrained_cfg_overlay", None) or {},
-    )
-    resolved = resolve_pretrained_cfg(variant, given_cfg, dict(overlay))
-    cfg, cache_dir = resolved.to_dict(), kwargs.pop("cache_dir", None)
-    kwargs.pop("pretrained_strict", None)
-    # A folder's config asks for this on behalf of transformers. Opened by timm, the model stays strict.
-    takes_rgb = kwargs.pop(TAKES_RGB, False) and not cfg.get("source")
-    found, record = find_weights(cfg, cache_dir) if pretrained else (None, None)
-    if isinstance(weights := found, Weights):
-        if record and record.summary.training_data == IMAGENET:
-            check_first_use(record, weights.contract.checksum, lambda _: weights)
-        stored = _stored_contract(_as_stated(weights, overlay), cfg)
-        if cfg.get("source") and weights.format_version < 3:
-            implied = before_format_3 or {}
-        kwargs = {
-            "num_classes": stored.num_classes,
-            "in_chans": stored.preprocessing.channels,
-            **implied,
-            **kwargs,
-        }
-        resolved = replace(resolved, input_size=stored.preprocessing.input_size)
-    features = {"feature_cls": "getter", "out_indices": kwargs.pop("out_indices", None)}
-    if kwargs.get("feature_cls") in ("dict", "list", "hook") and not issubclass(
-        model_cls, VisionTransformer
-    ):
-        features["flatten_sequential"] = True
-    live_cfg = {name: value for name, value in cfg.items() if name != "state_dict"}
+    overlay = kwargs.pop("pretrained_cfg_overlay", None) or {}
+    timm_cfg = resolve_pretrained_cfg(variant, kwargs.pop("pretrained_cfg", None), dict(overlay))
+    cfg = timm_cfg.to_dict()
+    is_folder = bool(cfg.get("source"))
+    cache_dir = kwargs.pop("cache_dir", None)
+    if not kwargs.pop("pretrained_strict", True):
+        raise HybridsError("pretrained_strict cannot be False: weights load whole or not at all.")
+    # A folder's config asks for this on behalf of transformers. Opened by timm, it stays strict.
+    takes_rgb = kwargs.pop(TAKES_RGB, False) and not is_folder
+    feature_cfg = _feature_cfg(model_cls, kwargs)
+    kwargs.pop("out_indices", None)
+
+    start = _pretrained_start(cfg, cache_dir) if pretrained else _Start()
+    implied_args: Mapping[str, object] = {}
+    if start.weights:
+        if is_folder and start.weights.format_version < 3:
+            implied_args = before_format_3 or {}
+        stored = _stored_contract(_as_stated(start.weights, overlay), cfg)
+        stored_args = {"num_classes": stored.num_classes, "in_chans": stored.preprocessing.channels}
+        kwargs = {**stored_args, **implied_args, **kwargs}
+        timm_cfg = replace(timm_cfg, input_size=stored.preprocessing.input_size)
+    cfg.pop("state_dict", None)  # The model keeps the cfg, and must not keep these tensors alive.
 
     def construct(**args: Any) -> nn.Module:
+        """timm calls this in place of the class, and wraps what it returns for `features_only`."""
         model = model_cls(**args)
-        _timm.note_model_args(model, **implied)
-        if hasattr(model, "feature_info") and not isinstance(features["out_indices"], Sequence):
-            # Of timm's wrappers, only the getter takes a count or None.
-            features["out_indices"], _ = _timm.feature_take_indices(
-                len(model.feature_info), features["out_indices"]
-            )
-        size = to_2tuple(args["img_size"]) if args.get("img_size") else None
-        if live_cfg["first_conv"]:  # Another backbone or stem moves it.
-            live_cfg["first_conv"] = next(
-                name for name, part in model.named_modules() if isinstance(part, nn.Conv2d)
-            )
-        model.pretrained_cfg = live_cfg
-        if takes_rgb and (guard := outer_guard(model)):
+        _timm.note_model_args(model, **implied_args)
+        _spell_out_indices(feature_cfg, model)
+        if cfg["first_conv"]:  # Another backbone or stem moves it.
+            cfg["first_conv"] = _first_conv(model)
+        model.pretrained_cfg = cfg
+        guard = outer_guard(model)
+        if guard and takes_rgb:
             guard.takes_rgb = True
-        if found is None:
-            preprocessing = Preprocessing.from_cfg(cfg).for_input(model.in_chans, size)
-            contract = Contract(variant, preprocessing, model.num_classes, status="untrained")
-            stamp(model, contract)
-            sync_cfg(live_cfg, contract)
+
+        size = to_2tuple(args["img_size"]) if args.get("img_size") else None
+        weights = _grafted_weights(model, start.graft, cache_dir) if start.graft else start.weights
+        if weights:
+            load_weights(model, _as_stated(weights, overlay), size)
         else:
-            _load_pretrained(model, found, overlay, size, cache_dir)
+            _record_untrained(model, variant, size)
         return model
 
     model = build_model_with_cfg(
-        construct, variant, False, pretrained_cfg=resolved, feature_cfg=features, **kwargs
+        construct, variant, False, pretrained_cfg=timm_cfg, feature_cfg=feature_cfg, **kwargs
     )
     if kwargs.get("features_only"):
         if isinstance(model, _timm.FeatureGetterNet):
             model.set_grad_checkpointing = model.model.set_grad_checkpointing
-        live_cfg = {
-            name: value
-            for name, value in live_cfg.items()
-            if name not in ("num_classes", "classifier")
-        }
-    model.pretrained_cfg = model.default_cfg = live_cfg
+        cfg = {name: cfg[name] for name in cfg if name not in ("num_classes", "classifier")}
+    model.pretrained_cfg = model.default_cfg = cfg
     return model

@@ -1,4 +1,4 @@
-"""CeiT (Yuan et al., ICCV 2021, arXiv 2103.11816). The defaults are those of the published checkpoints."""
+"""CeiT (Yuan et al., ICCV 2021, arXiv 2103.11816), by default as its checkpoints are published."""
 
 from typing import Any, Self
 
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .. import _timm
 from ..errors import HybridsError
-from .builder import build, make_cfgs
+from .builder import build, make_cfgs, refuse_unused
 from .folding import fold_into_previous, mark_fused
-from .tokens import TokenModel, last_blocks, refuse
+from .tokens import TokenModel, refuse, with_default_levels
 
 
 class ImageToTokens(nn.Module):
@@ -28,7 +28,8 @@ class ImageToTokens(nn.Module):
         self.pool = nn.MaxPool2d(3, 2, 1) if pool else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.pool(self.bn(self.conv(x).contiguous(memory_format=torch.channels_last)))
+        x = self.conv(x).contiguous(memory_format=torch.channels_last)
+        return self.pool(self.bn(x))
 
     def fuse(self) -> Self:
         if mark_fused(self):
@@ -37,7 +38,7 @@ class ImageToTokens(nn.Module):
 
 
 class LeFF(nn.Module):
-    """Locally-enhanced feed-forward: convolutions over the token grid. The class token passes through."""
+    """Locally-enhanced feed-forward: convolutions over the token grid, but not the class token."""
 
     def __init__(
         self,
@@ -55,11 +56,9 @@ class LeFF(nn.Module):
     ) -> None:
         """The keywords are those that timm's block gives its MLP."""
         super().__init__()
-        dim, hidden, batch_norm = (
-            in_features,
-            hidden_features,
-            nn.BatchNorm2d if norm else nn.Identity,
-        )
+        dim = in_features
+        hidden = hidden_features
+        batch_norm = nn.BatchNorm2d if norm else nn.Identity
         self.conv1 = nn.Conv2d(dim, hidden, 1, bias=bias, **dd)
         self.bn1: nn.Module = batch_norm(hidden, **dd)
         self.act1 = act_layer()
@@ -79,10 +78,10 @@ class LeFF(nn.Module):
         grid = self.act2(self.bn2(self.conv2(grid)))
         grid = self.drop(self.act3(self.bn3(self.conv3(grid))))
         if self.training:
-            grid = (
-                grid * 1.0
-            )  # Makes cat's sliced gradient dense: BatchNorm's backward pass is far slower on a slice.
-        return torch.cat([x[:, :1], grid.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)
+            # Makes cat's sliced gradient dense: BatchNorm's backward pass is far slower on a slice.
+            grid = grid * 1.0
+        tokens = grid.permute(0, 2, 3, 1).flatten(1, 2)
+        return torch.cat([x[:, :1], tokens], dim=1)
 
     def fuse(self) -> Self:
         if mark_fused(self):
@@ -93,7 +92,7 @@ class LeFF(nn.Module):
 
 
 class CeiTBlock(Block):
-    """timm's block, which restores the grid for LeFF: the one that it is given, or else that of the model's size."""
+    """timm's block, which tells LeFF the grid: the one that it is given, or else the model's."""
 
     local: torch.jit.Final[bool]
     grid_size: tuple[int, int]
@@ -109,12 +108,11 @@ class CeiTBlock(Block):
         is_causal: bool = False,
         grid: tuple[int, int] | None = None,
     ) -> Tensor:
-        x = x + self.drop_path1(
-            self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal))
-        )
+        y = self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)
+        x = x + self.drop_path1(self.ls1(y))
         if self.local:
-            sides = self.grid_size if grid is None else grid
-            y = self.mlp(self.norm2(x), sides[0], sides[1])
+            height, width = self.grid_size if grid is None else grid
+            y = self.mlp(self.norm2(x), height, width)
         else:
             y = self.mlp(self.norm2(x))
         return x + self.drop_path2(self.ls2(y))
@@ -124,20 +122,18 @@ class LastTokenAttention(Attention):
     """Attention in which only the last token asks."""
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            self.qkv(x)
-            .unflatten(2, (3, self.num_heads, self.head_dim))
-            .permute(2, 0, 3, 1, 4)
-            .unbind(0)
-        )
-        q, k = self.q_norm(q[:, :, -1:]), self.k_norm(k)
+        qkv = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)
+        q = self.q_norm(q[:, :, -1:])
+        k = self.k_norm(k)
         if self.fused_attn:
-            x = F.scaled_dot_product_attention(
-                q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0
-            )
+            dropout_p = self.attn_drop.p if self.training else 0.0
+            x = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p)
         else:
-            x = self.attn_drop((q @ k.transpose(2, 3) * self.scale).softmax(-1)) @ v
-        return self.proj_drop(self.proj(self.norm(x.transpose(1, 2).flatten(2))))
+            scores = q @ k.transpose(2, 3) * self.scale
+            x = self.attn_drop(scores.softmax(-1)) @ v
+        x = self.norm(x.transpose(1, 2).flatten(2))
+        return self.proj_drop(self.proj(x))
 
 
 class LayerAttention(Block):
@@ -149,7 +145,8 @@ class LayerAttention(Block):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not hasattr(self, "ls1"):  # In estimators that release 0.2 pickled.
-            self.ls1, self.ls2 = nn.Identity(), nn.Identity()
+            self.ls1 = nn.Identity()
+            self.ls2 = nn.Identity()
 
     def forward(self, layers: Tensor) -> Tensor:
         x = layers[:, -1:] + self.ls1(self.attn(self.norm1(layers)))
@@ -157,7 +154,7 @@ class LayerAttention(Block):
 
 
 class CeiT(TokenModel):
-    """A ViT with a convolutional stem, convolutions in its feed-forward layers and attention across its layers.
+    """A ViT with a convolutional stem and feed-forward layers, and attention across its layers.
 
     Args:
         in_chans: Channels of the input.
@@ -171,18 +168,19 @@ class CeiT(TokenModel):
         stem_stride: Its stride.
         stem_norm: Whether BatchNorm follows it.
         stem_pool: Whether max-pooling with stride 2 follows that.
-        leff: Whether the feed-forward layers are locally enhanced (LeFF); False gives an ordinary MLP.
+        leff: Whether the feed-forward layers are locally enhanced (LeFF); False gives an ordinary
+            MLP.
         leff_kernel: The side of LeFF's depthwise convolution, which must be odd.
         leff_norm: Whether BatchNorm follows each of LeFF's convolutions.
         leff_last_act: Whether LeFF ends in a GELU, as the paper's equations do.
-        lca: Whether the last class token attends to those of all blocks; False keeps it as it is. Pooling that
-            does not read the class token has no LCA.
+        lca: Whether the last class token attends to those of all blocks; False keeps it as it is.
+            Pooling that does not read the class token has no LCA.
         device: Where the parameters are made.
         dtype: Their type.
-        published_layers: Whether LeFF and LCA stay as published, whatever `act_layer`, `qkv_bias` and the like say.
-            Folders of formats 1 and 2 are opened so.
-        **kwargs: Those of timm's VisionTransformer, such as `img_size`, `num_classes` and `depth`. One that LeFF or LCA
-            cannot follow, such as `patch_drop_rate`, is refused.
+        published_layers: Whether LeFF and LCA stay as published, whatever `act_layer`, `qkv_bias`
+            and the like say. Folders of formats 1 and 2 are opened so.
+        **kwargs: Those of timm's VisionTransformer, such as `img_size`, `num_classes` and `depth`.
+            One that LeFF or LCA cannot follow, such as `patch_drop_rate`, is refused.
 
     Example:
         >>> model = timm.create_model("ceit_tiny_patch16_224", img_size=(96, 160), lca=False)
@@ -212,20 +210,12 @@ class CeiT(TokenModel):
         **kwargs: Any,
     ) -> None:
         dd = {"device": device, "dtype": dtype}
-        whole = "CeiT needs its whole grid, one class token and its own blocks; leave it out"
-        refuse(kwargs, whole, patch_drop_rate=0, reg_tokens=0, class_token=True, block_fn=None)
-        if leff and not published_layers:
-            refuse(
-                kwargs,
-                "LeFF is no MLP; pass leff=False too",
-                mlp_layer=Mlp,
-                scale_mlp_norm=False,
-                fix_init=False,
-            )
-        if lca and not published_layers:
-            refuse(kwargs, "LCA has its own attention; pass lca=False too", attn_layer=Attention)
+        _refuse_vit_arguments(
+            kwargs, leff=leff and not published_layers, lca=lca and not published_layers
+        )
         if leff_kernel % 2 == 0:
             raise HybridsError(f"leff_kernel must be odd to keep the grid, got {leff_kernel}.")
+
         stem: nn.Module = nn.Identity()
         stride = 1
         if i2t:
@@ -233,41 +223,46 @@ class CeiT(TokenModel):
                 in_chans, stem_chs, stem_kernel, stem_stride, stem_norm, stem_pool, **dd
             )
             stride = stem_stride * (2 if stem_pool else 1)
-        block_args: dict[str, Any] = {}
 
-        def local_mlp(**args: Any) -> LeFF:
+        block_args: dict[str, Any] = {}  # What timm gives its blocks; LCA gets the same.
+
+        def make_leff(**args: Any) -> LeFF:
             if published_layers:
                 args.update(act_layer=nn.GELU, bias=True)
             return LeFF(leff_kernel, leff_norm, leff_last_act, **args)
 
-        def block(**args: Any) -> CeiTBlock:
+        def make_block(**args: Any) -> CeiTBlock:
             block_args.update(args)
-            return CeiTBlock(**(args | ({"mlp_layer": local_mlp} if leff else {})))
+            if leff:
+                args["mlp_layer"] = make_leff
+            return CeiTBlock(**args)
 
-        kwargs |= dict(
+        kwargs["block_fn"] = make_block
+        super().__init__(
+            stem,
+            stride,
             in_chans=in_chans,
+            patch_size=_patch_in_cells(patch_size, stride),
             embed_dim=embed_dim,
             num_heads=num_heads,
             mlp_ratio=mlp_ratio,
-            block_fn=block,
-        )
-        super().__init__(
-            stem, stride, patch_size=_patch_in_cells(patch_size, stride), **kwargs, **dd
+            **kwargs,
+            **dd,
         )
         self._share_grid()
-        self.lca = self.pos_layer_embed = None
+        self.lca: LayerAttention | None = None
+        self.pos_layer_embed: nn.Parameter | None = None
         if lca and self._reads_class_token():
-            if published_layers:
-                kept = ("dim", "num_heads", "mlp_ratio", "proj_drop", "attn_drop", *dd)
-                block_args = {name: block_args[name] for name in kept} | {"qkv_bias": True}
-            self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), embed_dim, **dd))
-            self.lca = LayerAttention(**block_args)
-            named_apply(get_init_weights_vit(self.weight_init_mode, needs_reset=False), self.lca)
-            head = self.head
-            del self.head
-            self.head: nn.Module = (
-                head  # timm's adaptive clipping takes the last two parameters for the head.
-            )
+            self._add_lca(_as_published(block_args) if published_layers else block_args, **dd)
+
+    def _add_lca(self, block_args: dict[str, Any], **dd: Any) -> None:
+        self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), self.embed_dim, **dd))
+        self.lca = LayerAttention(**block_args)
+        named_apply(get_init_weights_vit(self.weight_init_mode, needs_reset=False), self.lca)
+        # The head moves to the end: timm's adaptive clipping takes the last two parameters for it.
+        head = self.head
+        del self.head
+        self.head: nn.Module = head
 
     def _share_grid(self) -> None:
         for block in self.blocks:
@@ -289,9 +284,8 @@ class CeiT(TokenModel):
 
     def init_weights(self, mode: str = "", needs_reset: bool = True) -> None:
         super().init_weights(mode, needs_reset)
-        if (
-            getattr(self, "pos_layer_embed", None) is not None
-        ):  # timm's constructor calls this before it exists.
+        # timm's constructor calls this method before the parameter exists.
+        if getattr(self, "pos_layer_embed", None) is not None:
             nn.init.zeros_(self.get_parameter("pos_layer_embed"))
 
     @torch.jit.ignore
@@ -304,9 +298,8 @@ class CeiT(TokenModel):
         return {"stem": r"^cls_token|^pos_embed|^patch_embed|^norm_pre", "blocks": blocks}
 
     def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
-        super().set_input_size(
-            img_size, patch_size and _patch_in_cells(patch_size, self.patch_embed.stride)
-        )
+        cells = _patch_in_cells(patch_size, self.patch_embed.stride) if patch_size else None
+        super().set_input_size(img_size, cells)
         self._share_grid()
         if patch_size:
             _timm.note_model_args(self, patch_size=patch_size)
@@ -342,20 +335,38 @@ class CeiT(TokenModel):
         x = outputs[-1]
         if self.lca is not None and self.pos_layer_embed is not None:  # noqa: SIM102
             if len(outputs) == len(self.blocks):  # An early stop skips LCA.
-                layers = (
-                    torch.cat([tokens[:, :1] for tokens in outputs], dim=1) + self.pos_layer_embed
-                )
-                x = torch.cat([self.lca(layers), x[:, 1:]], dim=1)
+                class_tokens = torch.cat([tokens[:, :1] for tokens in outputs], dim=1)
+                class_token = self.lca(class_tokens + self.pos_layer_embed)
+                x = torch.cat([class_token, x[:, 1:]], dim=1)
         return self.norm(x)
 
     def forward_features(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
         x, grid = self.enter(self.patch_embed(x))
-        return self.finish(x, self.run_blocks(x, grid, len(self.blocks), attn_mask, is_causal))
+        outputs = self.run_blocks(x, grid, len(self.blocks), attn_mask, is_causal)
+        return self.finish(x, outputs)
+
+
+def _refuse_vit_arguments(kwargs: dict[str, Any], *, leff: bool, lca: bool) -> None:
+    """Those of timm's arguments that CeiT, its LeFF or its LCA cannot follow."""
+    reason = "CeiT needs its whole grid, one class token and its own blocks; leave it out"
+    refuse(kwargs, reason, patch_drop_rate=0, reg_tokens=0, class_token=True, block_fn=None)
+    if leff:
+        reason = "LeFF is no MLP; pass leff=False too"
+        refuse(kwargs, reason, mlp_layer=Mlp, scale_mlp_norm=False, fix_init=False)
+    if lca:
+        refuse(kwargs, "LCA has its own attention; pass lca=False too", attn_layer=Attention)
+
+
+def _as_published(block_args: dict[str, Any]) -> dict[str, Any]:
+    """A block's sizes and dropout, with the published choice of layers."""
+    kept = ("dim", "num_heads", "mlp_ratio", "proj_drop", "attn_drop", "device", "dtype")
+    return {name: block_args[name] for name in kept} | {"qkv_bias": True}
 
 
 def _patch_in_cells(patch_size: Any, stride: int) -> tuple[int, int]:
+    """From pixels to cells of the stem's map."""
     height, width = to_2tuple(patch_size)
     if height % stride or width % stride:
         raise HybridsError(
@@ -378,47 +389,71 @@ default_cfgs = make_cfgs(
     classifier="head",
     paper_ids="arXiv:2103.11816",
 )
-_LAYER_ARGUMENTS = {
-    *("act_layer", "norm_layer", "attn_layer", "init_values", "qkv_bias", "proj_bias"),
-    *("qk_norm", "scale_attn_norm", "scale_mlp_norm"),
-}
+_STEM_ARGUMENTS = ("stem_chs", "stem_kernel", "stem_stride", "stem_norm", "stem_pool")
+_LEFF_ARGUMENTS = ("leff_kernel", "leff_norm", "leff_last_act")
+# Before format 3, LeFF and LCA did not follow these.
+_LAYER_ARGUMENTS = (
+    "act_layer",
+    "norm_layer",
+    "attn_layer",
+    "init_values",
+    "qkv_bias",
+    "proj_bias",
+    "qk_norm",
+    "scale_attn_norm",
+    "scale_mlp_norm",
+)
+_SMALL = dict(embed_dim=384, num_heads=6)
 
 
-def _create(variant: str, pretrained: bool, args: dict[str, Any]) -> CeiT:
-    before_format_3 = {"published_layers": True} if args.keys() & _LAYER_ARGUMENTS else {}
-    return build(CeiT, variant, pretrained, before_format_3, **last_blocks({"depth": 12} | args))
+def _create(variant: str, pretrained: bool, preset: dict[str, Any], kwargs: dict[str, Any]) -> CeiT:
+    args = {"depth": 12} | preset | kwargs
+    if not args.get("i2t", True):
+        refuse_unused(kwargs, preset, _STEM_ARGUMENTS, "with i2t=False")
+    if not args.get("leff", True):
+        refuse_unused(kwargs, preset, _LEFF_ARGUMENTS, "with leff=False")
+    changes_layers = any(name in args for name in _LAYER_ARGUMENTS)
+    before_format_3 = {"published_layers": True} if changes_layers else {}
+    args = with_default_levels(args, min(3, args["depth"]))
+    return build(CeiT, variant, pretrained, before_format_3, **args)
 
 
 @register_model
 def ceit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    return _create("ceit_tiny_patch16_224", pretrained, kwargs)
+    return _create("ceit_tiny_patch16_224", pretrained, {}, kwargs)
 
 
 @register_model
 def ceit_small_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    return _create("ceit_small_patch16_224", pretrained, dict(embed_dim=384, num_heads=6) | kwargs)
+    return _create("ceit_small_patch16_224", pretrained, _SMALL, kwargs)
 
 
 @register_model
 def ceit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    return _create("ceit_base_patch16_224", pretrained, dict(embed_dim=768, num_heads=12) | kwargs)
+    preset = dict(embed_dim=768, num_heads=12)
+    return _create("ceit_base_patch16_224", pretrained, preset, kwargs)
 
 
 @register_model
 def ceit_tiny_patch16_384(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    return _create("ceit_tiny_patch16_384", pretrained, kwargs)
+    return _create("ceit_tiny_patch16_384", pretrained, {}, kwargs)
 
 
 @register_model
 def ceit_small_patch16_384(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    return _create("ceit_small_patch16_384", pretrained, dict(embed_dim=384, num_heads=6) | kwargs)
+    return _create("ceit_small_patch16_384", pretrained, _SMALL, kwargs)
 
 
 @register_model
 def ceit_nano_24(pretrained: bool = False, **kwargs: Any) -> CeiT:
-    stem = dict(patch_size=4, stem_chs=32, stem_kernel=3, stem_stride=1)
-    return _create(
-        "ceit_nano_24",
-        pretrained,
-        stem | dict(embed_dim=64, depth=4, num_heads=2, mlp_ratio=3.0) | kwargs,
+    preset = dict(
+        patch_size=4,
+        stem_chs=32,
+        stem_kernel=3,
+        stem_stride=1,
+        embed_dim=64,
+        depth=4,
+        num_heads=2,
+        mlp_ratio=3.0,
     )
+    return _create("ceit_nano_24", pretrained, preset, kwargs)

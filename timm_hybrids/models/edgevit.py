@@ -1,6 +1,7 @@
 """EdgeViT (Pan et al., ECCV 2022, arXiv 2205.03436).
 
-Feature maps stay channels-last in memory, so moving between convolutions and token layers copies nothing.
+Feature maps stay channels-last in memory, so that moving between convolutions and token layers
+copies nothing.
 """
 
 from collections import OrderedDict
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from ..errors import HybridsError
 from .builder import build, make_cfgs
 from .folding import fold_into_next, fold_skip, mark_fused
-from .sizes import fixed_sides, pad_for_patches
+from .sizes import are_fixed, pad_for_patches
 from .staged import StagedModel
 
 torch.fx.wrap("pad_for_patches")
@@ -34,31 +35,32 @@ class Downsample(nn.Module):
         self, in_chs: int, dim: int, stride: int, overlap: int = 0, dilation: int = 0, **dd: Any
     ) -> None:
         super().__init__()
-        self.stride, self.reach = stride, (stride - 1) * dilation
+        self.stride = stride
+        self.reach = (stride - 1) * dilation  # How far a dilated patch extends past its first cell.
         self.proj = nn.Conv2d(
             in_chs,
             dim,
-            stride + 2 * overlap,
-            1 if dilation else stride,
-            overlap,
-            dilation or 1,
+            kernel_size=stride + 2 * overlap,
+            stride=1 if dilation else stride,
+            padding=overlap,
+            dilation=dilation or 1,
             **dd,
         )
         self.norm = nn.LayerNorm(dim, **dd)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (
-            F.pad(x, (0, self.reach, 0, self.reach))
-            if self.reach
-            else pad_for_patches(x, self.stride, self.stride)
-        )
-        return self.norm(self.proj(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        if self.reach:
+            below_and_right = (0, self.reach, 0, self.reach)
+            x = F.pad(x, below_and_right)
+        else:
+            x = pad_for_patches(x, self.stride, self.stride)
+        x = self.proj(x).permute(0, 2, 3, 1)
+        return self.norm(x).permute(0, 3, 1, 2)
 
 
 def _depthwise(dim: int, kernel: int, dilation: int, **dd: Any) -> nn.Conv2d:
-    return nn.Conv2d(
-        dim, dim, kernel, padding=kernel // 2 * dilation, dilation=dilation, groups=dim, **dd
-    )
+    padding = kernel // 2 * dilation
+    return nn.Conv2d(dim, dim, kernel, padding=padding, dilation=dilation, groups=dim, **dd)
 
 
 class PositionEncoded(nn.Module):
@@ -79,6 +81,8 @@ class PositionEncoded(nn.Module):
 
 
 class LocalAggregation(PositionEncoded):
+    """Mixes each cell with its neighbours by convolutions, then applies an MLP."""
+
     def __init__(
         self,
         dim: int,
@@ -100,7 +104,9 @@ class LocalAggregation(PositionEncoded):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.encode(x)
-        x = x + self.drop_path(self.conv2(self.conv_dw(self.conv1(self.norm1(x)))))
+        y = self.conv1(self.norm1(x))
+        y = self.conv2(self.conv_dw(y))
+        x = x + self.drop_path(y)
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
     def fuse(self) -> Self:
@@ -111,33 +117,35 @@ class LocalAggregation(PositionEncoded):
 
 @register_notrace_function
 def spread_tokens(tokens: Tensor, window: Tensor, bias: Tensor, height: int, width: int) -> Tensor:
-    """N×H×W×C: each token times the R×R×C window, side by side."""
+    """An N×H×W×C map in which each token has become itself times the R×R×C window."""
     rate, _, dim = window.shape
-    if (
-        fixed_sides(height, width)[0] == 0
-    ):  # A crop would tie the graph to sizes that need one, or that do not.
-        rows, columns = (
-            torch.arange(height, device=tokens.device),
-            torch.arange(width, device=tokens.device),
-        )
-        tiled = window.index_select(0, rows % rate).index_select(1, columns % rate)
-        return tokens.index_select(1, rows // rate).index_select(2, columns // rate) * tiled + bias
+    if not are_fixed(height, width):
+        # Each cell is looked up, since a crop would tie the graph to sizes that need one.
+        rows = torch.arange(height, device=tokens.device)
+        columns = torch.arange(width, device=tokens.device)
+        tiled_window = window.index_select(0, rows % rate).index_select(1, columns % rate)
+        repeated_tokens = tokens.index_select(1, rows // rate).index_select(2, columns // rate)
+        return repeated_tokens * tiled_window + bias
+
     x = tokens.reshape(-1, 1, tokens.shape[2], 1, dim) * window.unsqueeze(1) + bias
     x = x.reshape(-1, tokens.shape[1] * rate, tokens.shape[2] * rate, dim)
     if x.shape[1] > height:
         x = x[:, :height]
-    return x[:, :, :width] if x.shape[2] > width else x
+    if x.shape[2] > width:
+        x = x[:, :, :width]
+    return x
 
 
 torch.fx.wrap("spread_tokens")
 
 
 class LocalPropagation(nn.Module):
-    """Spreads each token over its window: a depthwise transposed convolution, written as one broadcast product."""
+    """Spreads each token over its window: a depthwise transposed convolution, as one product."""
 
     def __init__(self, dim: int, rate: int, dilation: int, **dd: Any) -> None:
         super().__init__()
-        self.rate, self.dilation = rate, dilation
+        self.rate = rate
+        self.dilation = dilation
         self.weight = nn.Parameter(torch.empty(dim, 1, rate, rate, **dd))
         self.bias = nn.Parameter(torch.empty(dim, **dd))
         self.norm = nn.LayerNorm(dim, **dd)
@@ -158,25 +166,22 @@ class LocalPropagation(nn.Module):
 
 
 class UnprojectedAttention(Attention):
-    """Attention whose projection comes later. An Identity named `proj` would trip peft's `target_modules`."""
+    """Attention whose projection comes later."""
 
     def __init__(self, dim: int, heads: int, attn_drop: float, **dd: Any) -> None:
         super().__init__(dim, heads, qkv_bias=True, attn_drop=attn_drop, **dd)
+        # Not an Identity, which peft's `target_modules` would match by its name.
         del self.proj, self.proj_drop
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            self.qkv(x)
-            .unflatten(2, (3, self.num_heads, self.head_dim))
-            .permute(2, 0, 3, 1, 4)
-            .unbind(0)
-        )
+        qkv = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)
         if self.fused_attn:
-            x = F.scaled_dot_product_attention(
-                q, k, v, dropout_p=self.attn_drop.p if self.training else 0.0
-            )
+            dropout_p = self.attn_drop.p if self.training else 0.0
+            x = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p)
         else:
-            x = self.attn_drop((q * self.scale @ k.transpose(2, 3)).softmax(-1)) @ v
+            scores = (q * self.scale) @ k.transpose(2, 3)
+            x = self.attn_drop(scores.softmax(-1)) @ v
         return x.transpose(1, 2).flatten(2)
 
 
@@ -208,7 +213,8 @@ class SparseAttention(PositionEncoded):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.encode(x).permute(0, 2, 3, 1)
-        y = self.norm1(x[:, :: self.rate, :: self.rate] if self.rate > 1 else x)
+        sampled = x[:, :: self.rate, :: self.rate] if self.rate > 1 else x
+        y = self.norm1(sampled)
         y = self.attn(y.flatten(1, 2)).reshape_as(y)
         if self.spread is not None:
             y = self.spread(y, x.shape[1], x.shape[2])
@@ -218,7 +224,7 @@ class SparseAttention(PositionEncoded):
 
 
 class EdgeViT(StagedModel):
-    """A pyramid of blocks that mix locally, attend sparsely and spread the result. Takes any height and width.
+    """A pyramid of blocks that mix locally, attend sparsely and spread the result, at any size.
 
     Args:
         in_chans: Channels of the input.
@@ -228,7 +234,8 @@ class EdgeViT(StagedModel):
         embed_dims: Channels of each stage.
         depths: Blocks in each stage.
         num_heads: Attention heads in each stage.
-        sample_rates: In each stage, the side of the window that one token stands for. At 1 a block has no local half.
+        sample_rates: In each stage, the side of the window that one token stands for. At 1 a
+            block has no local half.
         strides: The patch size at the start of each stage.
         stem_overlap: How many pixels the first patch embedding reaches past its patch.
         local_kernel: The side of the local half's depthwise convolution.
@@ -240,7 +247,8 @@ class EdgeViT(StagedModel):
         drop_path_rate: Stochastic depth in the last block; it rises from 0 in the first.
         device: Where the parameters are made.
         dtype: Their type.
-        output_stride: The most that a map is reduced. Later stages are dilated instead, with the same weights.
+        output_stride: The most that a map is reduced. Later stages are dilated instead, with the
+            same weights.
 
     Example:
         >>> encoder = timm.create_model("edgevit_xs", features_only=True, output_stride=16)
@@ -272,34 +280,44 @@ class EdgeViT(StagedModel):
         dd = {"device": device, "dtype": dtype}
         drop_paths = iter(calculate_drop_path_rates(drop_path_rate, sum(depths)))
 
-        def block(dim: int, heads: int, rate: int, dilation: int) -> nn.Module:
-            path, halves = next(drop_paths), OrderedDict[str, nn.Module]()
+        def make_block(dim: int, heads: int, rate: int, dilation: int) -> nn.Module:
+            shared: dict[str, Any] = dict(
+                dilation=dilation,
+                mlp_ratio=mlp_ratio,
+                drop=proj_drop_rate,
+                drop_path=next(drop_paths),
+                **dd,
+            )
+            halves = OrderedDict[str, nn.Module]()
             if rate > 1:
-                halves["local"] = LocalAggregation(
-                    dim, local_kernel, dilation, mlp_ratio, proj_drop_rate, path, **dd
-                )
-            drops = proj_drop_rate, attn_drop_rate, path
-            halves["sparse"] = SparseAttention(dim, heads, rate, dilation, mlp_ratio, *drops, **dd)
+                halves["local"] = LocalAggregation(dim, local_kernel, **shared)
+            halves["sparse"] = SparseAttention(dim, heads, rate, attn_drop=attn_drop_rate, **shared)
             return nn.Sequential(halves)
 
-        stages: list[nn.Module] = []
-        in_chs, dilation, strided = in_chans, 1, _strided_stages(strides, output_stride)
-        for dim, depth, heads, rate, stride in zip(
-            embed_dims, depths, num_heads, sample_rates, strides, strict=True
-        ):
-            if len(stages) < strided:
-                downsample = Downsample(in_chs, dim, stride, 0 if stages else stem_overlap, **dd)
+        strided_stages = _count_strided_stages(strides, output_stride)
+        stages = []
+        applied_strides = []
+        in_chs = in_chans
+        dilation = 1
+        stage_settings = zip(embed_dims, depths, num_heads, sample_rates, strides, strict=True)
+        for index, (dim, depth, heads, rate, stride) in enumerate(stage_settings):
+            if index < strided_stages:
+                overlap = stem_overlap if index == 0 else 0
+                downsample = Downsample(in_chs, dim, stride, overlap=overlap, **dd)
+                applied_strides.append(stride)
             else:
                 downsample = Downsample(in_chs, dim, stride, dilation=dilation, **dd)
+                applied_strides.append(1)
                 dilation *= stride
-            blocks = nn.Sequential(*(block(dim, heads, rate, dilation) for _ in range(depth)))
+            blocks = nn.Sequential(*(make_block(dim, heads, rate, dilation) for _ in range(depth)))
             stages.append(nn.Sequential(OrderedDict(downsample=downsample, blocks=blocks)))
             in_chs = dim
+
         super().__init__(
-            stages,
-            embed_dims,
-            [stride if index < strided else 1 for index, stride in enumerate(strides)],
-            nn.BatchNorm2d(in_chs, **dd),
+            stages=stages,
+            widths=embed_dims,
+            strides=applied_strides,
+            norm=nn.BatchNorm2d(in_chs, **dd),
             in_chans=in_chans,
             num_classes=num_classes,
             global_pool=global_pool,
@@ -317,7 +335,8 @@ class EdgeViT(StagedModel):
                 nn.init.zeros_(module.bias)
 
 
-def _strided_stages(strides: Sequence[int], output_stride: int | None) -> int:
+def _count_strided_stages(strides: Sequence[int], output_stride: int | None) -> int:
+    """How many stages reduce the map. The rest are dilated."""
     reductions = list(accumulate(strides, mul))
     if output_stride is None or output_stride >= reductions[-1]:
         return len(strides)
@@ -342,8 +361,8 @@ default_cfgs = make_cfgs(
 
 @register_model
 def edgevit_xxs(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
-    args = dict(embed_dims=(36, 72, 144, 288), depths=(1, 1, 3, 2), num_heads=(1, 2, 4, 8))
-    return build(EdgeViT, "edgevit_xxs", pretrained, **(args | kwargs))
+    preset = dict(embed_dims=(36, 72, 144, 288), depths=(1, 1, 3, 2), num_heads=(1, 2, 4, 8))
+    return build(EdgeViT, "edgevit_xxs", pretrained, **(preset | kwargs))
 
 
 @register_model
@@ -353,13 +372,21 @@ def edgevit_xs(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
 
 @register_model
 def edgevit_s(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
-    return build(EdgeViT, "edgevit_s", pretrained, **(dict(depths=(1, 2, 5, 3)) | kwargs))
+    preset = dict(depths=(1, 2, 5, 3))
+    return build(EdgeViT, "edgevit_s", pretrained, **(preset | kwargs))
 
 
 @register_model
 def edgevit_nano_24(pretrained: bool = False, **kwargs: Any) -> EdgeViT:
-    args = dict(
-        embed_dims=(32, 64, 96), depths=(1, 2, 1), num_heads=(1, 2, 3), sample_rates=(3, 2, 1)
+    preset = dict(
+        embed_dims=(32, 64, 96),
+        depths=(1, 2, 1),
+        num_heads=(1, 2, 3),
+        sample_rates=(3, 2, 1),
+        strides=(2, 2, 2),
+        stem_overlap=1,
+        local_kernel=3,
+        mlp_ratio=2.0,
+        min_size=8,
     )
-    small = dict(strides=(2, 2, 2), stem_overlap=1, local_kernel=3, mlp_ratio=2.0, min_size=8)
-    return build(EdgeViT, "edgevit_nano_24", pretrained, **(args | small | kwargs))
+    return build(EdgeViT, "edgevit_nano_24", pretrained, **(preset | kwargs))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
-_PROBE_SIZE = 96, 96
+_PROBE_SIZE = (96, 96)  # For a CNN that states no input size.
 
 
 def mark_fused(module: nn.Module) -> bool:
     """Mark a module as rewritten. Returns False if it already was."""
-    fresh = not getattr(module, "is_fused", False)
+    was_fused = getattr(module, "is_fused", False)
     module.__dict__["is_fused"] = True
-    return fresh
+    return not was_fused
 
 
 def is_fused(model: nn.Module) -> bool:
@@ -26,20 +26,20 @@ def is_fused(model: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module | None, *kinds: type) -> bool:
-    """Whether a layer does what its weights say. A subclass, a LoRA wrapper or a pruning hook may do anything."""
-    return (
-        module is not None
-        and type(module) in kinds
-        and not (module._forward_pre_hooks or module._forward_hooks)
-    )
+    """Whether a layer does what its weights say. A subclass, a wrapper or a hook need not."""
+    if module is None or type(module) not in kinds:
+        return False
+    return not (module._forward_pre_hooks or module._forward_hooks)
+
+
+def _can_fold(conv: Any, norm: Any, *norm_kinds: type) -> bool:
+    are_plain = is_plain(conv, nn.Conv2d) and is_plain(norm, *norm_kinds)
+    return are_plain and norm.running_mean is not None
 
 
 def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
     """Fold a BatchNorm into the convolution before it. Returns what takes the norm's place."""
-    if (
-        not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d, BatchNormAct2d))
-        or norm.running_mean is None
-    ):
+    if not _can_fold(conv, norm, nn.BatchNorm2d, BatchNormAct2d):
         return norm
     conv.weight, conv.bias = fuse_conv_bn_weights(
         conv.weight,
@@ -55,96 +55,111 @@ def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
 
 @torch.no_grad()
 def absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
-    """Make `layer(x)` give what `layer(x * scale + shift)` gave. Padding would not be shifted, so 1×1 only."""
+    """Make `layer(x)` give what `layer(x * scale + shift)` gave.
+
+    It is for linear layers and 1×1 convolutions only, since padding would not be shifted.
+    """
     matrix = layer.weight.view(len(layer.weight), len(scale))
-    layer.bias = nn.Parameter(matrix @ shift + (0 if layer.bias is None else layer.bias))
+    bias = 0 if layer.bias is None else layer.bias
+    layer.bias = nn.Parameter(matrix @ shift + bias)
     matrix *= scale
 
 
 def fold_into_next(norm: Any, conv: nn.Module | None) -> nn.Module:
     """Fold a BatchNorm into the 1×1 convolution after it. Returns what takes the norm's place."""
-    if (
-        not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d))
-        or norm.running_mean is None
-    ):
+    if not _can_fold(conv, norm, nn.BatchNorm2d):
         return norm
-    scale = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
-    absorb(conv, scale, (0 if norm.bias is None else norm.bias) - norm.running_mean * scale)
+    weight = 1 if norm.weight is None else norm.weight
+    bias = 0 if norm.bias is None else norm.bias
+    scale = (norm.running_var + norm.eps).rsqrt() * weight
+    absorb(conv, scale, shift=bias - norm.running_mean * scale)
     return nn.Identity()
 
 
 @torch.no_grad()
 def fold_skip(conv: nn.Conv2d, times: int = 1) -> bool:
     """Make a depthwise `conv(x)` give `times * x + conv(x)`. Returns whether that could be done."""
-    if plain := is_plain(conv, nn.Conv2d):
-        conv.weight[:, 0, conv.kernel_size[0] // 2, conv.kernel_size[1] // 2] += times
-    return plain
+    if not is_plain(conv, nn.Conv2d):
+        return False
+    height, width = conv.kernel_size
+    conv.weight[:, 0, height // 2, width // 2] += times
+    return True
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    parts = (
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    return (
-        [value]
-        if isinstance(value, Tensor)
-        else [tensor for part in parts for tensor in _tensors(part)]
-    )
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return []
 
 
-class _Reads(TorchFunctionMode):
-    """Notes who reads each tensor in a forward pass. torch.fx could tell too, but it patches every thread's modules."""
+class _NormCall(NamedTuple):
+    feature_map: Tensor
+    running_mean: Tensor
+
+
+class _ReadTracker(TorchFunctionMode):
+    """Notes what reads each tensor in a forward pass.
+
+    torch.fx could tell too, but it patches the modules of every thread.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts: Counter[Tensor] = Counter()
-        self.kernels: dict[Tensor, Tensor] = {}
-        self.normed: list[tuple[Tensor, Tensor]] = []
+        self.read_counts: Counter[Tensor] = Counter()
+        self.kernel_of_output: dict[Tensor, Tensor] = {}
+        self.norm_calls: list[_NormCall] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **kwargs or {})
-        if _tensors(result):  # Asking for a shape is no reading.
-            self.counts.update(_tensors([args, kwargs]))
+        result = func(*args, **(kwargs or {}))
+        if _tensors_in(result):  # Asking for a shape is no reading.
+            self.read_counts.update(_tensors_in([args, kwargs]))
         if func is F.conv2d:
-            self.kernels[result] = args[1]
+            self.kernel_of_output[result] = args[1]
         elif func is F.batch_norm:
-            self.normed.append(args[:2])
+            self.norm_calls.append(_NormCall(feature_map=args[0], running_mean=args[1]))
         return result
+
+
+def _track_reads(cnn: nn.Module, first_conv: nn.Conv2d) -> _ReadTracker | None:
+    """One pass over a blank image; None if the CNN takes other input."""
+    size = getattr(cnn, "pretrained_cfg", {}).get("input_size", _PROBE_SIZE)[-2:]
+    image = first_conv.weight.new_zeros(1, first_conv.in_channels, *size)
+    try:
+        with _ReadTracker() as tracker:
+            outputs = cnn.eval()(image)
+    except (RuntimeError, AssertionError, ValueError):
+        return None
+    tracker.read_counts.update(_tensors_in(outputs))  # The caller reads these.
+    return tracker
 
 
 @torch.no_grad()
 def fold_cnn(cnn: nn.Module) -> None:
-    """Fold each BatchNorm that is the only reader of a plain convolution, in a CNN that we did not write."""
-    convs = {layer.weight: layer for layer in cnn.modules() if isinstance(layer, nn.Conv2d)}
-    norms = {
-        layer.running_mean: name
-        for name, layer in cnn.named_modules()
-        if isinstance(layer, nn.BatchNorm2d)
-    }
-    if not convs or not norms:
+    """In a CNN that is not ours, fold each BatchNorm that alone reads a plain convolution."""
+    conv_of_kernel = {}
+    norm_name_of_mean = {}
+    for name, layer in cnn.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            conv_of_kernel[layer.weight] = layer
+        elif isinstance(layer, nn.BatchNorm2d):
+            norm_name_of_mean[layer.running_mean] = name
+    if not conv_of_kernel or not norm_name_of_mean:
         return
-    first = next(iter(convs.values()))
-    size = getattr(cnn, "pretrained_cfg", {}).get("input_size", _PROBE_SIZE)[-2:]
-    image = first.weight.new_zeros(1, first.in_channels, *size)
-    try:
-        with _Reads() as reads:
-            outputs = cnn.eval()(image)
-    except (RuntimeError, AssertionError, ValueError):  # It takes other input, and stays as it is.
+    tracker = _track_reads(cnn, first_conv=next(iter(conv_of_kernel.values())))
+    if tracker is None:
         return
-    reads.counts.update(_tensors(outputs))
-    for grid, mean in reads.normed:
-        kernel = reads.kernels.get(grid)
-        if (
-            kernel in convs
-            and mean in norms
-            and all(reads.counts[part] == 1 for part in (grid, kernel, mean))
-        ):
-            cnn.set_submodule(
-                norms[mean], fold_into_previous(convs[kernel], cnn.get_submodule(norms[mean]))
-            )
+
+    for feature_map, mean in tracker.norm_calls:
+        kernel = tracker.kernel_of_output.get(feature_map)
+        if kernel not in conv_of_kernel or mean not in norm_name_of_mean:
+            continue
+        if all(tracker.read_counts[tensor] == 1 for tensor in (feature_map, kernel, mean)):
+            name = norm_name_of_mean[mean]
+            replacement = fold_into_previous(conv_of_kernel[kernel], cnn.get_submodule(name))
+            cnn.set_submodule(name, replacement)

@@ -1,4 +1,7 @@
-"""The hybrid ViT (Dosovitskiy et al., ICLR 2021, arXiv 2010.11929): each cell of a CNN's feature map is a token."""
+"""The hybrid ViT (Dosovitskiy et al., ICLR 2021, arXiv 2010.11929).
+
+Each cell of a CNN's feature map is a token.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +12,13 @@ from timm.models import register_model
 from torch import Tensor, nn
 
 from .. import _timm
-from .builder import build, make_cfgs
+from .builder import build, make_cfgs, refuse_unused
 from .plain_cnn import conv_layers
-from .tokens import GridEmbed, TokenModel, last_blocks
+from .tokens import GridEmbed, TokenModel, with_default_levels
 
 
 class HybridViT(TokenModel):
-    """Tokens come from the timm CNN named by `backbone`, or else from 3×3 convolutions of `stem_widths`.
+    """Tokens come from timm's CNN `backbone`, or else from 3×3 convolutions of `stem_widths`.
 
     Other arguments are those of timm's VisionTransformer.
     """
@@ -43,11 +46,14 @@ class HybridViT(TokenModel):
             cnn = nn.Sequential(*conv_layers(in_chans, stem_widths, stem_strides, stem_norm, **dd))
             stride = math.prod(stem_strides)
         else:
-            cnn, stride = nn.Identity(), 1
+            cnn = nn.Identity()
+            stride = 1
         super().__init__(cnn, stride, patch_size=patch_size, in_chans=in_chans, **kwargs, **dd)
 
 
 class StagedEmbed(GridEmbed):
+    """A GridEmbed whose CNN is a row of layers, each of which can be read."""
+
     def forward(self, x: Tensor, layers: list[Tensor] | None = None) -> Tensor:
         """Adds the output of each of the CNN's layers to `layers`, if that is given."""
         x = self.checked(x)
@@ -60,7 +66,7 @@ class StagedEmbed(GridEmbed):
 
 
 class StagedHybridViT(HybridViT):
-    """A hybrid whose feature levels are the stages of its CNN, one for each resolution, and then its blocks.
+    """A hybrid whose feature levels are its CNN's stages, one a resolution, and then its blocks.
 
     Args:
         **kwargs: Those of `HybridViT`, with `stem_widths` and without `backbone`.
@@ -72,10 +78,10 @@ class StagedHybridViT(HybridViT):
         self, stem_widths: Sequence[int], stem_strides: Sequence[int], **kwargs: Any
     ) -> None:
         super().__init__(None, stem_widths=stem_widths, stem_strides=stem_strides, **kwargs)
-        self.stage_ends = [
-            index for index, stride in enumerate([*stem_strides[1:], 2]) if stride > 1
-        ]
-        self.feature_info[:0] = [
+        # A stage ends before each layer that reduces the map, and with the last layer.
+        self.stage_ends = [index for index, stride in enumerate(stem_strides[1:]) if stride > 1]
+        self.stage_ends.append(len(stem_strides) - 1)
+        stage_info = [
             {
                 "module": f"patch_embed.backbone.{end}",
                 "num_chs": stem_widths[end],
@@ -83,12 +89,12 @@ class StagedHybridViT(HybridViT):
             }
             for end in self.stage_ends
         ]
+        self.feature_info: list[dict[str, Any]] = stage_info + self.feature_info
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.patch_embed.__class__ = (
-            StagedEmbed  # Estimators that release 0.2 pickled hold its base class.
-        )
+        # Estimators that release 0.2 pickled hold its base class.
+        self.patch_embed.__class__ = StagedEmbed
 
     def embed(self, x: Tensor, stages: list[Tensor]) -> Tensor:
         layers: list[Tensor] = []
@@ -99,34 +105,37 @@ class StagedHybridViT(HybridViT):
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """Cut after a stage, the model's tokens are the cells of that stage's map."""
-        take, last = _timm.feature_take_indices(len(self.stage_ends) + len(self.blocks), indices)
-        del self.blocks[max(0, last + 1 - len(self.stage_ends)) :]
-        if last < len(self.stage_ends):
-            self.stage_ends = self.stage_ends[: last + 1]
-            embed, width = self.patch_embed, self.feature_info[last]["num_chs"]
-            embed.backbone = embed.backbone[: self.stage_ends[-1] + 1]
-            embed.proj, embed.patch_size = nn.Identity(), (1, 1)
-            self.pos_embed = self.cls_token = self.reg_token = None
-            self.num_prefix_tokens, self.num_features, self.embed_dim, self.head_hidden_size = (
-                0,
-                width,
-                width,
-                width,
-            )
-            self.norm_pre, prune_norm, prune_head = nn.Identity(), True, True
-        if prune_norm:
+        stage_count = len(self.stage_ends)
+        take, last = _timm.feature_take_indices(stage_count + len(self.blocks), indices)
+        kept_blocks = max(0, last + 1 - stage_count)
+        del self.blocks[kept_blocks:]
+        ends_in_cnn = last < stage_count
+        if ends_in_cnn:
+            self._cut_after_stage(last)
+        if prune_norm or ends_in_cnn:
             self.norm = nn.Identity()
-        if prune_head:
+        if prune_head or ends_in_cnn:
             self.fc_norm = nn.Identity()
             self.reset_classifier(0, "")
         return take
 
+    def _cut_after_stage(self, stage: int) -> None:
+        """Makes the cells of that stage's map the model's tokens."""
+        self.stage_ends = self.stage_ends[: stage + 1]
+        embed = self.patch_embed
+        embed.backbone = embed.backbone[: self.stage_ends[-1] + 1]
+        embed.proj = nn.Identity()
+        embed.patch_size = (1, 1)
 
-_STEM, _RESNET = (
-    {"first_conv": "patch_embed.backbone.0.conv"},
-    {"first_conv": "patch_embed.backbone.conv1"},
-)
+        self.pos_embed = self.cls_token = self.reg_token = None
+        self.num_prefix_tokens = 0
+        self.norm_pre = nn.Identity()
+        width = self.feature_info[stage]["num_chs"]
+        self.num_features = self.embed_dim = self.head_hidden_size = width
+
+
+_STEM = {"first_conv": "patch_embed.backbone.0.conv"}
+_RESNET = {"first_conv": "patch_embed.backbone.conv1"}
 default_cfgs = make_cfgs(
     {
         "hybrid_vit_lab_24": _STEM,
@@ -144,50 +153,79 @@ _LAB = dict(embed_dim=32, depth=1, num_heads=1, mlp_ratio=2.0, qkv_bias=False)
 _GRAFT = dict(depth=2, class_token=False, global_pool="avg", final_norm=False)
 
 
-def _create(variant: str, pretrained: bool, args: dict[str, Any]) -> HybridViT:
-    return build(HybridViT, variant, pretrained, **last_blocks(args))
+def _refuse_unused(preset: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    args = preset | kwargs
+    if args.get("backbone"):
+        stem_arguments = ("stem_widths", "stem_strides", "stem_norm")
+        refuse_unused(kwargs, preset, stem_arguments, "with a backbone")
+        return
+    refuse_unused(kwargs, preset, ("backbone_stage",), "without a backbone")
+    if not args.get("stem_widths") and (kwargs.get("stem_strides") or kwargs.get("stem_norm")):
+        refuse_unused(kwargs, preset, ("stem_strides", "stem_norm"), "without stem_widths")
+
+
+def _create(
+    variant: str, pretrained: bool, preset: dict[str, Any], kwargs: dict[str, Any]
+) -> HybridViT:
+    _refuse_unused(preset, kwargs)
+    args = preset | kwargs
+    return build(HybridViT, variant, pretrained, **with_default_levels(args, min(3, args["depth"])))
 
 
 @register_model
 def hybrid_vit_lab_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    return _create(
-        "hybrid_vit_lab_24",
-        pretrained,
-        _LAB | dict(stem_widths=(16, 32), stem_strides=(2, 2)) | kwargs,
-    )
+    preset = dict(**_LAB, stem_widths=(16, 32), stem_strides=(2, 2))
+    return _create("hybrid_vit_lab_24", pretrained, preset, kwargs)
 
 
 @register_model
 def hybrid_vit_lab_patch8_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    return _create("hybrid_vit_lab_patch8_24", pretrained, _LAB | dict(patch_size=8) | kwargs)
+    preset = dict(**_LAB, patch_size=8)
+    return _create("hybrid_vit_lab_patch8_24", pretrained, preset, kwargs)
 
 
 @register_model
 def hybrid_vit_r18_224(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    args = dict(backbone="resnet18", embed_dim=512, num_heads=8)
-    return _create("hybrid_vit_r18_224", pretrained, _GRAFT | args | kwargs)
+    preset = dict(**_GRAFT, backbone="resnet18", embed_dim=512, num_heads=8)
+    return _create("hybrid_vit_r18_224", pretrained, preset, kwargs)
 
 
 @register_model
 def hybrid_vit_r50_224(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    args = dict(backbone="resnet50", embed_dim=1024, num_heads=16)
-    return _create("hybrid_vit_r50_224", pretrained, _GRAFT | args | kwargs)
+    preset = dict(**_GRAFT, backbone="resnet50", embed_dim=1024, num_heads=16)
+    return _create("hybrid_vit_r50_224", pretrained, preset, kwargs)
 
 
 @register_model
 def hybrid_vit_nano_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    stem = dict(
-        stem_widths=(32, 32, 64, 64, 96, 64), stem_strides=(1, 1, 2, 1, 2, 1), stem_norm=True
+    preset = dict(
+        stem_widths=(32, 32, 64, 64, 96, 64),
+        stem_strides=(1, 1, 2, 1, 2, 1),
+        stem_norm=True,
+        patch_size=2,
+        embed_dim=64,
+        depth=3,
+        num_heads=2,
+        mlp_ratio=2.0,
     )
-    args = dict(patch_size=2, embed_dim=64, depth=3, num_heads=2, mlp_ratio=2.0)
-    return _create("hybrid_vit_nano_24", pretrained, stem | args | kwargs)
+    return _create("hybrid_vit_nano_24", pretrained, preset, kwargs)
 
 
 @register_model
 def hybrid_vit_micro_24(pretrained: bool = False, **kwargs: Any) -> HybridViT:
-    stem = dict(stem_widths=(32, 64, 64, 128, 128), stem_strides=(1, 2, 1, 2, 1), stem_norm=True)
-    args = dict(patch_size=2, embed_dim=192, depth=2, num_heads=4, mlp_ratio=2.0, out_indices=5)
-    head = dict(class_token=False, global_pool="avg", fc_norm=True)
-    return build(
-        StagedHybridViT, "hybrid_vit_micro_24", pretrained, **(stem | args | head | kwargs)
+    preset = dict(
+        stem_widths=(32, 64, 64, 128, 128),
+        stem_strides=(1, 2, 1, 2, 1),
+        stem_norm=True,
+        patch_size=2,
+        embed_dim=192,
+        depth=2,
+        num_heads=4,
+        mlp_ratio=2.0,
+        class_token=False,
+        global_pool="avg",
+        fc_norm=True,
     )
+    _refuse_unused(preset, kwargs)
+    args = with_default_levels(preset | kwargs, 5)  # Its three stages and two blocks.
+    return build(StagedHybridViT, "hybrid_vit_micro_24", pretrained, **args)

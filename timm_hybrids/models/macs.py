@@ -12,7 +12,7 @@ def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> in
 
 
 def macs_of(work: Callable[[], object]) -> int:
-    """Those in convolutions, linear layers and attention products."""
+    """The multiply-accumulates in its convolutions, linear layers and attention products."""
     # torch's counter has no rule for the CPU's fused attention.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=rules) as counter:

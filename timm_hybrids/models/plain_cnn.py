@@ -23,7 +23,8 @@ class ConvLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # A one-channel image has no layout of its own, so the first layer must choose it.
-        return self.act(self.bn(self.conv(x).contiguous(memory_format=torch.channels_last)))
+        x = self.conv(x).contiguous(memory_format=torch.channels_last)
+        return self.act(self.bn(x))
 
     def fuse(self) -> Self:
         if mark_fused(self):
@@ -34,12 +35,15 @@ class ConvLayer(nn.Module):
 def conv_layers(
     in_chs: int, widths: Sequence[int], strides: Sequence[int], norm: bool, **dd: Any
 ) -> list[ConvLayer]:
-    shapes = zip((in_chs, *widths[:-1]), widths, strides, strict=True)
-    return [ConvLayer(source, width, stride, norm, **dd) for source, width, stride in shapes]
+    layers = []
+    for width, stride in zip(widths, strides, strict=True):
+        layers.append(ConvLayer(in_chs, width, stride, norm, **dd))
+        in_chs = width
+    return layers
 
 
 class PlainCNN(StagedModel):
-    """3×3 convolutions with ReLU, then pooling and a linear head. Takes any height and width from 8 pixels.
+    """3×3 convolutions with ReLU, then pooling and a linear head. Takes any size from 8 pixels.
 
     Args:
         in_chans: Channels of the input.
@@ -71,12 +75,17 @@ class PlainCNN(StagedModel):
         dtype: Any = None,
     ) -> None:
         dd = {"device": device, "dtype": dtype}
-        stages = conv_layers(in_chans, widths, strides, batch_norm, **dd)
-        head: dict[str, Any] = dict(
-            num_classes=num_classes, global_pool=global_pool, drop_rate=drop_rate
-        )
         super().__init__(
-            stages, widths, strides, nn.Identity(), in_chans=in_chans, min_size=8, **head, **dd
+            stages=conv_layers(in_chans, widths, strides, batch_norm, **dd),
+            widths=widths,
+            strides=strides,
+            norm=nn.Identity(),
+            in_chans=in_chans,
+            num_classes=num_classes,
+            global_pool=global_pool,
+            drop_rate=drop_rate,
+            min_size=8,
+            **dd,
         )
 
 

@@ -8,9 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# The operations with which torch and timm initialise weights.
 _FILLS = {
-    *(Tensor.uniform_, Tensor.normal_, Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_),
-    *(nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_),
+    Tensor.uniform_,
+    Tensor.normal_,
+    Tensor.erfinv_,
+    Tensor.mul_,
+    Tensor.add_,
+    Tensor.clamp_,
+    nn.init.uniform_,
+    nn.init.normal_,
+    nn.init.kaiming_uniform_,
 }
 
 
@@ -18,13 +26,16 @@ class _WithoutFills(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
-            return tensor
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func in _FILLS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
 
 
 @contextmanager
 def shapes_only() -> Iterator[None]:
-    """The meta device, where initialising weights does nothing and would still take most of the time."""
+    """The meta device, less the initialisation, which would do nothing there but take time."""
     with torch.device("meta"), _WithoutFills():
         yield

@@ -14,6 +14,11 @@ from .guard import InputGuard
 
 
 class StagedModel(Loadable):
+    """A guard, the stages, a norm and a head. `widths` and `strides` describe the stages.
+
+    As in timm, `dd` stands for the device and the dtype, here and in the other families.
+    """
+
     def __init__(
         self,
         stages: Sequence[nn.Module],
@@ -29,7 +34,9 @@ class StagedModel(Loadable):
         **dd: Any,
     ) -> None:
         super().__init__()
-        self.in_chans, self.num_classes, self.num_features = in_chans, num_classes, widths[-1]
+        self.in_chans = in_chans
+        self.num_classes = num_classes
+        self.num_features = widths[-1]
         self.grad_checkpointing = False
         self.guard = InputGuard(in_chans, min_size)
         self.stages = nn.Sequential(*stages)
@@ -45,9 +52,11 @@ class StagedModel(Loadable):
             )
 
     def init_weights(self, needs_reset: bool = True) -> None:
-        """Fresh weights and statistics, as after `to_empty`. Layers that were just built need no reset."""
+        """Fresh weights and statistics, as after `to_empty`. New layers need no reset."""
+        if not needs_reset:
+            return
         for module in self.modules():
-            if needs_reset and hasattr(module, "reset_parameters"):
+            if hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
     @torch.jit.ignore
@@ -56,8 +65,12 @@ class StagedModel(Loadable):
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        fine = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
-        blocks = [*([] if coarse else fine), (r"^stages\.(\d+)", None), (r"^norm", (99999,))]
+        blocks: list[tuple[str, tuple[int] | None]] = []
+        if not coarse:
+            blocks.append((r"^stages\.(\d+)\.downsample", (0,)))
+            blocks.append((r"^stages\.(\d+)\.blocks\.(\d+)", None))
+        blocks.append((r"^stages\.(\d+)", None))
+        blocks.append((r"^norm", (99999,)))
         return {"stem": r"^stages\.0\.downsample", "blocks": blocks}
 
     @torch.jit.ignore
@@ -72,11 +85,11 @@ class StagedModel(Loadable):
         self, num_classes: int, global_pool: str | None = None, reset_other: bool = False
     ) -> None:
         """`reset_other` changes nothing, since the head has no other layer."""
-        like = next(self.parameters())
+        weight = next(self.parameters())
         self.num_classes = num_classes
         self.head.in_features = self.num_features
         self.head.reset(num_classes, global_pool)
-        self.head.to(like.device, like.dtype).train(self.training)
+        self.head.to(weight.device, weight.dtype).train(self.training)
         self.head_hidden_size = self.num_features * self.head.global_pool.feat_mult()
 
     def forward_intermediates(
@@ -91,7 +104,7 @@ class StagedModel(Loadable):
         if output_fmt != "NCHW":
             raise ValueError("output_fmt must be NCHW.")
         take, last = _timm.feature_take_indices(len(self.stages), indices)
-        final = len(self.stages) - 1
+        final_stage = len(self.stages) - 1
         x = self.guard(x).contiguous(memory_format=torch.channels_last)
         maps = []
         for index, stage in enumerate(self.stages):
@@ -101,10 +114,12 @@ class StagedModel(Loadable):
                 else:
                     x = stage(x)
                 if index in take:
-                    maps.append(self.norm(x) if norm and index == final else x)
+                    maps.append(self.norm(x) if norm and index == final_stage else x)
         if intermediates_only:
             return maps
-        return x if stop_early and last < final else self.norm(x), maps
+        if stop_early and last < final_stage:  # The norm is for the final stage's channels.
+            return x, maps
+        return self.norm(x), maps
 
     def prune_intermediate_layers(
         self, indices: int | list[int] | None = 1, prune_norm: bool = False, prune_head: bool = True

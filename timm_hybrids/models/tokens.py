@@ -1,5 +1,6 @@
-"""What CeiT and the hybrid ViT share: timm's VisionTransformer on the real output grid of a CNN."""
+"""What CeiT and the hybrid ViT share: timm's VisionTransformer on the output grid of a CNN."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -21,7 +22,8 @@ from .sizes import pad_for_patches
 def require_size(x: Tensor, height: int, width: int) -> Tensor:
     if x.shape[2] != height or x.shape[3] != width:
         raise ValueError(
-            f"The model is built for an input size of {height}×{width}, got {x.shape[2]}×{x.shape[3]}; "
+            f"The model is built for an input size of {height}×{width}, "
+            f"got {x.shape[2]}×{x.shape[3]}; "
             "pass img_size or dynamic_img_size=True, or call set_input_size."
         )
     return x
@@ -38,22 +40,23 @@ def refuse(given: Mapping[str, object], reason: str, **usual: object) -> None:
             raise HybridsError(f"{name} cannot be set: {reason}.")
 
 
-def _as_asked(
-    maps: list[Tensor], prefixes: list[Tensor] | None, final: Tensor | None, as_dict: bool
+def _in_timms_form(
+    maps: list[Tensor], prefixes: list[Tensor] | None, features: Tensor | None, as_dict: bool
 ) -> Any:
+    """What `forward_intermediates` of timm's ViT returns. A part that is None was not asked for."""
     if as_dict:
         parts = {
             "image_intermediates": maps,
             "image_intermediates_prefix": prefixes,
-            "image_features": final,
+            "image_features": features,
         }
         return {name: part for name, part in parts.items() if part is not None}
-    levels = maps if prefixes is None else list(zip(maps, prefixes, strict=True))
-    return levels if final is None else (final, levels)
+    intermediates = maps if prefixes is None else list(zip(maps, prefixes, strict=True))
+    return intermediates if features is None else (features, intermediates)
 
 
 class GridEmbed(HybridEmbed):
-    """A HybridEmbed that measures its grid, and pads a feature map that the patch does not divide."""
+    """A HybridEmbed that measures its grid, and pads a map that the patch does not divide."""
 
     def __init__(self, backbone: nn.Module, stride: int, **kwargs: Any) -> None:
         self.stride = stride
@@ -75,21 +78,25 @@ class GridEmbed(HybridEmbed):
         self.num_patches = self.grid_size[0] * self.grid_size[1]
 
     def _grid_of(self, feature_size: Any) -> tuple[int, int]:
-        return -(-feature_size[0] // self.patch_size[0]), -(-feature_size[1] // self.patch_size[1])
+        rows = math.ceil(feature_size[0] / self.patch_size[0])
+        columns = math.ceil(feature_size[1] / self.patch_size[1])
+        return rows, columns
 
     def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
-        self._require_room(img_size or self.img_size)
-        super().set_input_size(img_size or self.img_size, patch_size)
+        img_size = img_size or self.img_size
+        self._require_room(img_size)
+        super().set_input_size(img_size, patch_size)
         self._measure()
 
     @torch.jit.unused
     def dynamic_feat_size(self, img_size: tuple[int, int]) -> tuple[int, int]:
         if tuple(img_size) == tuple(self.img_size):
             return self.grid_size
-        like = self.proj.weight
-        return self._grid_of(
-            self._init_backbone(img_size, self.patch_size, device=like.device, dtype=like.dtype)[2]
+        weight = self.proj.weight
+        _, _, feature_size, *_ = self._init_backbone(
+            img_size, self.patch_size, device=weight.device, dtype=weight.dtype
         )
+        return self._grid_of(feature_size)
 
     def checked(self, x: Tensor) -> Tensor:
         """The images as the backbone takes them."""
@@ -107,10 +114,9 @@ class GridEmbed(HybridEmbed):
                     layer.inplace = False
 
     def project(self, x: Tensor) -> Tensor:
-        """From the backbone's map to the tokens: N×L×D, or N×H×W×D where the size is dynamic."""
-        x = self.proj(pad_for_patches(x, self.patch_size[0], self.patch_size[1])).permute(
-            0, 2, 3, 1
-        )
+        """From the backbone's map to tokens: N×L×D, or N×H×W×D where the size is dynamic."""
+        x = pad_for_patches(x, self.patch_size[0], self.patch_size[1])
+        x = self.proj(x).permute(0, 2, 3, 1)
         return x.flatten(1, 2) if self.flatten else x
 
     def forward(self, x: Tensor) -> Tensor:
@@ -124,6 +130,11 @@ class GridEmbed(HybridEmbed):
 
 
 class TokenModel(Loadable, VisionTransformer):
+    """timm's ViT with its pass cut into steps that a family may change.
+
+    The steps are `embed`, `enter`, `run_blocks` and `finish`.
+    """
+
     if TYPE_CHECKING:  # The attributes come from timm, whose types mypy does not follow.
 
         def __getattr__(self, name: str) -> Any: ...
@@ -137,8 +148,9 @@ class TokenModel(Loadable, VisionTransformer):
             embed_layer=None,
             embed_norm_layer=None,
         )
-        embed = partial(self.embed_class, backbone, stride)
-        VisionTransformer.__init__(self, **({"fc_norm": False} | kwargs | {"embed_layer": embed}))
+        kwargs.setdefault("fc_norm", False)
+        kwargs["embed_layer"] = partial(self.embed_class, backbone, stride)
+        VisionTransformer.__init__(self, **kwargs)
         self.in_chans = self.patch_embed.in_chans
 
     def embed(self, x: Tensor, stages: list[Tensor]) -> Tensor:
@@ -146,9 +158,11 @@ class TokenModel(Loadable, VisionTransformer):
         return self.patch_embed(x)
 
     def enter(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """From the output of `patch_embed` to the tokens that enter the first block, and their grid."""
+        """From the output of `patch_embed` to the first block's input, and the tokens' grid."""
         grid = (x.shape[1], x.shape[2]) if self.dynamic_img_size else self.patch_embed.grid_size
-        return self.norm_pre(self.patch_drop(self._pos_embed(x))), grid
+        x = self._pos_embed(x)
+        x = self.patch_drop(x)
+        return self.norm_pre(x), grid
 
     def run_blocks(
         self,
@@ -172,7 +186,7 @@ class TokenModel(Loadable, VisionTransformer):
         return outputs
 
     def finish(self, x: Tensor, outputs: list[Tensor]) -> Tensor:
-        """The features, from the tokens that entered the blocks and the output of each block that ran."""
+        """The features, from the first block's input and the output of each block that ran."""
         return self.norm(outputs[-1] if outputs else x)
 
     def forward_intermediates(
@@ -188,43 +202,47 @@ class TokenModel(Loadable, VisionTransformer):
         attn_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]] | dict[str, Any]:
-        """As on timm's ViT, but on the real grid. A CNN's stage has no prefix tokens, and `norm` is for the blocks."""
+        """As on timm's ViT, but on the real grid, and with a CNN's stages ahead of the blocks.
+
+        A stage has no prefix tokens, and `norm` is for the blocks alone.
+        """
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError("output_fmt must be NCHW or NLC.")
+        as_maps = output_fmt == "NCHW"
         stages: list[Tensor] = []
         x, grid = self.enter(self.embed(x, stages))
         take, last = _timm.feature_take_indices(len(stages) + len(self.blocks), indices)
         count = last + 1 - len(stages) if stop_early else len(self.blocks)
         outputs = self.run_blocks(x, grid, count, attn_mask, is_causal)
-        maps, prefixes = [], []
+
+        maps = []
+        prefixes = []
         for index in sorted(take):
             if index < len(stages):
                 cells = stages[index].flatten(2).transpose(1, 2)
-                maps.append(stages[index] if output_fmt == "NCHW" else cells)
+                maps.append(stages[index] if as_maps else cells)
                 prefixes.append(cells[:, :0])
             else:
-                tokens = (
-                    self.norm(outputs[index - len(stages)])
-                    if norm
-                    else outputs[index - len(stages)]
-                )
+                tokens = outputs[index - len(stages)]
+                if norm:
+                    tokens = self.norm(tokens)
                 cells = tokens[:, self.num_prefix_tokens :]
-                maps.append(
-                    cells.transpose(1, 2).unflatten(2, grid).contiguous()
-                    if output_fmt == "NCHW"
-                    else cells
-                )
+                if as_maps:
+                    cells = cells.transpose(1, 2).unflatten(2, grid).contiguous()
+                maps.append(cells)
                 prefixes.append(tokens[:, : self.num_prefix_tokens])
-        if not torch.jit.is_scripting():
-            wanted = prefixes if return_prefix_tokens and self.num_prefix_tokens else None
-            return _as_asked(
-                maps, wanted, None if intermediates_only else self.finish(x, outputs), output_dict
-            )
+
+        if not torch.jit.is_scripting():  # TorchScript cannot return the other forms.
+            wants_prefixes = return_prefix_tokens and self.num_prefix_tokens
+            features = None if intermediates_only else self.finish(x, outputs)
+            return _in_timms_form(maps, prefixes if wants_prefixes else None, features, output_dict)
         if intermediates_only:
             return maps
         return self.finish(x, outputs), maps
 
 
-def last_blocks(args: dict[str, Any]) -> dict[str, Any]:
-    """Constructor arguments, with the blocks that `features_only` gives by default."""
-    return {"out_indices": min(3, args["depth"]), **args}
+def with_default_levels(args: dict[str, Any], count: int) -> dict[str, Any]:
+    """Arguments under which `features_only` gives the last `count` levels by default."""
+    if args.get("features_only"):
+        return {"out_indices": count, **args}
+    return args

@@ -8,17 +8,28 @@ from torch import Tensor
 
 from ..errors import HybridsError, some
 
+# A pattern in a tensor's name, and what to say of a model that has it.
 _WRAPPED_LAYERS = {
-    r"\blora_|\bbase_layer\.|\bmodules_to_save\.": "unmerged LoRA or other peft layers; call merge_and_unload() first",
-    r"_(orig|mask)$": "pruning masks or spectral norm; make them permanent with torch.nn.utils.prune.remove first",
-    r"\bparametrizations\.": "parametrized layers; call torch.nn.utils.parametrize.remove_parametrizations first",
-    r"\b_packed_params\b|\.zero_point$": "quantised layers; use the float model that it was made from",
+    r"\blora_|\bbase_layer\.|\bmodules_to_save\.": (
+        "unmerged LoRA or other peft layers; call merge_and_unload() first"
+    ),
+    r"_(orig|mask)$": (
+        "pruning masks or spectral norm; make them permanent with torch.nn.utils.prune.remove first"
+    ),
+    r"\bparametrizations\.": (
+        "parametrized layers; call torch.nn.utils.parametrize.remove_parametrizations first"
+    ),
+    r"\b_packed_params\b|\.zero_point$": (
+        "quantised layers; use the float model that it was made from"
+    ),
 }
 
 
 def layer_names(cfg: Mapping[str, Any], role: str) -> tuple[str, ...]:
     """The layers that a `pretrained_cfg` names as its "classifier" or "first_conv"."""
-    names = cfg.get(role) or ("head" if role == "classifier" else ())
+    names = cfg.get(role)
+    if not names:
+        return ("head",) if role == "classifier" else ()
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -27,53 +38,62 @@ def head_keys(keys: Collection[str], cfg: Mapping[str, Any]) -> list[str]:
     return [key for key in keys if key.startswith(prefixes)]
 
 
+def _is_attention_mask(key: str, keys: Collection[str]) -> bool:
+    """A pruning mask, in contrast, has the original weights beside it."""
+    return key.endswith("_mask") and key.removesuffix("mask") + "orig" not in keys
+
+
 def require_plain(keys: Collection[str]) -> None:
     """Refuse layers that another library has wrapped: no architecture's name rebuilds them."""
     for pattern, cause in _WRAPPED_LAYERS.items():
-        # An attention mask is no pruning mask: that has the original weights beside it.
-        found = [key for key in keys if re.search(pattern, key)]
-        found = [
-            key
-            for key in found
-            if not key.endswith("_mask") or key.removesuffix("mask") + "orig" in keys
+        wrapped = [
+            key for key in keys if re.search(pattern, key) and not _is_attention_mask(key, keys)
         ]
-        if found:
-            raise HybridsError(f"The model has {cause} ({some(found, 1)}).")
+        if wrapped:
+            raise HybridsError(f"The model has {cause} ({some(wrapped, 1)}).")
 
 
 def replaced_head(keys: Collection[str], cfg: Mapping[str, Any]) -> str | None:
     """What to say if the classifier's place holds something else than one linear layer."""
     head = head_keys(keys, cfg)
-    if not head or f"{layer_names(cfg, 'classifier')[0]}.weight" in head:
+    classifier = layer_names(cfg, "classifier")[0]
+    if not head or f"{classifier}.weight" in head:
         return None
-    return f"The head was replaced by layers ({some(head, 3)}) that the architecture's name cannot rebuild"
-
-
-def mismatch(own: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:
-    """How stored tensors differ from a model's own, with the likely cause; None if they fit."""
-    missing = [key for key in own if key not in stored and not key.endswith("num_batches_tracked")]
-    left_over = [key for key in stored if key not in own]
-    reshaped = [key for key in own if key in stored and stored[key].shape != own[key].shape]
-    problems = {"missing": missing, "left over": left_over, "of another shape": reshaped}
-    if not any(problems.values()):
-        return None
-    found = (
-        "Tensors "
-        + "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
-        + "."
+    return (
+        f"The head was replaced by layers ({some(head, 3)}) "
+        "that the architecture's name cannot rebuild"
     )
-    if any(
-        key.endswith("running_mean") and key.replace("running_mean", "weight") in stored
-        for key in missing
-    ):
-        return f"{found} Its BatchNorm layers seem to have been replaced by another norm."
-    if any(
-        key.endswith("running_mean") and key.replace("running_mean", "weight") in own
-        for key in left_over
-    ):
-        return f"{found} Some of its norms seem to have been replaced by BatchNorm."
-    if left_over and all(
-        re.match(r"(head|fc|classifier)\.", key) for key in (*missing, *left_over, *reshaped)
-    ):
-        return f"{found} Its head seems to have been replaced; only the architecture's own classifier can be rebuilt."
-    return found
+
+
+def _has_other_norm(absent_keys: list[str], state: Mapping[str, Tensor]) -> bool:
+    """Whether `state` has the scale of a norm whose running mean it lacks."""
+    means = [key for key in absent_keys if key.endswith("running_mean")]
+    return any(key.replace("running_mean", "weight") in state for key in means)
+
+
+def mismatch(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:
+    """How stored tensors differ from a model's, with the likely cause; None if they fit."""
+    missing = [
+        key for key in expected if key not in stored and not key.endswith("num_batches_tracked")
+    ]
+    left_over = [key for key in stored if key not in expected]
+    reshaped = [
+        key for key in expected if key in stored and stored[key].shape != expected[key].shape
+    ]
+    problems = {"missing": missing, "left over": left_over, "of another shape": reshaped}
+    listings = [f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys]
+    if not listings:
+        return None
+
+    message = f"Tensors {'; '.join(listings)}."
+    if _has_other_norm(missing, stored):
+        return f"{message} Its BatchNorm layers seem to have been replaced by another norm."
+    if _has_other_norm(left_over, expected):
+        return f"{message} Some of its norms seem to have been replaced by BatchNorm."
+    differing = [*missing, *left_over, *reshaped]
+    if left_over and all(key.startswith(("head.", "fc.", "classifier.")) for key in differing):
+        return (
+            f"{message} Its head seems to have been replaced; "
+            "only the architecture's own classifier can be rebuilt."
+        )
+    return message

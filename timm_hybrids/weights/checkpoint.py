@@ -5,13 +5,12 @@ import hashlib
 import json
 import pickle
 import re
-import tarfile
 import threading
 import zipfile
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -21,9 +20,19 @@ from ..errors import HybridsError, some
 from .filenames import SHARD_INDEX
 from .state_dicts import Checkpoint, unwrap
 
-_SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-\d+-of-\d+(?P<suffix>\.\w+)")
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", re.IGNORECASE)
 _UNPICKLING = threading.Lock()
 _RESAVE = "get it again, or save the state dict alone"
+_UNPACK = "unpack it and name one checkpoint"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The object in a file, and what the file holds beside the tensors."""
+
+    content: Any
+    extras: Mapping[str, Any]
 
 
 def sha256(path: Path) -> str:
@@ -32,45 +41,38 @@ def sha256(path: Path) -> str:
 
 
 def _allowed_globals() -> list[Any]:
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"]
-    paths = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}
-    paths |= {kind.__name__: kind for kind in paths.values()}
-    return [
-        *(argparse.Namespace, np.dtype, np.ndarray, scalar, array, *dtypes),
-        (scalar, "numpy.core.multiarray.scalar"),
-        (array, "numpy.core.multiarray._reconstruct"),
-        *(
-            (kind, f"{module}.{name}")
-            for name, kind in paths.items()
-            for module in ("pathlib", "pathlib._local")
-        ),
-    ]
+    """What trainers store beside tensors. A pair gives an object and a name that it had once."""
+    rebuild_scalar = np.float64(0).__reduce__()[0]
+    rebuild_array = np.zeros(0).__reduce__()[0]
+    allowed: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, rebuild_scalar, rebuild_array]
+    allowed += [type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"]
+    allowed.append((rebuild_scalar, "numpy.core.multiarray.scalar"))
+    allowed.append((rebuild_array, "numpy.core.multiarray._reconstruct"))
+
+    # Every path is read as a pure one, which any system can make.
+    path_types = {
+        "PosixPath": PurePosixPath,
+        "PurePosixPath": PurePosixPath,
+        "WindowsPath": PureWindowsPath,
+        "PureWindowsPath": PureWindowsPath,
+    }
+    for module in ("pathlib", "pathlib._local"):
+        allowed += [(path_type, f"{module}.{name}") for name, path_type in path_types.items()]
+    return allowed
 
 
-def _impostor(path: Path, start: bytes) -> str | None:
-    """What the file is, if it is one of the things that get downloaded in a checkpoint's place."""
-    unpack = "unpack it and name one checkpoint"
-    if not start:
-        return "is empty; download it again"
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer; run `git lfs pull` to get the weights"
-    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", start, re.IGNORECASE):
-        return "is an HTML or XML web page; download the weights in a browser"
-    if (
-        start.startswith((b"\x1f\x8b", b"Rar!", b"7z\xbc\xaf"))
-        or start[257:262] == tarfile.GNU_MAGIC[:5]
-    ):
-        return f"is a tar, gzip, rar or 7z archive; {unpack}"
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            if not (pickles := [name for name in names if name.endswith("data.pkl")]):
-                return f"is a zip archive of {some(names)}; {unpack}"
-            if any(name.endswith("constants.pkl") for name in names):
-                return "is a TorchScript program, which could run code; save its state dict alone and retry"
-            start = archive.open(pickles[0]).read(9)
-    if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05") and start[8:9] != b"{":
+def _is_safetensors(start: bytes) -> bool:
+    """Eight bytes give the header's length, and the header is JSON."""
+    return start[8:9] == b"{"
+
+
+def _is_archive(start: bytes) -> bool:
+    is_tar = start[257:262] == b"ustar"
+    return is_tar or start.startswith((b"\x1f\x8b", b"Rar!", b"7z\xbc\xaf"))
+
+
+def _pickle_problem(start: bytes) -> str | None:
+    if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05") and not _is_safetensors(start):
         return (
             f"uses pickle protocol {start[1]}, which PyTorch cannot read safely; "
             "save it again with torch.save's default protocol, or as safetensors"
@@ -78,43 +80,80 @@ def _impostor(path: Path, start: bytes) -> str | None:
     return None
 
 
+def _zip_problem(path: Path) -> str | None:
+    """torch.save writes a zip archive around one pickle."""
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        pickles = [name for name in names if name.endswith("data.pkl")]
+        if not pickles:
+            return f"is a zip archive of {some(names)}; {_UNPACK}"
+        if any(name.endswith("constants.pkl") for name in names):
+            return (
+                "is a TorchScript program, which could run code; "
+                "save its state dict alone and retry"
+            )
+        with archive.open(pickles[0]) as pickled:
+            return _pickle_problem(pickled.read(9))
+
+
+def _problem(path: Path, start: bytes) -> str | None:
+    """What the file is, if it is one of the things that get downloaded in a checkpoint's place."""
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer; run `git lfs pull` to get the weights"
+    if _WEB_PAGE.match(start):
+        return "is an HTML or XML web page; download the weights in a browser"
+    if _is_archive(start):
+        return f"is a tar, gzip, rar or 7z archive; {_UNPACK}"
+    return _zip_problem(path) if zipfile.is_zipfile(path) else _pickle_problem(start)
+
+
+def _why_not_unpickled(path: Path, file: BinaryIO) -> str:
+    if zipfile.is_zipfile(path):
+        file.seek(0)
+        unsafe = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+        if unsafe:
+            return f"holds a pickled {some(unsafe)}, which could run code"
+    return "is no checkpoint, is damaged, or holds objects that could run code"
+
+
 def _unpickle(path: Path) -> Any:
-    # torch has one list of safe classes for the process, and leaving the context takes out whatever was named in it.
+    # torch has one list of safe classes for the whole process. Leaving `safe_globals` takes out
+    # whatever was named in it, even if the caller had allowed that too.
     with _UNPICKLING, path.open("rb") as file:
-        theirs = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals(
-            [kind for kind in _allowed_globals() if kind not in theirs]
-        ):
+        already_allowed = torch.serialization.get_safe_globals()
+        additions = [entry for entry in _allowed_globals() if entry not in already_allowed]
+        with torch.serialization.safe_globals(additions):
             try:
                 return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError:
-                file.seek(0)
-                zipped = zipfile.is_zipfile(path)
-                names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else []
-    if names:
-        raise HybridsError(
-            f"{path} holds a pickled {some(sorted(names))}, which could run code; {_RESAVE}."
-        )
-    raise HybridsError(
-        f"{path} is no checkpoint, is damaged, or holds objects that could run code; {_RESAVE}."
-    )
+                reason = _why_not_unpickled(path, file)
+    # Raised out here, so that torch's advice to load unsafely is not shown with it.
+    raise HybridsError(f"{path} {reason}; {_RESAVE}.")
 
 
-def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
+def _load_safetensors(path: Path) -> Stored:
+    with safetensors.safe_open(path, "pt") as file:
+        keys = file.keys()
+        # Copies, since the tensors keep the file mapped, and Windows cannot replace a mapped file.
+        tensors = {key: file.get_tensor(key).clone() for key in keys}
+        return Stored(tensors, extras=file.metadata() or {})
+
+
+def _load_one(path: Path) -> Stored:
+    if path.is_dir():
+        raise HybridsError(f"{path} is a folder, not a checkpoint file.")
     if not path.is_file():
-        raise HybridsError(
-            f"{path} is {'a folder, not a checkpoint file' if path.is_dir() else 'missing'}."
-        )
+        raise HybridsError(f"{path} is missing.")
     with path.open("rb") as file:
         start = file.read(512)
     try:
-        if reason := _impostor(path, start):
-            raise HybridsError(f"{path} {reason}.")
-        if start[8:9] == b"{":
-            # Copies, since these tensors keep the file mapped, and Windows cannot replace a mapped file.
-            with safetensors.safe_open(path, "pt") as stored:
-                tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118
-                return tensors, stored.metadata() or {}
+        problem = _problem(path, start)
+        if problem:
+            raise HybridsError(f"{path} {problem}.")
+        if _is_safetensors(start):
+            return _load_safetensors(path)
         content = _unpickle(path)
     except HybridsError:
         raise
@@ -122,15 +161,13 @@ def _load_one(path: Path) -> tuple[Any, Mapping[str, Any]]:
         raise HybridsError(
             f"{path} is damaged, cut short or no checkpoint; get it again."
         ) from error
-    return content, content if isinstance(content, Mapping) else {}
+    return Stored(content, extras=content if isinstance(content, Mapping) else {})
 
 
 def shards_of(index: Path) -> list[Path]:
     try:
-        return [
-            index.with_name(name)
-            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        ]
+        file_of_tensor = json.loads(index.read_bytes())["weight_map"]
+        return [index.with_name(name) for name in sorted(set(file_of_tensor.values()))]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise HybridsError(
             f"{index} is no index of shards beside it ({error!r}); get it again."
@@ -138,27 +175,29 @@ def shards_of(index: Path) -> list[Path]:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """The files that hold a checkpoint's tensors: all its shards, given their index or any one of them."""
-    if (shard := _SHARD.fullmatch(path.name)) and (
-        index := path.with_name(shard[1] + shard[2] + SHARD_INDEX)
-    ).exists():
-        return shards_of(index)
+    """The files that hold a checkpoint's tensors: all its shards, given their index or any one."""
+    shard = _SHARD_NAME.fullmatch(path.name)
+    if shard:
+        index = path.with_name(shard["stem"] + shard["suffix"] + SHARD_INDEX)
+        if index.exists():
+            return shards_of(index)
     return shards_of(path) if path.name.endswith(SHARD_INDEX) else [path]
 
 
-def load_file(path: Path) -> tuple[Any, Mapping[str, Any]]:
-    """The stored object, and what the file holds beside the tensors."""
-    loaded = [_load_one(part) for part in parts_of(path)]
-    if len(loaded) == 1:
-        return loaded[0]
-    return {
-        key: value
-        for stored, _ in loaded
-        if isinstance(stored, Mapping)
-        for key, value in stored.items()
-    }, {}
+def load_file(path: Path) -> Stored:
+    """What a checkpoint holds, with its shards joined."""
+    parts = [_load_one(part) for part in parts_of(path)]
+    if len(parts) == 1:
+        return parts[0]
+    joined: dict[Any, Any] = {}
+    for part in parts:
+        if isinstance(part.content, Mapping):
+            joined.update(part.content)
+    return Stored(joined, extras={})
 
 
 def read_checkpoint(path: Path, first_convs: Collection[str] = ()) -> Checkpoint:
-    stored, extras = load_file(path)
-    return replace(unwrap(stored, str(path), first_convs=first_convs), extras=extras)
+    """The tensors of the one model in a file, under our keys."""
+    stored = load_file(path)
+    checkpoint = unwrap(stored.content, str(path), first_convs=first_convs)
+    return replace(checkpoint, extras=stored.extras)

@@ -13,25 +13,28 @@ from .checkpoint import read_checkpoint, sha256
 from .fetch import CacheDir, download, local_folder, required_hub_file
 from .filenames import PICKLED_WEIGHTS, WEIGHTS
 from .folders import Folder, Weights
-from .registry import RECORDS, Record
+from .registry import Record, record_of
 from .state_dicts import Checkpoint, unwrap
 
 
+def _decoded(value: Any) -> Any:
+    """The metadata of a safetensors file is JSON text, where a pickle holds the object."""
+    return json.loads(value) if isinstance(value, str) else value
+
+
 def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contract:
-    names = ("class_to_idx", "rgb_stats", "signature")
-    if not all(name in extras for name in names):
+    """birder's files state their labels and their preprocessing."""
+    if not all(name in extras for name in ("class_to_idx", "rgb_stats", "signature")):
         return contract
-    # safetensors metadata holds these as JSON text.
-    classes, stats, signature = (
-        json.loads(v) if isinstance(v, str) else v for v in [extras[name] for name in names]
-    )
+    class_numbers = _decoded(extras["class_to_idx"])
+    labels = tuple(sorted(class_numbers, key=class_numbers.get))
+    batch_shape = _decoded(extras["signature"])["inputs"][0]["data_shape"]
     cfg = {
-        "input_size": signature["inputs"][0]["data_shape"][1:],
+        "input_size": batch_shape[1:],
         "crop_pct": 1.0,
         "crop_mode": "squash",
-        **stats,
+        **_decoded(extras["rgb_stats"]),
     }
-    labels = tuple(sorted(classes, key=classes.get))
     return replace(
         contract,
         preprocessing=Preprocessing.from_cfg(cfg),
@@ -41,71 +44,81 @@ def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contra
 
 
 def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | None) -> Contract:
-    """A loose file inherits nothing from a tag: it gets what it states, and the cfg's preprocessing as a guess."""
-    contract = Contract(cfg["architecture"], replace(Preprocessing.from_cfg(cfg), assumed=True), 0)
+    """A loose file inherits nothing from a tag but its preprocessing, marked as assumed."""
+    contract = Contract(
+        architecture=cfg["architecture"],
+        preprocessing=replace(Preprocessing.from_cfg(cfg), assumed=True),
+        num_classes=0,
+    )
     if path:
         contract = replace(contract, source=path.name, checksum=sha256(path))
     return _with_birders_facts(contract, checkpoint.extras)
 
 
-def _loose(path: Path, cfg: Mapping[str, Any], source: str | None = None) -> Weights:
+def _file_weights(path: Path, cfg: Mapping[str, Any], source: str | None = None) -> Weights:
     checkpoint = read_checkpoint(path, first_convs=layer_names(cfg, "first_conv"))
     contract = file_contract(checkpoint, cfg, path)
-    return Weights(checkpoint.tensors, replace(contract, source=source or contract.source))
+    if source:
+        contract = replace(contract, source=source)
+    return Weights(checkpoint.tensors, contract)
+
+
+def _state_dict_weights(cfg: Mapping[str, Any]) -> Weights:
+    first_convs = layer_names(cfg, "first_conv")
+    checkpoint = unwrap(cfg["state_dict"], "the given state_dict", first_convs=first_convs)
+    return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, path=None))
 
 
 def folder_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights:
-    """The weights of a `local-dir:` or `hf-hub:` cfg. The folder's contract describes its usual file alone."""
-    name = cfg.get("hf_hub_filename")
-    if cfg["source"] != "hf-hub" or name in (None, WEIGHTS, PICKLED_WEIGHTS):
+    """The weights of a `local-dir:` or `hf-hub:` cfg."""
+    file_name = cfg.get("hf_hub_filename")
+    if cfg["source"] != "hf-hub" or file_name in (None, WEIGHTS, PICKLED_WEIGHTS):
         return Folder(cfg, cache_dir).read()
-    return _loose(
-        required_hub_file(cfg["hf_hub_id"], name, cache_dir), cfg, f"hf-hub:{cfg['hf_hub_id']}"
-    )
+    # The folder's contract describes its usual file alone.
+    repo = cfg["hf_hub_id"]
+    return _file_weights(required_hub_file(repo, file_name, cache_dir), cfg, f"hf-hub:{repo}")
 
 
-def record_weights(record: Record, cache_dir: CacheDir = None) -> Weights | Record:
-    """A tag's weights, or its record if it is a graft, which needs the model to be built first."""
-    if folder := local_folder(record):
+def other_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights | None:
+    """The weights that a cfg names in place of its tag's; None if it names no others."""
+    if cfg.get("state_dict") is not None:
+        return _state_dict_weights(cfg)
+
+    file = Path(cfg["file"]) if cfg.get("file") else None
+    if cfg.get("source") in ("hf-hub", "local-dir") and (file is None or file.is_dir()):
+        return folder_weights(cfg, cache_dir)
+
+    # A tag's cfg has these fields too, and then they point to the tag's own weights.
+    record = record_of(cfg)
+    if file and not (record and record.folder and file == record.folder / WEIGHTS):
+        return _file_weights(file, cfg)
+    repo = cfg.get("hf_hub_id")
+    if repo and not (record and repo == f"timm/{record.graft}"):
+        return folder_weights({**cfg, "source": "hf-hub"}, cache_dir)
+    url = cfg.get("url")
+    if url and not (record and url == record.url):
+        downloaded = download(cfg["architecture"], url, "Check the url.", cache_dir)
+        return _file_weights(downloaded, cfg, source=url)
+    return None
+
+
+def tag_weights(record: Record, cache_dir: CacheDir = None) -> Weights | None:
+    """A tag's weights; None for a graft, which needs the model to be built first."""
+    folder = local_folder(record)
+    if folder:
         return Folder({"file": folder}).read()
     if record.graft:
-        return record
-    name, source = record.summary.name, record.summary.source
+        return None
+
+    name = record.summary.name
     by_hand = (
-        f"Get the publisher's file from {source} and run `timm-hybrids convert FILE --install`"
+        f"Get the publisher's file from {record.summary.source} "
+        "and run `timm-hybrids convert FILE --install`"
     )
     if not record.url:
         raise HybridsError(
-            f"{name} cannot be downloaded by a program. {by_hand}; FILE may be an archive or a folder."
+            f"{name} cannot be downloaded by a program. {by_hand}; "
+            "FILE may be an archive or a folder."
         )
     path = download(name, record.url, f"{by_hand}.", cache_dir)
     return Weights(read_checkpoint(path).tensors, replace(record.contract, checksum=sha256(path)))
-
-
-def find_weights(
-    cfg: Mapping[str, Any], cache_dir: CacheDir = None
-) -> tuple[Weights | Record, Record | None]:
-    """The weights that a cfg asks for, and the record of their tag unless the cfg names another source."""
-    record = RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}")
-    file, repo, url = (cfg.get(name) for name in ("file", "hf_hub_id", "url"))
-    if cfg.get("state_dict") is not None:
-        checkpoint = unwrap(
-            cfg["state_dict"], "the given state_dict", first_convs=layer_names(cfg, "first_conv")
-        )
-        return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, None)), None
-    if cfg.get("source") in ("hf-hub", "local-dir") and not (file and not Path(file).is_dir()):
-        return folder_weights(cfg, cache_dir), None
-    if file and not (record and record.folder and Path(file) == record.folder / WEIGHTS):
-        return _loose(Path(file), cfg), None
-    if repo and not (record and repo == f"timm/{record.graft}"):
-        return folder_weights({**cfg, "source": "hf-hub"}, cache_dir), None
-    if url and not (record and url == record.url):
-        return _loose(
-            download(cfg["architecture"], url, "Check the url.", cache_dir), cfg, url
-        ), None
-    if record is None:
-        raise HybridsError(
-            f"No pretrained weights exist for {cfg['architecture']}; train it with `timm-hybrids fit`, "
-            "or pass pretrained=False for random ones."
-        )
-    return record_weights(record, cache_dir), record

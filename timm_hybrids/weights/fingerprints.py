@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .alterations import head_keys
 
-_SAMPLED = 4096
+_SAMPLES_PER_TENSOR = 4096
 Change = Literal["same", "rounded", "changed"]
 
 
 class Digest(NamedTuple):
-    """`total` sums the bits of every value. The others hash a spread of the values, rounded to each type."""
+    """`total` sums the bits of every value. The others hash a sample, rounded to each type."""
 
     total: int
     float32: str
@@ -33,31 +33,47 @@ class Fingerprint(NamedTuple):
     head: Digest
 
 
-def _digest(tensors: list[Tensor], whole: bool) -> Digest:
-    total, samples, counts = 0, [np.empty(0, np.float32)], [np.empty(0, bool)]
+def _hash_as(dtype: torch.dtype, sample: np.ndarray, is_integer: np.ndarray) -> str:
+    """The hash that the sample would have after `model.to(dtype)`, which leaves integers alone."""
+    rounded = torch.from_numpy(sample).to(dtype).float().numpy()
+    rounded[is_integer] = sample[is_integer]
+    return hashlib.sha256(rounded.data).hexdigest()[:16]
+
+
+def _digest(tensors: list[Tensor], every_value: bool) -> Digest:
+    total = 0
+    samples = [np.empty(0, np.float32)]
+    integer_flags = [np.empty(0, bool)]
     for tensor in tensors:
         values = tensor.detach().to("cpu", torch.float32).numpy().ravel()
         total += int(values.view(np.uint32).sum(dtype=np.uint32))
-        # An odd step meets every column.
-        samples.append(values if whole else values[:: len(values) // _SAMPLED | 1].copy())
-        counts.append(np.full(len(samples[-1]), not tensor.is_floating_point()))
-    sample, is_count = np.concatenate(samples), np.concatenate(counts)
-    hashes = []
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        rounded = torch.from_numpy(sample).to(dtype).float().numpy()
-        rounded[is_count] = sample[is_count]
-        hashes.append(hashlib.sha256(rounded.data).hexdigest()[:16])
-    return Digest(total, *hashes)
+        if not every_value:
+            odd_step = (len(values) // _SAMPLES_PER_TENSOR) | 1  # So that it meets every column.
+            values = values[::odd_step].copy()
+        samples.append(values)
+        integer_flags.append(np.full(len(values), not tensor.is_floating_point()))
+
+    sample = np.concatenate(samples)
+    is_integer = np.concatenate(integer_flags)
+    return Digest(
+        total=total,
+        float32=_hash_as(torch.float32, sample, is_integer),
+        float16=_hash_as(torch.float16, sample, is_integer),
+        bfloat16=_hash_as(torch.bfloat16, sample, is_integer),
+    )
+
+
+def _is_readable(value: object) -> bool:
+    return type(value) is Tensor and not value.is_meta and not value.is_quantized
 
 
 def fingerprint_of(state: Mapping[str, Any], cfg: Mapping[str, Any]) -> Fingerprint | None:
     """None where the values cannot be read: on the meta device, sharded or quantised."""
-    if any(
-        type(value) is not Tensor or value.is_meta or value.is_quantized for value in state.values()
-    ):
+    if not all(_is_readable(value) for value in state.values()):
         return None
     head = sorted(head_keys(state, cfg))
     body = sorted(state.keys() - head)
     return Fingerprint(
-        _digest([state[key] for key in body], False), _digest([state[key] for key in head], True)
+        body=_digest([state[key] for key in body], every_value=False),
+        head=_digest([state[key] for key in head], every_value=True),
     )

@@ -30,6 +30,8 @@ from .provenance import contract_of_config
 
 @dataclass
 class Weights:
+    """Tensors under our keys, with their contract and their shift reference."""
+
     tensors: Tensors
     contract: Contract
     reference: Tensors | None = None
@@ -37,14 +39,38 @@ class Weights:
 
 
 class Folder:
-    """The folder that a `pretrained_cfg` points to: by `hf_hub_id` if its source is the Hub, or else by `file`."""
+    """The folder that a `pretrained_cfg` points to: by `hf_hub_id` on the Hub, or by `file`."""
 
     def __init__(self, cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> None:
-        self.cfg, self.cache_dir = cfg, cache_dir
+        self.cfg = cfg
+        self.cache_dir = cache_dir
         self.repo: str | None = cfg["hf_hub_id"] if cfg.get("source") == "hf-hub" else None
         self.place: str = self.repo or str(cfg["file"])
 
+    def contract(self) -> Contract:
+        """Downloads no weights merely to verify their checksum."""
+        stored = self._stored_contract(verify=not self.repo)
+        return self._with_source(stored or self._contract_from_config())
+
+    def read(self) -> Weights:
+        # The small files first: once the weights are cached, the cache knows whether these exist.
+        contract_file = self.file(CONTRACT)
+        reference_file = self.file(REFERENCE)
+        tensors = self._tensors
+
+        stored = self._stored_contract(verify=True)
+        format_version = FORMAT_VERSION
+        if contract_file:
+            format_version = json.loads(contract_file.read_bytes())["format_version"]
+        return Weights(
+            tensors=tensors,
+            contract=self._with_source(stored or self._contract_from_config()),
+            reference=self._reference(reference_file) if stored else None,
+            format_version=format_version,
+        )
+
     def file(self, name: str) -> Path | None:
+        """The folder's file of that name on this machine, or None if the folder has none."""
         if self.repo:
             return hub_file(self.repo, name, self.cache_dir)
         path = Path(self.place, name)
@@ -52,20 +78,9 @@ class Folder:
 
     @cached_property
     def weights_file(self) -> Path:
-        path = next(filter(None, map(self.file, WEIGHT_FILES)), None)
+        path = self._weights_by_usual_name()
         if path is None and not self.repo:
-            others = [
-                file for file in Path(self.place).iterdir() if file.name.endswith(WEIGHT_SUFFIXES)
-            ]
-            others = sorted(
-                file for file in others if file.name not in (REFERENCE, TRAINING_IMAGES)
-            )
-            if len(others) > 1:
-                names = some(file.name for file in others)
-                raise HybridsError(
-                    f"{self.place} has no {WEIGHTS}, but {names}; run `timm-hybrids convert` on one."
-                )
-            path = next(iter(others), None)
+            path = self._only_checkpoint()
         if path is None:
             raise HybridsError(
                 f"{self.place} has no {WEIGHTS}; run `timm-hybrids convert` on the checkpoint."
@@ -75,6 +90,26 @@ class Folder:
                 self.file(shard.name)  # The cache puts it beside the index.
         return path
 
+    def _weights_by_usual_name(self) -> Path | None:
+        for name in WEIGHT_FILES:
+            path = self.file(name)
+            if path:
+                return path
+        return None
+
+    def _only_checkpoint(self) -> Path | None:
+        checkpoints = sorted(
+            file
+            for file in Path(self.place).iterdir()
+            if file.name.endswith(WEIGHT_SUFFIXES) and file.name not in (REFERENCE, TRAINING_IMAGES)
+        )
+        if len(checkpoints) > 1:
+            names = some(file.name for file in checkpoints)
+            raise HybridsError(
+                f"{self.place} has no {WEIGHTS}, but {names}; run `timm-hybrids convert` on one."
+            )
+        return checkpoints[0] if checkpoints else None
+
     @cached_property
     def _tensors(self) -> Tensors:
         return read_checkpoint(self.weights_file).tensors
@@ -82,85 +117,87 @@ class Folder:
     @cached_property
     def _config(self) -> dict[str, Any]:
         path = self.file(CONFIG)
+        if path is None:
+            return {}
         try:
-            return dict(json.loads(path.read_bytes())) if path else {}
+            return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise HybridsError(
                 f"The {CONFIG} of {self.place} is no timm config ({error!r})."
             ) from error
 
-    def _own_contract(self, verify: bool) -> Contract | None:
+    def _has_weights_of(self, contract: Contract) -> bool:
+        return contract.checksum in (UNKNOWN, sha256(self.weights_file))
+
+    def _stored_contract(self, verify: bool) -> Contract | None:
         """contract.json, unless transformers has since saved other weights beside it."""
-        if (path := self.file(CONTRACT)) is None:
+        path = self.file(CONTRACT)
+        if path is None:
             return None
-        contract, resaved = read_contract(path), "transformers_version" in self._config
-        if (verify or resaved) and contract.checksum not in (UNKNOWN, sha256(self.weights_file)):
-            if not resaved:
-                raise HybridsError(
-                    f"The weights in {self.place} are not the ones that its {CONTRACT} describes (the checksum "
-                    f"differs); restore them, or remove {CONTRACT} if they were replaced on purpose."
+        contract = read_contract(path)
+
+        if "transformers_version" in self._config:
+            if not self._has_weights_of(contract):
+                warnings.warn(
+                    f"transformers has saved over {self.place}, so its {CONTRACT}, card and shift "
+                    "reference are out of date and unused; `timm-hybrids convert` writes a fresh "
+                    "folder.",
+                    stacklevel=2,
                 )
-            warnings.warn(
-                f"transformers has saved over {self.place}, so its {CONTRACT}, card and shift reference are out of "
-                "date and unused; `timm-hybrids convert` writes a fresh folder.",
-                stacklevel=2,
+                return None
+        elif verify and not self._has_weights_of(contract):
+            raise HybridsError(
+                f"The weights in {self.place} are not the ones that its {CONTRACT} describes (the "
+                f"checksum differs); restore them, or remove {CONTRACT} if they were replaced on "
+                "purpose."
             )
-            return None
-        if self._config and (fields := disagreements(self._config, contract)):
+
+        fields = disagreements(self._config, contract) if self._config else []
+        if fields:
             warnings.warn(
-                f"In {self.place}, {CONFIG} disagrees with {CONTRACT} on {some(fields)}. timm_hybrids follows "
-                f"{CONTRACT}, and transformers {CONFIG}; undo the edit, and make it with `timm_hybrids.save`.",
+                f"In {self.place}, {CONFIG} disagrees with {CONTRACT} on {some(fields)}. "
+                f"timm_hybrids follows {CONTRACT}, and transformers {CONFIG}; undo the edit, and "
+                "make it with `timm_hybrids.save`.",
                 stacklevel=2,
             )
         return contract
 
-    def _contract_without_file(self) -> Contract:
+    def _contract_from_config(self) -> Contract:
+        """For a folder whose contract.json is missing or out of date."""
         cfg = cfg_of_config(self._config)
         if read_travelling_copy(self._config):
-            contract = contract_of_config(
-                self._config, fingerprint_of(self._tensors, cfg), trust_labels=False
-            )
+            fingerprint = fingerprint_of(self._tensors, cfg)
+            contract = contract_of_config(self._config, fingerprint, trust_labels=False)
         else:
-            contract = replace(contract_from_cfg(self.cfg), tag=None)
-            if outdated := self.file(
-                CONTRACT
-            ):  # Format 1 has no fingerprint to tell whether the head changed.
-                stale = contract.labels == read_contract(outdated).labels
-                contract = replace(contract, labels=None if stale else contract.labels, notes=())
-        if (
-            contract.labels is None
-            and contract_from_cfg(cfg).labels
-            and self._config.get("label_names")
-        ):
+            contract = self._contract_without_fingerprint()
+
+        config_has_labels = self._config.get("label_names") and contract_from_cfg(cfg).labels
+        if config_has_labels and contract.labels is None:
             warnings.warn(
-                f"The weights in {self.place} have changed, but {CONFIG} still has the old class names, which may be "
-                "stale and are unused; give the names with `timm-hybrids convert --labels`.",
+                f"The weights in {self.place} have changed, but {CONFIG} still has the old class "
+                "names, which may be stale and are unused; give the names with "
+                "`timm-hybrids convert --labels`.",
                 stacklevel=2,
             )
         return contract
 
-    def _complete(self, own: Contract | None) -> Contract:
-        contract = own or self._contract_without_file()
+    def _contract_without_fingerprint(self) -> Contract:
+        """For timm's folders and format 1, where nothing tells whether the head changed."""
+        contract = replace(contract_from_cfg(self.cfg), tag=None)
+        outdated_file = self.file(CONTRACT)
+        if outdated_file is None:
+            return contract
+        has_old_labels = contract.labels == read_contract(outdated_file).labels
+        return replace(contract, labels=None if has_old_labels else contract.labels, notes=())
+
+    def _with_source(self, contract: Contract) -> Contract:
         return replace(contract, source=f"hf-hub:{self.repo}") if self.repo else contract
 
-    def contract(self) -> Contract:
-        """Downloads no weights merely to verify their checksum."""
-        return self._complete(self._own_contract(verify=not self.repo))
-
-    def _reference(self, public: Path | None) -> Tensors | None:
-        files = filter(None, [public, None if self.repo else self.file(TRAINING_IMAGES)])
-        return {
-            key: value for file in files for key, value in read_checkpoint(file).tensors.items()
-        } or None
-
-    def read(self) -> Weights:
-        # The small files first: once the weights are cached, the cache knows whether these exist.
-        contract_file, reference = self.file(CONTRACT), self.file(REFERENCE)
-        tensors, own = self._tensors, self._own_contract(verify=True)
-        statistics = self._reference(reference) if own else None
-        version = (
-            json.loads(contract_file.read_bytes())["format_version"]
-            if contract_file
-            else FORMAT_VERSION
-        )
-        return Weights(tensors, self._complete(own), statistics, version)
+    def _reference(self, public_file: Path | None) -> Tensors | None:
+        """The shift reference, with the part that stays on the machine that made it."""
+        private_file = None if self.repo else self.file(TRAINING_IMAGES)
+        reference: Tensors = {}
+        for file in (public_file, private_file):
+            if file:
+                reference |= read_checkpoint(file).tensors
+        return reference or None

@@ -1,4 +1,8 @@
-"""Weights that make a ResNet hybrid the exact function of its pretrained CNN."""
+"""Weights that make a ResNet hybrid the exact function of its pretrained CNN.
+
+The tokens are projected so that nothing that the CNN's classifier reads is lost, the blocks start
+as the identity, and the head undoes the projection.
+"""
 
 from functools import lru_cache
 from pathlib import Path
@@ -12,35 +16,41 @@ from .folders import Weights
 from .key_maps import Tensors
 from .registry import Record
 
+_GRAFTABLE_PARTS = ("patch_embed.", "blocks.", "head.", "pos_embed")
+# With these at zero, the tokens leave the blocks as they left the projection.
+_ZEROED_PARTS = (".attn.proj.", ".mlp.fc2.", "pos_embed")
+
 
 @lru_cache(2)  # It takes seconds, and the first-use check asks for it too.
 def _basis(classifier: bytes, classes: int) -> Tensor:
-    """The first rows span the classifier's row space, so projecting the tokens loses nothing that it reads."""
+    """An orthonormal basis whose first rows span the classifier's rows."""
     matrix = torch.frombuffer(bytearray(classifier), dtype=torch.float64).view(classes, -1)
     return torch.linalg.svd(matrix, full_matrices=True).Vh
 
 
-def graft(model: nn.Module, record: Record, file: Path) -> Weights:
-    cnn = read_checkpoint(file).tensors
-    classifier, bias = cnn.pop("fc.weight").double(), cnn.pop("fc.bias")
-    own = model.state_dict()
-    width = len(own["patch_embed.proj.weight"])
-    plain = ("patch_embed.", "blocks.", "head.", "pos_embed")
-    if width < min(classifier.shape) or not all(key.startswith(plain) for key in own):
+def graft(model: nn.Module, record: Record, cnn_file: Path) -> Weights:
+    cnn = read_checkpoint(cnn_file).tensors
+    classifier = cnn.pop("fc.weight").double()
+    classifier_bias = cnn.pop("fc.bias")
+    rank = min(classifier.shape)
+
+    state = model.state_dict()
+    embed_dim = len(state["patch_embed.proj.weight"])
+    if embed_dim < rank or not all(key.startswith(_GRAFTABLE_PARTS) for key in state):
         raise HybridsError(
-            f"The graft of {record.graft} needs embed_dim of at least {min(classifier.shape)}, "
-            "no class token and no final norm; leave those arguments out, or pass pretrained=False."
+            f"The graft of {record.graft} needs embed_dim of at least {rank}, no class token and "
+            "no final norm; leave those arguments out, or pass pretrained=False."
         )
 
-    projection = _basis(classifier.numpy().tobytes(), len(classifier))[:width].clone()
-    silent = (".attn.proj.", ".mlp.fc2.", "pos_embed")
-    tensors: Tensors = {
-        key: torch.zeros_like(value) if any(part in key for part in silent) else value
-        for key, value in own.items()
-        if key.startswith(("blocks.", "pos_embed"))
-    }
-    tensors |= {f"patch_embed.backbone.{key}": value for key, value in cnn.items()}
+    tensors: Tensors = {f"patch_embed.backbone.{key}": tensor for key, tensor in cnn.items()}
+    for key, tensor in state.items():
+        if key.startswith(("blocks.", "pos_embed")):
+            is_zeroed = any(part in key for part in _ZEROED_PARTS)
+            tensors[key] = torch.zeros_like(tensor) if is_zeroed else tensor
+
+    projection = _basis(classifier.numpy().tobytes(), len(classifier))[:embed_dim].clone()
     tensors["patch_embed.proj.weight"] = projection[:, :, None, None]
     tensors["patch_embed.proj.bias"] = projection.new_zeros(len(projection))
-    tensors["head.weight"], tensors["head.bias"] = classifier @ projection.T, bias
+    tensors["head.weight"] = classifier @ projection.T
+    tensors["head.bias"] = classifier_bias
     return Weights(tensors, record.contract)

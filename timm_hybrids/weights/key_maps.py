@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,72 +12,118 @@ from ..errors import HybridsError, some
 
 Tensors = dict[str, Tensor]
 
+_TENSOR_OF_MODULE = r"(?P<tensor>\.(?:weight|bias|running_mean|running_var|num_batches_tracked))?"
+
 
 @dataclass(frozen=True)
 class Layout:
-    """`marker` is a key that only this layout has. In `modules`, {s} is a stage counted from 1 and {b} a block."""
+    """How one publisher names a model's tensors.
+
+    Args:
+        name: The publisher, for messages.
+        marker: A key that only this layout has.
+        modules: Their name of each module, and ours. In both, {s} is a stage and {b} a block. They
+            count stages from 1, and we from 0.
+    """
 
     name: str
     marker: str
     modules: Mapping[str, str]
 
+    @cached_property
+    def _patterns(self) -> dict[re.Pattern[str], str]:
+        patterns = {}
+        for theirs, ours in self.modules.items():
+            module = theirs.replace(".", r"\.").format(s=r"(?P<stage>\d+)", b=r"(?P<block>\d+)")
+            patterns[re.compile(module + _TENSOR_OF_MODULE)] = ours
+        return patterns
 
-def _edgevit(
-    embed: str, local: str, sparse: str, spread: str, norm: str, head: str
+    def our_key(self, key: str) -> str | None:
+        for pattern, ours in self._patterns.items():
+            match = pattern.fullmatch(key)
+            if match:
+                parts = match.groupdict("")
+                stage = int(parts.get("stage", 1)) - 1
+                return ours.format(s=stage, b=parts.get("block")) + parts["tensor"]
+        return None
+
+
+def _edgevit_modules(
+    *, embed: str, local: str, sparse: str, spread: str, norm: str, head: str
 ) -> dict[str, str]:
-    block = "stages.{s}.blocks.{b}"
-    shared = ("pos_embed", "norm1", "norm2", "mlp.fc1", "mlp.fc2")
-    return {
+    """The arguments are a publisher's names for these parts."""
+    our_local = "stages.{s}.blocks.{b}.local"
+    our_sparse = "stages.{s}.blocks.{b}.sparse"
+    modules = {
         f"{embed}.proj": "stages.{s}.downsample.proj",
         f"{embed}.norm": "stages.{s}.downsample.norm",
-        **{f"{local}.{name}": f"{block}.local.{name}" for name in (*shared, "conv1", "conv2")},
-        f"{local}.attn": f"{block}.local.conv_dw",
-        **{f"{sparse}.{name}": f"{block}.sparse.{name}" for name in (*shared, "attn.qkv")},
-        f"{sparse}.attn.{spread}": f"{block}.sparse.spread",
-        f"{sparse}.attn.norm": f"{block}.sparse.spread.norm",
-        f"{sparse}.attn.proj": f"{block}.sparse.proj",
+        f"{local}.conv1": f"{our_local}.conv1",
+        f"{local}.attn": f"{our_local}.conv_dw",
+        f"{local}.conv2": f"{our_local}.conv2",
+        f"{sparse}.attn.qkv": f"{our_sparse}.attn.qkv",
+        f"{sparse}.attn.{spread}": f"{our_sparse}.spread",
+        f"{sparse}.attn.norm": f"{our_sparse}.spread.norm",
+        f"{sparse}.attn.proj": f"{our_sparse}.proj",
         norm: "norm",
         head: "head.fc",
     }
+    for name in ("pos_embed", "norm1", "norm2", "mlp.fc1", "mlp.fc2"):
+        modules[f"{local}.{name}"] = f"{our_local}.{name}"
+        modules[f"{sparse}.{name}"] = f"{our_sparse}.{name}"
+    return modules
 
 
-def _edgevit_authors(prefix: str, head: str) -> dict[str, str]:
-    block = prefix + "blocks{s}.{b}"
-    embed = prefix + "patch_embed{s}"
-    return _edgevit(
-        embed, f"{block}.LocalAgg", f"{block}.SelfAttn", "LocalProp", f"{prefix}norm", head
+def _edgevit_authors_modules(prefix: str, head: str) -> dict[str, str]:
+    return _edgevit_modules(
+        embed=prefix + "patch_embed{s}",
+        local=prefix + "blocks{s}.{b}.LocalAgg",
+        sparse=prefix + "blocks{s}.{b}.SelfAttn",
+        spread="LocalProp",
+        norm=prefix + "norm",
+        head=head,
     )
 
 
-_BIRDER = _edgevit(
-    "body.stage{s}.patch_embed",
-    "body.stage{s}.blocks.{b}.local_agg",
-    "body.stage{s}.blocks.{b}.self_attn",
-    "local_prop",
-    "features.0",
-    "classifier",
-)
-_ATTENTION = ("norm1", "norm2", "attn.qkv", "attn.proj")
-_LEFF = ("conv1", "conv2", "conv3", "bn1", "bn2", "bn3")
-_CEIT = {
-    **{name: name for name in ("cls_token", "pos_embed", "pos_layer_embed", "norm", "head")},
-    **{f"i2t.{name}": f"patch_embed.{name}" for name in ("backbone.conv", "backbone.bn", "proj")},
-    **{f"blocks.{{b}}.{name}": f"blocks.{{b}}.{name}" for name in _ATTENTION},
-    **{f"blocks.{{b}}.leff.{name}": f"blocks.{{b}}.mlp.{name}" for name in _LEFF},
-    **{f"lca.{name}": f"lca.{name}" for name in _ATTENTION},
-    **{f"lca.feedforward.{name}": f"lca.mlp.{name}" for name in ("fc1", "fc2")},
-}
+def _ceit_modules() -> dict[str, str]:
+    modules = {name: name for name in ("cls_token", "pos_embed", "pos_layer_embed", "norm", "head")}
+    for name in ("backbone.conv", "backbone.bn", "proj"):
+        modules[f"i2t.{name}"] = f"patch_embed.{name}"
+    block = "blocks.{b}"
+    for name in ("norm1", "norm2", "attn.qkv", "attn.proj"):
+        modules[f"{block}.{name}"] = f"{block}.{name}"
+        modules[f"lca.{name}"] = f"lca.{name}"
+    for name in ("conv1", "conv2", "conv3", "bn1", "bn2", "bn3"):
+        modules[f"{block}.leff.{name}"] = f"{block}.mlp.{name}"
+    for name in ("fc1", "fc2"):
+        modules[f"lca.feedforward.{name}"] = f"lca.mlp.{name}"
+    return modules
+
+
 LAYOUTS = (
-    Layout("EdgeViT", "patch_embed1.proj.weight", _edgevit_authors("", "head")),
     Layout(
-        "EasyCV",
-        "backbone.patch_embed1.proj.weight",
-        _edgevit_authors("backbone.", "head_0.fc_cls"),
+        name="EdgeViT",
+        marker="patch_embed1.proj.weight",
+        modules=_edgevit_authors_modules(prefix="", head="head"),
     ),
-    Layout("birder", "body.stage1.patch_embed.proj.weight", _BIRDER),
-    Layout("CeiT", "i2t.proj.weight", _CEIT),
+    Layout(
+        name="EasyCV",
+        marker="backbone.patch_embed1.proj.weight",
+        modules=_edgevit_authors_modules(prefix="backbone.", head="head_0.fc_cls"),
+    ),
+    Layout(
+        name="birder",
+        marker="body.stage1.patch_embed.proj.weight",
+        modules=_edgevit_modules(
+            embed="body.stage{s}.patch_embed",
+            local="body.stage{s}.blocks.{b}.local_agg",
+            sparse="body.stage{s}.blocks.{b}.self_attn",
+            spread="local_prop",
+            norm="features.0",
+            head="classifier",
+        ),
+    ),
+    Layout(name="CeiT", marker="i2t.proj.weight", modules=_ceit_modules()),
 )
-_LEAF = r"(?P<leaf>\.(?:weight|bias|running_mean|running_var|num_batches_tracked))?"
 
 
 def find_layout(tensors: Mapping[str, Tensor]) -> Layout | None:
@@ -84,57 +131,49 @@ def find_layout(tensors: Mapping[str, Tensor]) -> Layout | None:
 
 
 def translate(tensors: Mapping[str, Tensor], layout: Layout) -> Tensors:
-    """Rename every key; one that the table lacks is an error."""
-    rules = [
-        (
-            re.compile(theirs.replace(".", r"\.").format(s=r"(?P<s>\d+)", b=r"(?P<b>\d+)") + _LEAF),
-            ours,
-        )
-        for theirs, ours in layout.modules.items()
-    ]
-    renamed, unknown = {}, []
+    """Rename every key; one that the layout lacks is an error."""
+    renamed = {}
+    unknown_keys = []
     for key, tensor in tensors.items():
-        for pattern, ours in rules:
-            if match := pattern.fullmatch(key):
-                parts = match.groupdict("")
-                renamed[
-                    ours.format(s=int(parts.get("s", 1)) - 1, b=parts.get("b")) + parts["leaf"]
-                ] = tensor
-                break
+        our_key = layout.our_key(key)
+        if our_key is None:
+            unknown_keys.append(key)
         else:
-            unknown.append(key)
-    if unknown:
+            renamed[our_key] = tensor
+    if unknown_keys:
         raise HybridsError(
-            f"The checkpoint has the {layout.name} layout, but unknown keys: {some(unknown)}."
+            f"The checkpoint has the {layout.name} layout, but unknown keys: {some(unknown_keys)}."
         )
-    if layout.name == "birder" and "head.fc.weight" in renamed:
+    if layout.name == "birder" and "head.fc.weight" in renamed:  # Its classifier may have no bias.
         weight = renamed["head.fc.weight"]
         renamed.setdefault("head.fc.bias", weight.new_zeros(len(weight)))
     return renamed
 
 
+# Parts of transformers' names and of timm's, in the order in which they are replaced.
+_DINOV2_NAMES = {
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.": "",
+    "encoder.layer": "blocks",
+    "attention.output.dense": "attn.proj",
+    "attention.attention.query": "attn.qkv",
+    "layer_scale": "ls",
+    "lambda1": "gamma",
+    "layernorm": "norm",
+}
+
+
 def from_transformers_dinov2(tensors: Mapping[str, Tensor]) -> Tensors:
     """The keys of transformers' Dinov2Model, as timm's VisionTransformer names them."""
-    table = {
-        "embeddings.patch_embeddings.projection": "patch_embed.proj",
-        "embeddings.position_embeddings": "pos_embed",
-        "embeddings.": "",
-        "encoder.layer": "blocks",
-        "attention.output.dense": "attn.proj",
-        "attention.attention.query": "attn.qkv",
-        "layer_scale": "ls",
-        "lambda1": "gamma",
-        "layernorm": "norm",
-    }
     renamed = {}
     for key, tensor in tensors.items():
         if key == "embeddings.mask_token" or ".key." in key or ".value." in key:
             continue
-        if ".query." in key:
-            tensor = torch.cat(
-                [tensors[key.replace("query", part)] for part in ("query", "key", "value")]
-            )
-        for theirs, ours in table.items():
+        if ".query." in key:  # timm has one layer for all three.
+            parts = [tensors[key.replace("query", part)] for part in ("query", "key", "value")]
+            tensor = torch.cat(parts)
+        for theirs, ours in _DINOV2_NAMES.items():
             key = key.replace(theirs, ours)
         renamed[key] = tensor
     return renamed

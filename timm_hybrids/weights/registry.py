@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..contracts import PHOTOS, Contract, Preprocessing, read_contract, share_of_images
+from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract, share_of_images
 from .filenames import CONTRACT
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -32,26 +32,35 @@ _EASYCV = (
     "pai-vision-data-hz.oss-cn-zhangjiakou.aliyuncs.com/EasyCV/modelzoo/classification/edgevit"
 )
 _CEIT_DRIVE = "https://drive.google.com/file/d/1S19SQUic9ILBGNkcJTOy74MGoj-JRM4x"
-_REPOSITORY_LICENCE = (
-    "The licence is that of the publisher's repository, which states none for the weights."
+_PUBLISHED_NOTES = (
+    "The licence is that of the publisher's repository, which states none for the weights.",
+    "The link and the published file are untested; "
+    "the loader is tested on a file of the same layout.",
 )
-_UNTESTED = "The link and the published file are untested; the loader is tested on a file of the same layout."
 
 
 @dataclass(frozen=True)
 class Record:
-    """A contract and the way to its weights: a URL, a shipped folder, a CNN to graft, or only the local store."""
+    """A tag's contract and the way to its weights. Without any way, they are installed by hand.
+
+    Args:
+        summary: The contract, less ImageNet's labels, which are too slow to read on import.
+        url: Where the weights are downloaded from.
+        folder: The Hub folder that ships them.
+        graft: timm's name of the CNN that they are made from.
+        layout: The name of the layout of the publisher's file.
+        epochs: How long they were trained, where that tells them from another published file.
+    """
 
     summary: Contract
     url: str | None = None
     folder: Path | None = None
     graft: str | None = None
     layout: str | None = None
-    epochs: int | None = None  # Where that tells it from another of the publisher's files.
+    epochs: int | None = None
 
     @property
     def contract(self) -> Contract:
-        """The summary with ImageNet's labels, which are too slow to read while timm is imported."""
         if self.summary.training_data == IMAGENET:
             return replace(self.summary, labels=tuple(imagenet_labels().values()))
         return self.summary
@@ -59,7 +68,7 @@ class Record:
 
 @cache
 def imagenet_labels() -> dict[str, str]:
-    """Class names by WordNet id, in the order of the head."""
+    """Class names by WordNet id, in the order of the head. A name that two share gets the id."""
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo()
@@ -71,78 +80,94 @@ def imagenet_labels() -> dict[str, str]:
     }
 
 
-def _imagenet(
-    name: str, source: str, scores: tuple[float, ...], notes: tuple[str, ...], size: int = 224
-) -> Contract:
-    architecture, tag = name.split(".")
-    metrics = zip(("top-1 accuracy", "top-5 accuracy"), scores, strict=False)
-    return Contract(
-        architecture,
-        Preprocessing(size=(size, size)),
-        1000,
-        tag=tag,
-        status="trained",
-        license="apache-2.0",
-        source=source,
-        metrics=tuple(
-            share_of_images(metric, value, f"{IMAGENET} validation", "reported", 50_000)
-            for metric, value in metrics
-        ),
-        notes=notes,
-        **IMAGENET_FACTS,
+def _reported(top1: float, top5: float) -> tuple[Metric, ...]:
+    data = f"{IMAGENET} validation"
+    return (
+        share_of_images("top-1 accuracy", top1, data, "reported", 50_000),
+        share_of_images("top-5 accuracy", top5, data, "reported", 50_000),
     )
 
 
-def _easycv(size: str, *scores: float) -> Record:
-    """EasyCV's own address has `http`. A program does not fetch weights so, since anyone on the way could swap them."""
+def _imagenet_contract(architecture: str, preprocessing: Preprocessing, **facts: Any) -> Contract:
+    return Contract(
+        architecture=architecture,
+        preprocessing=preprocessing,
+        num_classes=1000,
+        status="trained",
+        license="apache-2.0",
+        **IMAGENET_FACTS,
+        **facts,
+    )
+
+
+def _easycv(size: str, top1: float, top5: float) -> Record:
     place = f"{_EASYCV}/edge{size}/ClsEvaluator_neck_top1_best.pth"
-    notes = ("Trained and published by Alibaba's EasyCV.", _REPOSITORY_LICENCE, _UNTESTED)
-    contract = _imagenet(f"edgevit_{size}.easycv_in1k", f"http://{place}", scores, notes)
+    contract = _imagenet_contract(
+        f"edgevit_{size}",
+        Preprocessing(),
+        tag="easycv_in1k",
+        source=f"http://{place}",
+        metrics=_reported(top1, top5),
+        notes=("Trained and published by Alibaba's EasyCV.", *_PUBLISHED_NOTES),
+    )
+    # EasyCV's own address has `http`, over which anyone on the way could swap the weights.
     return Record(contract, url=f"https://{place}", layout="EasyCV")
 
 
-def _ceit(width: str, size: int, *scores: float) -> Record:
-    notes: tuple[str, ...] = (
-        "Trained and published by the authors of CeiT.",
-        _REPOSITORY_LICENCE,
-        _UNTESTED,
-    )
-    epochs = 150 if width == "base" else None
-    if epochs:
-        notes += (
-            "The authors list two base checkpoints: this is the one of 150 epochs, not that of 100 (81.9%).",
+def _ceit(width: str, side: int, top1: float, top5: float) -> Record:
+    notes = ["Trained and published by the authors of CeiT.", *_PUBLISHED_NOTES]
+    epochs = None
+    if width == "base":
+        epochs = 150
+        notes.append(
+            "The authors list two base checkpoints: "
+            "this is the one of 150 epochs, not that of 100 (81.9%)."
         )
-    contract = _imagenet(f"ceit_{width}_patch16_{size}.in1k", _CEIT_DRIVE, scores, notes, size)
+    contract = _imagenet_contract(
+        f"ceit_{width}_patch16_{side}",
+        Preprocessing(size=(side, side)),
+        tag="in1k",
+        source=_CEIT_DRIVE,
+        metrics=_reported(top1, top5),
+        notes=tuple(notes),
+    )
     return Record(contract, layout="CeiT", epochs=epochs)
 
 
 def _graft(depth: int) -> Record:
     cnn = f"resnet{depth}.a1_in1k"
     note = f"The transformer blocks are untrained: the model starts as the exact function of {cnn}."
-    contract = _imagenet(
-        f"hybrid_vit_r{depth}_224.graft_a1_in1k", f"grafted from timm/{cnn}", (), (note,)
+    contract = _imagenet_contract(
+        f"hybrid_vit_r{depth}_224",
+        Preprocessing(crop_pct=0.95),
+        tag="graft_a1_in1k",
+        source=f"grafted from timm/{cnn}",
+        parent=f"hf-hub:timm/{cnn}",
+        parent_license="apache-2.0",
+        notes=(note,),
     )
-    contract = replace(contract, parent=f"hf-hub:timm/{cnn}", parent_license=contract.license)
-    return Record(replace(contract, preprocessing=Preprocessing(crop_pct=0.95)), graft=cnn)
+    return Record(contract, graft=cnn)
+
+
+def _shipped() -> list[Record]:
+    contract_files = sorted(SHIPPED.glob(f"*/{CONTRACT}"))
+    return [Record(read_contract(file), folder=file.parent) for file in contract_files]
 
 
 RECORDS = {
     record.summary.name: record
     for record in (
-        _easycv("xxs", 0.7518, 0.9219),
-        _easycv("xs", 0.7762, 0.9347),
-        _easycv("s", 0.8030, 0.9530),
-        _ceit("tiny", 224, 0.764, 0.934),
-        _ceit("small", 224, 0.820, 0.959),
-        _ceit("base", 224, 0.825, 0.956),
-        _ceit("tiny", 384, 0.788, 0.947),
-        _ceit("small", 384, 0.833, 0.965),
+        _easycv("xxs", top1=0.7518, top5=0.9219),
+        _easycv("xs", top1=0.7762, top5=0.9347),
+        _easycv("s", top1=0.8030, top5=0.9530),
+        _ceit("tiny", 224, top1=0.764, top5=0.934),
+        _ceit("small", 224, top1=0.820, top5=0.959),
+        _ceit("base", 224, top1=0.825, top5=0.956),
+        _ceit("tiny", 384, top1=0.788, top5=0.947),
+        _ceit("small", 384, top1=0.833, top5=0.965),
         _graft(18),
         _graft(50),
-        *(
-            Record(read_contract(path), folder=path.parent)
-            for path in sorted(SHIPPED.glob(f"*/{CONTRACT}"))
-        ),
+        *_shipped(),
     )
 }
 

@@ -18,64 +18,84 @@ from ...weights.fetch import store
 from ...weights.folders import Weights
 from ...weights.key_maps import Tensors
 from ...weights.provenance import origin_of
-from ...weights.registry import RECORDS, records_of
+from ...weights.registry import RECORDS, Record, records_of
+from ...weights.state_dicts import Checkpoint
 from ..folder import write_folder
 from ..layout import FOLDER
 from ..resolve import pretrained_cfg_of
 from ..statements import Labels, described, reference_of
-from .opening import Choices, Opened, open_checkpoint
+from .opening import Opened, ReadingOptions, open_checkpoint
 from .train_run import stored_args
+
+_EPOCHS_IN_NAME = re.compile(r"(?<!\d)(?P<epochs>\d{3})[-_ ]?e(p|pochs?)?(?![a-z])")
 
 
 @dataclass(frozen=True)
 class Converted:
+    """The contract and the shift reference that were written, and where."""
+
     contract: Contract
     folders: tuple[Path, ...]
     reference: Tensors | None
 
 
+def _published_record(contract: Contract, checkpoint: Checkpoint) -> Record | None:
+    """The tag whose published file has this layout, these classes and this input."""
+    if checkpoint.layout is None:
+        return None
+    for record in records_of(contract.architecture):
+        same_classes = record.summary.num_classes == contract.num_classes
+        same_layout = record.layout == checkpoint.layout
+        if same_layout and same_classes and same_input(record.summary, contract):
+            return record
+    return None
+
+
+def _require_same_epochs(record: Record, checkpoint: Checkpoint, file: Path) -> None:
+    """Where a publisher has two files of one shape, refuses the one that says it is the other."""
+    if not record.epochs:
+        return
+    match = _EPOCHS_IN_NAME.search(file.name.lower())
+    by_name = int(match["epochs"]) if match else record.epochs
+    epochs = stored_args(checkpoint.extras).get("epochs", by_name)
+    if epochs != record.epochs:
+        raise HybridsError(
+            f"{record.summary.name} is the publisher's checkpoint of {record.epochs} epochs, and "
+            f"this one is of {epochs}; install the other, or use --out and load it as "
+            "local-dir:DIR."
+        )
+
+
 def as_published(opened: Opened) -> Contract:
     """The contract of the tag that the user says this file is, if its layout and shapes agree."""
     contract = origin_of(opened.model).contract
-    for record in records_of(contract.architecture):
-        published, checkpoint = record.contract, opened.checkpoint
-        same = published.num_classes == contract.num_classes and same_input(published, contract)
-        if not (same and checkpoint and checkpoint.layout and checkpoint.layout == record.layout):
-            continue
-        named = re.search(
-            r"(?<!\d)(\d{3})[-_ ]?e(p|pochs?)?(?![a-z])", opened.sources[0].name.lower()
+    checkpoint = opened.checkpoint
+    record = _published_record(contract, checkpoint) if checkpoint else None
+    if checkpoint is None or record is None:
+        raise HybridsError(
+            "--install is for the publishers' ImageNet files (CeiT's own, or EasyCV's EdgeViT), "
+            f"and this {contract.architecture} checkpoint is none of them; use --out and load it "
+            "as local-dir:DIR."
         )
-        epochs = stored_args(checkpoint.extras).get(
-            "epochs", int(named[1]) if named else record.epochs
-        )
-        if record.epochs and epochs != record.epochs:
-            raise HybridsError(
-                f"{published.name} is the publisher's checkpoint of {record.epochs} epochs, and this one is of "
-                f"{epochs}; install the other, or use --out and load it as local-dir:DIR."
-            )
-        note = (
-            f"Installed from {contract.source}, which is taken on trust to be the publisher's file."
-        )
-        return replace(published, notes=(*published.notes, *contract.notes, note))
-    raise HybridsError(
-        f"--install is for the publishers' ImageNet files (CeiT's own, or EasyCV's EdgeViT), and this "
-        f"{contract.architecture} checkpoint is none of them; use --out and load it as local-dir:DIR."
-    )
+    _require_same_epochs(record, checkpoint, opened.sources[0])
+    note = f"Installed from {contract.source}, which is taken on trust to be the publisher's file."
+    published = record.contract
+    return replace(published, notes=(*published.notes, *contract.notes, note))
 
 
 def flags_images(reference: Tensors | None) -> bool:
-    """Whether `predict` can tell unfamiliar images with this reference. Some serve only the test of a whole batch."""
+    """Whether `predict` can flag single images with it. Some references serve only `check`."""
     return Threshold.stored_in(reference or {}) is not None
 
 
-def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:
-    reference = reference_of(
-        on_device(opened.model, pick_device(device)), data, contract.preprocessing
-    )
+def _new_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:
+    model = on_device(opened.model, pick_device(device))
+    reference = reference_of(model, data, contract.preprocessing)
     if not flags_images(reference):
         raise HybridsError(
-            f"{data.title} has too few distinct images for a shift reference, which takes {FEWEST_IMAGES} that the "
-            f"model has not learnt, and as many in any train split; give more with {option('reference')}."
+            f"{data.title} has too few distinct images for a shift reference, which takes "
+            f"{FEWEST_IMAGES} that the model has not learnt, and as many in any train split; "
+            f"give more with {option('reference')}."
         )
     return reference
 
@@ -83,21 +103,43 @@ def _made_reference(opened: Opened, contract: Contract, data: Dataset, device: D
 def _reference(
     opened: Opened, contract: Contract, data: Dataset | None, device: Device
 ) -> Tensors | None:
-    """From the given images, or else from those of a prepared run, or else the one that the weights came with."""
+    """From the given images, or else a prepared run's, or else the one that the weights have."""
     if data is not None:
-        return _made_reference(opened, contract, data, device)
+        return _new_reference(opened, contract, data, device)
     if opened.run and opened.run.prepared_images:
         try:
-            return _made_reference(opened, contract, as_dataset(opened.run.prepared_images), device)
+            return _new_reference(opened, contract, as_dataset(opened.run.prepared_images), device)
         except HybridsError as error:
             warnings.warn(f"The run's images give no shift reference: {error}", stacklevel=2)
+    elif device not in (None, "cpu"):
+        raise HybridsError(
+            f"{option('device')} is for making a shift reference; "
+            f"give {option('reference')} too, or leave it out."
+        )
     return origin_of(opened.model).reference
+
+
+def _require_known_input(file: str | Path, opened: Opened, contract: Contract) -> None:
+    """Refuses a model for which a folder's preprocessing would be wrong."""
+    if opened.run and opened.run.foreign_image_mode:
+        raise HybridsError(
+            f"{file} learnt from images in Pillow's mode {opened.run.foreign_image_mode}, and a "
+            "Hub folder's model gets RGB or grey; use timm_hybrids.load_checkpoint with your own "
+            "transform, or train on RGB."
+        )
+    channels = contract.preprocessing.channels
+    usual_channels = pretrained_cfg_of(contract.architecture)["input_size"][0]
+    if contract.preprocessing.assumed and channels != usual_channels:
+        raise HybridsError(
+            f"{file} takes {channels} channel(s) and does not say how they were normalised; "
+            f"give {option('mean')} and {option('std')}."
+        )
 
 
 def convert(
     file: str | Path,
     out: Path | None,
-    choices: Choices,
+    reading: ReadingOptions,
     *,
     install: bool = False,
     labels: Labels | None = None,
@@ -107,23 +149,19 @@ def convert(
     force: bool = False,
     inputs: Inputs = (),
 ) -> Converted:
-    """`inputs` are further files that the caller has read, and that must not be replaced."""
-    opened = open_checkpoint(file, choices, want_labels=labels is None)
+    """Writes a checkpoint as a Hub folder: to `out`, and with `install` to the local store.
+
+    `inputs` are further files that the caller has read, and that must not be replaced.
+    """
+    opened = open_checkpoint(file, reading, want_labels=labels is None)
     contract = origin_of(opened.model).contract
-    known, native_channels = (
-        contract.preprocessing,
-        pretrained_cfg_of(contract.architecture)["input_size"][0],
-    )
-    give = f"{option('mean')} and {option('std')}"
-    if known.assumed and known.channels != native_channels:
-        raise HybridsError(
-            f"{file} takes {known.channels} channel(s) and does not say how they were normalised; give {give}."
-        )
+    _require_known_input(file, opened, contract)
     if install:
         contract = as_published(opened)
-    elif known.assumed:
+    elif contract.preprocessing.assumed:
         warnings.warn(
-            f"The file states no preprocessing, so its family's is assumed; see {give}.",
+            "The file states no preprocessing, so its family's is assumed; "
+            f"see {option('mean')} and {option('std')}.",
             stacklevel=2,
         )
     contract = described(contract, labels, license=license)
@@ -131,9 +169,12 @@ def convert(
     folders = [out] if out else []
     if install:
         folders.append(store() / contract.name)
-    inputs = (*inputs, *opened.sources, *(reference.sources if reference is not None else ()))
+    inputs = (*inputs, *opened.sources)
+    if reference is not None:
+        inputs += reference.sources
     for folder in folders:
         check_output(folder, force, FOLDER, inputs=inputs)
+
     statistics = _reference(opened, contract, reference, device)
     for folder in folders:
         contract = write_folder(
@@ -142,4 +183,4 @@ def convert(
     if install:
         weights = Weights(opened.model.state_dict(), contract)
         check_first_use(RECORDS[contract.name], contract.checksum, lambda _: weights)
-    return Converted(contract, tuple(folders), statistics)
+    return Converted(contract=contract, folders=tuple(folders), reference=statistics)
