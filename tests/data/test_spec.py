@@ -9,7 +9,7 @@ from timm_hybrids import HybridsError
 from timm_hybrids.contracts import Preprocessing
 from timm_hybrids.data.preprocess import decode, stream, to_floats
 from timm_hybrids.data.reader import as_dataset
-from timm_hybrids.data.spec import ImageSpec, measure_spec
+from timm_hybrids.data.spec import ImageSpec, measure_spec, usual_size
 from timm_hybrids.weights.registry import GREY_24
 
 BYTES = np.random.RandomState(0).randint(0, 256, (12, 24, 24), np.uint8)
@@ -207,3 +207,60 @@ def test_every_orientation_is_turned_as_pillow_turns_it(orientation, suffix, tmp
     image.getexif()[274] = orientation
     image.save(tmp_path / f"turned.{suffix}", exif=image.getexif())
     assert np.array_equal(as_dataset(tmp_path).image(0, "white"), ImageOps.exif_transpose(image))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "gif"])
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_the_usual_size_is_that_of_the_decoded_images(orientation, suffix, tmp_path):
+    exif = Image.Exif()
+    exif[274] = orientation
+    for width in (8, 10, 20):
+        Image.fromarray(BYTES[0, :, :width]).save(tmp_path / f"{width}.{suffix}", exif=exif)
+    data = as_dataset(tmp_path)
+    assert usual_size(data, np.arange(3)) == spec(tmp_path).size
+    assert sorted(spec(tmp_path).size) == [10, 24]
+
+
+def test_images_that_cannot_change_the_spec_are_not_decoded(tmp_path, monkeypatch):
+    photos = saved(tmp_path, np.tile(BYTES.reshape(4, 24, 24, 3), (10, 1, 1, 1)), "jpg")
+    decoded = []
+    make_decoder = Image.core.jpeg_decoder
+    monkeypatch.setattr(
+        Image.core, "jpeg_decoder", lambda *args: decoded.append(args) or make_decoder(*args)
+    )
+    assert spec(photos) == ImageSpec(3, (24, 24), None, "8-bit", "white")
+    assert 0 < len(decoded) <= 6
+
+
+def test_a_late_image_still_decides_for_colour_background_or_refusal(tmp_path):
+    ordinary = saved(tmp_path, np.tile(BYTES, (3, 1, 1)), "png")
+    late = tmp_path / "late.png"
+    Image.fromarray(BYTES[:3].transpose(1, 2, 0)).save(late)
+    assert spec([*ordinary, late]).channels == 3
+    Image.merge("LA", [Image.new("L", (24, 24), 255), Image.fromarray(BYTES[0])]).save(late)
+    assert spec([*ordinary, late]).background == "black"
+    Image.fromarray(THERMAL[0]).save(late)
+    with pytest.raises(HybridsError, match="mixes pixel types"):
+        spec([*ordinary, late])
+
+
+def test_an_image_that_clipping_would_wipe_out_can_be_refused():
+    how = spec(THERMAL).onto(GREY_24)
+    data = as_dataset([THERMAL[0], THERMAL[1] + 500])
+    assert decode(data, [0, 1], how, warn=False)[1].min() == 1
+    with pytest.raises(HybridsError, match="image 1 lies far outside"):
+        decode(data, [0, 1], how, refuse_clipped=True)
+
+
+@pytest.mark.parametrize(
+    "images", [THERMAL, THERMAL / 65535, BYTES * np.uint16(16), BYTES.astype(int) % 17]
+)
+def test_a_guessed_white_that_leaves_nothing_to_see_is_refused(images):
+    with pytest.raises(HybridsError, match="ambiguous"):
+        decode(as_dataset(images), range(len(images)), GREY_24)
+
+
+def test_thin_lines_of_a_mask_survive_shrinking():
+    masks = np.zeros((4, 96, 96), np.uint8)
+    masks[:, :, 40] = 1
+    assert read(masks, spec(masks).onto(GREY_24)).max() > 0.1

@@ -170,7 +170,8 @@ def _read_deep_netpbm(file: IO[bytes]) -> RawImages | None:
     count = height * width * channels
     file.seek(header.end())
     if kind in (5, 6):
-        values = np.frombuffer(file.read(2 * count), ">u2")
+        content = file.read(2 * count)
+        values = np.frombuffer(content, ">u2", count=len(content) // 2)
     else:
         values = np.fromstring(re.sub(rb"#[^\r\n]*", b"", file.read()), np.uint16, sep=" ")
     if len(values) < count:

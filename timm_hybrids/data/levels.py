@@ -42,6 +42,13 @@ def factors_or_refusal(
     )
 
 
+def as_bytes(images: RawImages, factor: np.ndarray) -> np.ndarray:
+    """The values times their factor, rounded. Bytes that need none are not copied."""
+    if images.pixel_type == "8-bit" and (factor == 1).all():
+        return images.values
+    return to_bytes(images.values, 255 / factor)
+
+
 def on_unit_scale(
     values: np.ndarray, factor: np.ndarray | float, levels: tuple[float, float]
 ) -> np.ndarray:
@@ -91,7 +98,7 @@ class _LeveledImages(ImageSource):
     def _bytes(self, images: RawImages, rows: np.ndarray) -> np.ndarray:
         factor = factors_or_refusal(self.data, rows, images, self.preprocessing)
         if not self.preprocessing.levels:
-            return to_bytes(images.values, 255 / factor)
+            return as_bytes(images, factor)
         scaled = on_unit_scale(images.values, factor, self.preprocessing.levels)
         require_within_levels(self.data, rows, share_far_outside(scaled), self.preprocessing)
         return to_bytes(scaled, 1)

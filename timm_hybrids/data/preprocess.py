@@ -12,11 +12,17 @@ from PIL import Image, ImageColor
 from timm.data import create_transform, str_to_pil_interp
 from torch import Tensor
 
-from ..contracts import Preprocessing
+from ..contracts import PixelType, Preprocessing
 from ..errors import HybridsError, some
 from .dataset import DamagedImageError, Dataset, require_memory
-from .levels import factors_or_refusal, on_unit_scale, require_within_levels, share_far_outside
-from .pixels import RawImages, to_bytes, to_picture
+from .levels import (
+    as_bytes,
+    factors_or_refusal,
+    on_unit_scale,
+    require_within_levels,
+    share_far_outside,
+)
+from .pixels import RawImages, to_picture
 
 Rows = Sequence[int] | np.ndarray
 
@@ -64,7 +70,7 @@ def _resized_floats(values: np.ndarray, preprocessing: Preprocessing) -> np.ndar
 
 def _resizes_bytes(preprocessing: Preprocessing) -> bool:
     """As timm's transform does. Otherwise the levels come first, and floats are resized."""
-    return not preprocessing.levels
+    return not preprocessing.levels or preprocessing.levels_last
 
 
 def _are_blank(values: np.ndarray) -> np.ndarray:
@@ -88,7 +94,8 @@ class _Decoder:
     outlying_rows: list[int] = field(default_factory=list)
     darkest: float = math.inf
     brightest: float = -math.inf
-    only_wide_integers: bool = True
+    pixel_types: set[PixelType] = field(default_factory=set)
+    decoded: int = 0
 
     def __call__(self, rows: Rows) -> Tensor:
         how = self.preprocessing
@@ -106,6 +113,7 @@ class _Decoder:
             part = slice(done, done + count)
             self._fill(pixels[part], images, rows[part])
             done += count
+        self.decoded += len(rows)
         if len(rows):
             scale = 255 if how.levels else 1
             self.darkest = min(self.darkest, scale * float(pixels.min()))
@@ -121,28 +129,32 @@ class _Decoder:
         """Writes the images into their part of the batch."""
         how = self.preprocessing
         if isinstance(images, RawImages):
-            self.only_wide_integers &= images.pixel_type == "integer"
-            factor = factors_or_refusal(self.data, rows, images, how)
-            if _resizes_bytes(how):
-                self._resize_into(pixels, self._as_bytes(images, factor), rows)
-            else:
-                self._resize_into(pixels, self._as_floats(images, factor, rows), rows)
+            self.pixel_types.add(images.pixel_type)
+            values = self._values(images, rows)
+            are_blank = _are_blank(images.values if images.alpha is None else values)
+            self.blank_rows += rows[are_blank].tolist()
+            self._resize_into(pixels, values, rows)
         else:
-            self.only_wide_integers = False
+            self.pixel_types.add("8-bit")
             if images.getcolors(maxcolors=1):
                 self.blank_rows.append(int(rows[0]))
             pixels[0] = self._resize(images, rows[0])
         if how.levels and _resizes_bytes(how):
             pixels[:] = on_unit_scale(pixels, 1, how.levels)
             self._note_outlying(pixels, rows)
-            if how.levels:
+            if how.clips:
                 pixels.clip(0, 1, out=pixels)
+
+    def _values(self, images: RawImages, rows: np.ndarray) -> np.ndarray:
+        """N×H×W×C, ready to be resized."""
+        factor = factors_or_refusal(self.data, rows, images, self.preprocessing)
+        if _resizes_bytes(self.preprocessing):
+            return self._as_bytes(images, factor)
+        return self._as_floats(images, factor, rows)
 
     def _as_bytes(self, images: RawImages, factor: np.ndarray) -> np.ndarray:
         """N×H×W×C bytes, on the background."""
-        values = images.values
-        if images.pixel_type != "8-bit" or (factor != 1).any():
-            values = to_bytes(values, 255 / factor)
+        values = as_bytes(images, factor)
         if images.alpha is None:
             return values
         pictures = zip(values, images.alpha, strict=True)
@@ -171,7 +183,6 @@ class _Decoder:
 
     def _resize_into(self, pixels: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
         how = self.preprocessing
-        self.blank_rows += rows[_are_blank(values)].tolist()
         if how.crop_pct == 1 and values.shape[1:3] == how.size and values.shape[3] <= how.channels:
             pixels[:] = values.transpose(0, 3, 1, 2)
             return
@@ -189,15 +200,22 @@ class _Decoder:
             name = self.data.names[row]
             raise DamagedImageError(f"{name}: {error}", name) from None
 
+    def _are_wiped_out(self, span: float) -> bool:
+        """Whether the white that is usual for their type has left next to nothing of the images."""
+        if self.preprocessing.pixel_type is not None or len(self.blank_rows) == self.decoded:
+            return False
+        if self.pixel_types == {"integer"}:
+            return span <= _NEARLY_FLAT
+        return self.pixel_types == {"float"} and span <= 1
+
     def report(self) -> None:
         """Refuses images that a guessed white has wiped out, and names those that are only odd."""
         title = self.data.title
         span = self.brightest - self.darkest
-        white_was_guessed = self.only_wide_integers and self.preprocessing.pixel_type is None
-        if 0 < span <= _NEARLY_FLAT and white_was_guessed:
+        if self._are_wiped_out(span):
             raise HybridsError(
-                f"Images of {title} use too little of their integers' range, so their white is "
-                "ambiguous to this model; scale them to 0..1 as floats, or fit a model on them."
+                f"Images of {title} use too little of their type's range, so their white is "
+                "ambiguous to this model; stretch them to 0..1, or fit a model on them."
             )
         for rows, what in (
             (self.blank_rows, "are blank (one colour)"),

@@ -23,6 +23,8 @@ _BACKGROUNDS = {"white": 1.0, "black": 0.0, "#808080": 0.5}
 # An image vanishes on a background that leaves less than this of its best contrast.
 _FAINT = 0.15
 _SIZE_SAMPLE = 200
+# Bytes with fewer levels than this, such as masks, would lose thin lines if shrunk as bytes.
+_FEWEST_TO_SHRINK = 4
 
 # The columns of a table of ranges. The inner two leave out a few dead or hot pixels.
 _LOWEST, _LOW, _HIGH, _HIGHEST = range(4)
@@ -53,9 +55,18 @@ class ImageSpec:
         return replace(
             preprocessing,
             levels=self.levels,
+            levels_last=self._suits_timm(preprocessing.size),
             pixel_type=self.pixel_type,
             background=self.background,
         )
+
+    def _suits_timm(self, input_size: tuple[int, int]) -> bool:
+        """Whether the levels can wait until the bytes are resized, as in timm's transform."""
+        if self.levels is None or self.pixel_type != "8-bit":
+            return False
+        black, white = self.levels
+        are_shrunk = any(side > wanted for side, wanted in zip(self.size, input_size, strict=True))
+        return white - black >= _FEWEST_TO_SHRINK or not are_shrunk
 
 
 class _Storage(NamedTuple):

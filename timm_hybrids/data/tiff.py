@@ -36,6 +36,12 @@ def _hides_frames(tiff: TiffFile, page: TiffPage) -> bool:
     return may_hide and any(series.size > page.size for series in tiff.series)
 
 
+def _has_lost_pages(tiff: TiffFile) -> bool:
+    """Whether the last page points to a further one, as in a stack that was cut short."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    return any(tiff.filehandle.read(tiff.tiff.offsetsize))
+
+
 def _has_opacity(page: TiffPage) -> bool:
     extras = page.extrasamples
     return page.samplesperpixel in (2, 4) and len(extras) > 0 and extras[-1] in _OPACITY
@@ -55,6 +61,8 @@ def main_page(tiff: TiffFile, name: str) -> TiffPage:
             f"{name} has several pages or frames; "
             "save each as a file, or pass the array that tifffile.imread gives."
         )
+    if _has_lost_pages(tiff):
+        raise ValueError("some of its pages are missing")
     bands = page.samplesperpixel - _has_opacity(page)
     if bands not in (1, 3) and page.photometric != PHOTOMETRIC.SEPARATED:
         raise HybridsError(f"{name} has {bands} bands, and images have 1 or 3; save that many.")
