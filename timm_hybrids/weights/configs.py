@@ -1,4 +1,4 @@
-"""What timm's `pretrained_cfg` and a folder's config.json say about weights, beside their contract."""
+"""What timm's `pretrained_cfg` and a config.json say about weights, beside their contract."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,8 @@ from .filenames import CONFIG
 from .fingerprints import Digest, Fingerprint
 from .registry import IMAGENET_FACTS, imagenet_labels
 
-# transformers saves a model without contract.json, but passes on the keys of config.json that it does not know.
+# transformers saves a model without contract.json, but passes on the keys of config.json that it
+# does not know.
 _COPY = "timm_hybrids"
 
 
@@ -42,15 +43,18 @@ def _label_names(cfg: Mapping[str, Any]) -> tuple[str, ...] | None:
 
 def contract_from_cfg(cfg: Mapping[str, Any]) -> Contract:
     """As much of a contract as a `pretrained_cfg` tells."""
-    classes, tag, labels = max(cfg.get("num_classes") or 0, 0), cfg.get("tag"), _label_names(cfg)
+    classes = max(cfg.get("num_classes") or 0, 0)
+    tag = cfg.get("tag")
+    labels = _label_names(cfg)
     facts: dict[str, Any] = {}
     if tag and "in1k" in tag and classes == 1000:
-        facts, labels = dict(IMAGENET_FACTS), labels or tuple(imagenet_labels().values())
+        facts = dict(IMAGENET_FACTS)
+        labels = labels or tuple(imagenet_labels().values())
     notes = cfg.get("notes") or ()
     return Contract(
-        cfg.get("architecture", UNKNOWN),
-        Preprocessing.from_cfg(cfg),
-        classes,
+        architecture=cfg.get("architecture", UNKNOWN),
+        preprocessing=Preprocessing.from_cfg(cfg),
+        num_classes=classes,
         tag=tag,
         labels=labels if labels and len(labels) == classes else None,
         license=cfg.get("license") or UNKNOWN,
@@ -77,28 +81,23 @@ def disagreements(config: Mapping[str, Any], contract: Contract) -> list[str]:
         name: tuple(value) if isinstance(value, list) else value for name, value in cfg.items()
     }
     stated["label_names"] = _label_names(cfg)
-    known = cfg_fields(contract) | {"architecture": contract.architecture}
+    expected = cfg_fields(contract) | {"architecture": contract.architecture}
     compared = ("architecture", "num_classes", "label_names", *CFG_FIELDS, "license")
-    return [name for name in compared if name in stated and stated[name] != known[name]]
+    return [name for name in compared if name in stated and stated[name] != expected[name]]
 
 
 def travelling_copy(contract: Contract, fingerprint: Fingerprint | None) -> dict[str, Any]:
-    """The entry of config.json that carries the contract through transformers, with the weights that it is true of."""
+    """The entry that carries the contract through transformers, and the weights it is true of."""
     if fingerprint is None:
         return {}
-    return {
-        _COPY: {
-            "contract": replace(contract, checksum=UNKNOWN).to_dict(),
-            "fingerprint": fingerprint,
-        }
-    }
+    stored = replace(contract, checksum=UNKNOWN).to_dict()
+    return {_COPY: {"contract": stored, "fingerprint": fingerprint}}
 
 
 def read_travelling_copy(config: Mapping[str, Any]) -> tuple[Contract, Fingerprint] | None:
     try:
         body, head = config[_COPY]["fingerprint"]
-        return parse_contract(config[_COPY]["contract"], CONFIG), Fingerprint(
-            Digest(*body), Digest(*head)
-        )
+        fingerprint = Fingerprint(body=Digest(*body), head=Digest(*head))
+        return parse_contract(config[_COPY]["contract"], CONFIG), fingerprint
     except (KeyError, TypeError):
         return None
