@@ -22,9 +22,10 @@ X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
 
 
 # scikit-learn's checks make tables of a few columns, which are read here as images one pixel high.
-# They fit some ninety times, hence the small model.
+# They fit some ninety times, hence the small models.
 @parametrize_with_checks(
     [
+        th.ImageClassifier(image_shape=(1, -1)),
         th.ImageClassifier(
             "plain_cnn_24", pretrained=False, epochs=6, lr=0.01, image_shape=(1, -1)
         ),
@@ -35,6 +36,9 @@ X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
     },
 )
 def test_scikit_learns_checks(estimator, check):
+    is_default_head = isinstance(estimator, th.ImageClassifier) and estimator.model is None
+    if is_default_head and getattr(check, "keywords", {}).get("readonly_memmap"):
+        pytest.skip("The other estimators show that X may be read-only, and these fits are long.")
     check(estimator)
 
 
@@ -63,7 +67,7 @@ def test_every_form_and_scale_gives_the_same_embedding():
         pd.Series([Image.fromarray(image) for image in images]),
     ]
     expected = th.embed("hybrid_vit_micro_24", images)
-    for form, white in zip(forms, (16, 255, 1, 255, 255, None), strict=True):
+    for form, white in zip(forms, (16, 255, 1, 255, 255, 255), strict=True):
         embedder = th.ImageEmbedder()
         assert (
             np.allclose(embedder.fit_transform(form), expected, atol=1e-5)
@@ -72,13 +76,15 @@ def test_every_form_and_scale_gives_the_same_embedding():
     assert len(embedder.get_feature_names_out()) == expected.shape[1]
 
 
-def test_white_is_kept_from_fit_and_another_scale_is_no_secret():
+def test_white_is_kept_from_fit_and_another_scale_is_refused():
     embedder = th.ImageEmbedder().fit(X)
     assert np.array_equal(
         embedder.transform(X[:2] / 4), th.ImageEmbedder(white=64).fit_transform(X[:2])
     )
-    with pytest.warns(th.DomainShiftWarning, match="white is 16"):
-        embedder.transform(X[:2] * 15)
+    with pytest.raises(th.HybridsError, match="far outside.*0 to 16"):
+        embedder.transform(X[:2] * 15 + 30)
+    with pytest.raises(th.HybridsError, match="ambiguous"):
+        embedder.transform(X[:2] / 16)
     with pytest.raises(th.HybridsError, match="63 feature.*image_shape"):
         th.ImageEmbedder().fit(X[:, 1:])
 
@@ -87,7 +93,7 @@ def test_white_is_kept_from_fit_and_another_scale_is_no_secret():
 def test_a_dark_image_is_read_on_the_same_scale_as_the_others(white):
     images = X[:12] * (white / 16)
     images[0] /= 1.5 * white
-    fitted = th.ImageClassifier(max_parameters=30_000).fit(images, Y[:12])
+    fitted = th.ImageClassifier(max_parameters=30_000, white=white).fit(images, Y[:12])
     assert fitted.white_ == white and fitted.score(images[1:], Y[1:12]) == 1
     assert fitted.predict_proba(images[:1]) == pytest.approx(
         fitted.predict_proba(images)[:1], abs=1e-5
@@ -170,3 +176,56 @@ def test_the_pickles_of_release_0_2_predict_as_before(tmp_path):
     saved = th.predict(old[0].result_.save(tmp_path / "out"), images / 16)
     assert saved.probabilities == pytest.approx(expected["probabilities"], abs=1e-4)
     assert clone(old[0]).fit(X[:6], Y[:6]).score(X[:6], Y[:6]) == 1
+
+
+def test_the_pickles_of_release_0_3_predict_as_before():
+    folder = Path(__file__).parents[1] / "fixtures/pickles_0.3.0"
+    expected = json.loads((folder / "expected.json").read_bytes())
+    rows = X[18:24].astype(np.uint8)
+    old = [
+        pickle.loads((folder / f"{name}.pickle").read_bytes())
+        for name in ("classifier", "embedder")
+    ]
+    for classifier, embedder in (old, pickle.loads(pickle.dumps(old))):
+        probabilities = classifier.predict_proba(rows)
+        assert probabilities == pytest.approx(np.array(expected["probabilities"]), abs=1e-4)
+        vectors = embedder.transform(rows[:2])[:, :8]
+        assert vectors == pytest.approx(np.array(expected["embeddings"]), abs=1e-4)
+    assert old[0].result_.scores["cross-validation"].images == 18
+
+
+def test_one_square_image_is_not_read_as_flat_rows():
+    images = np.random.RandomState(0).randint(0, 256, (3, 36, 36), np.uint8)
+    for training in (images, list(map(Image.fromarray, images))):
+        embedder = th.ImageEmbedder().fit(training)
+        assert np.array_equal(embedder.transform(images.reshape(3, -1)), embedder.transform(images))
+        with pytest.raises(th.HybridsError, match="one image or flat rows"):
+            embedder.transform(images[0])
+
+
+@pytest.mark.filterwarnings("error:.*feature names")
+def test_named_columns_are_put_in_the_order_of_the_pixels():
+    table = pd.DataFrame(X[:9]).add_prefix("pixel").sort_index(axis=1)
+    fitted = th.ImageClassifier(max_parameters=30_000).fit(table, Y[:9])
+    images = X[:9].reshape(-1, 8, 8)
+    assert fitted.predict_proba(table) == pytest.approx(fitted.predict_proba(images))
+
+
+def test_white_is_used_for_pictures_too():
+    images = X[:3].reshape(-1, 8, 8).astype(np.uint8)
+    vectors = th.ImageEmbedder(white=32).fit_transform(list(map(Image.fromarray, images)))
+    assert np.array_equal(vectors, th.ImageEmbedder(white=32).fit_transform(images))
+    assert not np.allclose(vectors, th.ImageEmbedder().fit_transform(images), atol=1e-3)
+
+
+def test_an_option_that_cannot_be_used_is_refused():
+    images = X[:9].reshape(-1, 8, 8)
+    model = th.fit(images, Y[:9], max_parameters=30_000).model
+    for estimator, text in (
+        (th.ImageEmbedder(model, white=32), "its own black and white"),
+        (th.ImageEmbedder(white=float("nan")), "above 0"),
+        (th.ImageEmbedder(image_shape=(4, 16)), "is for flat rows"),
+        (th.ImageClassifier(method="one-class"), "two classes"),
+    ):
+        with pytest.raises(th.HybridsError, match=text):
+            estimator.fit(images, Y[:9])
