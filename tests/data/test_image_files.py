@@ -222,7 +222,9 @@ def test_a_stack_is_not_cut_to_its_first_frame(options, tmp_path):
 def test_a_stack_that_was_cut_short_is_not_one_image(tmp_path):
     path = tmp_path / "stack.tif"
     tifffile.imwrite(path, IMAGES[:2], photometric="minisblack", metadata=None)
-    path.write_bytes(path.read_bytes()[:900])  # Inside the second frame.
+    with tifffile.TiffFile(path) as stack:
+        second_page = stack.pages[1].offset
+    path.write_bytes(path.read_bytes()[:second_page])
     with pytest.raises(HybridsError, match="pages are missing"):
         stored(path)
 

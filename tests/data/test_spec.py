@@ -257,7 +257,7 @@ def test_an_image_that_clipping_would_wipe_out_can_be_refused():
 )
 def test_a_guessed_white_that_leaves_nothing_to_see_is_refused(images):
     with pytest.raises(HybridsError, match="ambiguous"):
-        decode(as_dataset(images), range(len(images)), GREY_24)
+        decode(as_dataset(images), range(len(images)), GREY_24, refuse_clipped=True)
 
 
 def test_thin_lines_of_a_mask_survive_shrinking():

@@ -206,7 +206,8 @@ class _Decoder:
             return False
         if self.pixel_types == {"integer"}:
             return span <= _NEARLY_FLAT
-        return self.pixel_types == {"float"} and span <= 1
+        # Floats that were divided by 255 twice, which `check` reports and the others refuse.
+        return self.refuse_clipped and self.pixel_types == {"float"} and span <= 1
 
     def report(self) -> None:
         """Refuses images that a guessed white has wiped out, and names those that are only odd."""
@@ -247,8 +248,9 @@ def decode(
         rows: Which of them.
         preprocessing: How the model takes them.
         warn: False for images that another call names if they are odd.
-        refuse_clipped: Refuse an image that lies mostly far outside the levels. A detector
-            should flag such an image, but a classifier has nothing left to go by.
+        refuse_clipped: Refuse an image that lies mostly far outside the levels, and floats that
+            all round to one level. A detector or `check` should report those, but a classifier
+            has nothing left to go by.
     """
     decoder = _Decoder(data, preprocessing, refuse_clipped)
     pixels = decoder(rows)
