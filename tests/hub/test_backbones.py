@@ -18,7 +18,7 @@ with hub_server(repos, faults, requests) as address:
     from huggingface_hub import constants
     from sklearn.datasets import load_digits
     from timm_hybrids.data.spec import ImageSpec
-    from timm_hybrids.hub.backbones import HUB_BACKBONES, open_backbone, open_backbones, revision_of
+    from timm_hybrids.hub.backbones import HUB_BACKBONES, open_backbone, open_backbones
 
     digits = load_digits(n_class=2)
     grey, labels = digits.images[:4] / 16, digits.target[:4]
@@ -54,7 +54,7 @@ with hub_server(repos, faults, requests) as address:
         assert time.monotonic() - start < 10
     assert not any("dinov2" in path for path in requests)
 
-    # A busy reply is asked again, and a slow one is waited for as long as the client's setting says.
+    # A busy Hub is asked again, and a slow one is waited for as long as the client's setting says.
     constants.HF_HUB_ETAG_TIMEOUT = 30
     for passing_faults in ([503], [429, 429], [0.9]):
         shutil.rmtree("hf", ignore_errors=True)
@@ -69,7 +69,7 @@ with hub_server(repos, faults, requests) as address:
     connections.clear()
     assert opened() == BOTH and opened(1, 33) == BOTH
     assert opened(1, 32) == ALONE and opened(from_hub=[]) == ALONE
-    assert revision_of(open_backbone(RESNET).contract) == HUB_BACKBONES[RESNET]
+    assert open_backbone(RESNET).contract.revision == HUB_BACKBONES[RESNET]
     assert not connections
 """
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from ..contracts import Contract
 from ..data.spec import ImageSpec
 from ..errors import HybridsError, option, quiet_loading
 from ..features.candidates import is_tiny_grey
@@ -50,13 +49,6 @@ def listed(backbones: Sequence[ModelLike] | ModelLike | None) -> list[ModelLike]
     if not distinct:
         raise HybridsError(f"{option('backbones')} is empty; name at least one, or leave it out.")
     return distinct
-
-
-def revision_of(contract: Contract) -> str | None:
-    """The revision of the Hub's repository that these weights came from, if one was named."""
-    if not contract.source.startswith("hf-hub:"):
-        return None
-    return contract.source.partition("@")[2] or None
 
 
 def _pinned_repo(name: str) -> str:

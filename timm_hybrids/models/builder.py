@@ -100,12 +100,17 @@ def outer_guard(model: nn.Module) -> InputGuard | None:
     return next((module for module in model.modules() if isinstance(module, InputGuard)), None)
 
 
+def _has_classifier(tensors: Mapping[str, Any], cfg: Mapping[str, Any]) -> bool:
+    """False for an architecture whose outputs come from no such layer, and so cannot change."""
+    return bool(cfg.get("classifier")) or head_weight(tensors, cfg) is not None
+
+
 def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
     """The weights' contract, with the classes and channels that the tensors really have."""
     contract = weights.contract
     head = head_weight(weights.tensors, cfg)
     classes = 0 if head is None else len(head)
-    if classes != contract.num_classes and not contract.detector:
+    if classes != contract.num_classes and _has_classifier(weights.tensors, cfg):
         contract = replace(contract, num_classes=classes, labels=None)
     channels = input_channels(weights.tensors, cfg)
     if channels:
@@ -154,7 +159,7 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     if preprocessing != stored.preprocessing:
         contract = with_preprocessing(stored, preprocessing)
     either_has_head = model.num_classes or stored.num_classes
-    if either_has_head and not head_was_loaded and not stored.detector:
+    if either_has_head and not head_was_loaded and _has_classifier(model.state_dict(), cfg):
         contract = _with_other_head(contract, stored, model.num_classes)
     if next(model.parameters()).is_meta:
         warnings.warn(

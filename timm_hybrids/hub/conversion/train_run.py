@@ -255,6 +255,7 @@ class Run:
             crop_mode="border" if never_crops else "center",
             background=self._facts.background,
             levels=(levels[0], levels[1]) if levels else None,
+            levels_last=bool(levels) and self._facts.pixel_type == "8-bit",
             pixel_type=self._facts.pixel_type,
         )
 
