@@ -81,6 +81,7 @@ def test_folders_with_one_reading_are_read(wanted, tmp_path):
         ({"nut/good": 2, "nut/bent": 2, "bolt/good": 2}, "could be bolt, nut"),
         ({"day1/cat": 2, "day1/dog": 2, "day2/cat": 2}, "could be day1, day2"),
         ({"a/train/x": 2, "a/train/y": 2, "b/train/z": 2}, "could be a, b"),
+        ({"cat": 2, "dog": 2, "backup/cat": 2}, "such as backup/cat"),
         ({"train/cat": 2, "train/dog": 2, "cat": 2}, "cat beside its splits"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
@@ -103,6 +104,7 @@ def test_folders_with_two_readings_give_every_row_but_are_not_learnt(counts, tex
         ("JPEGImages/{}.jpg", "SegmentationClass/{}.png"),
         ("Defect_images/{}.png", "Mask_images/{}_mask.jpg"),
         ("img_{}.png", "mask_{}.png"),
+        ("{}.png", "{}_m.png"),
     ],
 )
 def test_masks_are_no_images_but_photographs_of_such_names_are(image, mask, tmp_path):
@@ -116,6 +118,28 @@ def test_masks_are_no_images_but_photographs_of_such_names_are(image, mask, tmp_
 def test_a_class_of_drawings_is_no_folder_of_masks(tmp_path):
     put(tmp_path, "gt/0.png", "lt/0.png", "mask/0.png", pixels=MASK)
     assert as_dataset(tmp_path).labels == ["gt", "lt", "mask"]
+
+
+def test_masks_tell_the_faulty_images_where_nothing_else_does(tmp_path):
+    put(tmp_path, "kos01/Part0.jpg", "kos01/Part1.jpg", "kos02/Part0.jpg")
+    put(tmp_path, "kos01/Part1_label.bmp", pixels=MASK)
+    with pytest.raises(HybridsError, match="masks for only some images .kos01/Part1.jpg"):
+        for_fit(tmp_path, detector=True)
+    put(tmp_path, "kos01/Part0_label.bmp", "kos02/Part0_label.bmp", pixels=0 * MASK)
+    assert as_dataset(tmp_path).labels == ["good", "fault", "good"]
+
+
+def test_a_detector_learns_all_of_a_series_of_folders_beside_a_log(tmp_path):
+    fill(tmp_path, {"day1": 2, "day2": 2})
+    assert for_fit(tmp_path, detector=True).sizes() == {"train": 4}
+    write_csv(tmp_path / "day1/log.csv", [["file", "exposure", "gain"], ["0.png", 10, 2]])
+    assert for_fit(tmp_path / "day1", detector=True).sizes() == {"train": 2}
+
+
+def test_a_bare_list_of_rejects_is_not_learnt_as_good(tmp_path):
+    write_csv(fill(tmp_path, {".": 9}) / "rejects.csv", [["file"], ["0.png"]])
+    with pytest.raises(HybridsError, match="faults alone"):
+        for_fit(tmp_path, detector=True)
 
 
 def test_a_table_names_masks(tmp_path):

@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,11 @@ Label = str | int | None
 def from_flags(flags: np.ndarray, columns: Sequence[str]) -> list[TagList]:
     """A label for each row of N×K booleans. Equal rows share one."""
     names = tuple(columns)
-    distinct, which = np.unique(flags, axis=0, return_inverse=True)
-    labels = [TagList.of((names[at] for at in np.flatnonzero(row)), names) for row in distinct]
-    return [labels[index] for index in which.ravel().tolist()]
+    packed = np.ascontiguousarray(np.packbits(flags, axis=1))
+    keys = packed.view(f"S{packed.shape[1]}")[:, 0]  # Texts sort far sooner than rows.
+    _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+    labels = [TagList.of(compress(names, flags[row]), names) for row in firsts]
+    return [labels[index] for index in which.tolist()]
 
 
 def from_lists(lists: Sequence[Sequence[Any] | None], what: str) -> list[TagList | None]:
@@ -139,12 +142,13 @@ def _from_matrix(matrix: np.ndarray, columns: Sequence[str], what: str) -> Seque
         numbers = [math.nan if item is None else item if item in (0, 1) else 2 for item in items]
         matrix = np.reshape(numbers, matrix.shape)
     unlabelled = np.isnan(matrix).all(1)
-    if not np.isin(matrix[~unlabelled], (0, 1)).all():
+    ones = matrix == 1
+    if not ((ones | (matrix == 0)).all(1) | unlabelled).all():
         raise HybridsError(
             f"{what} have {matrix.shape[1]} columns that are not all 0 or 1; give one value for "
             "each image, or a full row of zeros and ones: one-hot, or one column for each tag."
         )
-    labels = from_flags(matrix == 1, columns)
+    labels = from_flags(ones, columns)
     return [None if skip else label for label, skip in zip(labels, unlabelled, strict=True)]
 
 

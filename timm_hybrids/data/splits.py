@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..errors import HybridsError, option, some
 from .dataset import Dataset, is_training, natural_order
 from .memory import Values, to_array
-from .vocabulary import GOOD_NAMES, is_fault_name, is_good_name
+from .vocabulary import GOOD_NAMES, is_fault_name, is_good_name, is_series
 
 HELD_OUT_SHARE = 0.15
 HELD_OUT_MOST = 5000
@@ -194,10 +195,10 @@ def given_splits(data: Dataset) -> Splits:
     return Splits(data=data, classes=classes, rows=rows, made=())
 
 
-def _checked_weights(weights: Values, count: int) -> np.ndarray:
+def _checked_weights(weights: Any, count: int) -> np.ndarray:
     if isinstance(weights, np.ma.MaskedArray):
         weights = weights.filled(0)
-    values = to_array(weights if hasattr(weights, "__array__") else list(weights))  # type: ignore[arg-type]
+    values = to_array(weights if hasattr(weights, "__array__") else list(weights))
     are_numbers = values.shape == (count,) and values.dtype.kind in "buif"
     if not (are_numbers and (values >= 0).all() and 0 < values.sum() < np.inf):
         raise HybridsError(
@@ -273,6 +274,9 @@ def good_splits(data: Dataset) -> Splits:
     """For a detector: the good training images, and as a test split all other labelled images."""
     _refuse_objection(data)
     _require_classes(data, "a detector")
+    classes = natural_order(filter(None, data.labels))
+    if len(classes) > 1 and is_series(classes):  # day1 and day2 say nothing of faults.
+        data = replace(data, labels=[None] * len(data))
     training = for_training(data)
     if not training.any():
         names = natural_order(filter(None, data.splits))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -31,7 +32,7 @@ def checked_task(task: object) -> TaskName | None:
 
 def parse_number(text: str) -> float | None:
     """The finite number that this text spells, with a decimal point or a decimal comma."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(text):
         return None
     value = float(text.replace(",", "."))
@@ -157,20 +158,20 @@ def _as_tags(data: Dataset, heading: str) -> Dataset:
     return replace(data, labels=labels, task="tags", targets=targets, target_names=names)
 
 
-def _class_of(label: str | None, image: str) -> str | None:
+def _class_of(label: str | None, data: Dataset, row: int) -> str | None:
     if not isinstance(label, TagList):
         return label and str(label)
     if len(label.tags) > 1:
         raise HybridsError(
-            f"The image {image} has several labels ({label}), which are tags and no classes; give "
-            "each image one label, or use a model of tags."
+            f"The image {data.names[row]} has several labels ({label}), which are tags and no "
+            "classes; give each image one label, or use a model of tags."
         )
     return label.tags[0] if label.tags else None
 
 
 def _as_classes(data: Dataset) -> Dataset:
     if {Reading, TagList} & set(map(type, data.labels)):
-        labels = list(map(_class_of, data.labels, data.names))
+        labels = [_class_of(label, data, row) for row, label in enumerate(data.labels)]
         order = data.class_order and [name for name in data.class_order if type(name) is str]
         data = replace(data, labels=labels, class_order=order)
     return with_settled_classes(replace(data, task="classes", targets=None, target_names=()))

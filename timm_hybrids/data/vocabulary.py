@@ -1,4 +1,7 @@
-"""What the usual names of classes say: good, faulty, or no class at all."""
+"""What the usual names of classes say: good, faulty, a batch, or no class at all."""
+
+import re
+from collections.abc import Sequence
 
 from .dataset import words_without_digits
 
@@ -17,9 +20,18 @@ _FAULT_WORDS = {
     *("fail", "failed", "fails", "failure", "failures", "reject", "rejected", "rejects"),
     *("bent", "blot", "broken", "chipped", "contamination", "damage", "damaged"),
     *("crack", "cracked", "cracks", "dent", "dented", "dents", "stain", "stained", "stains"),
-    *("scratch", "scratched", "scratches"),
+    *("scratch", "scratched", "scratches", "burr", "burrs", "corrosion", "deformed", "pit"),
 }
 _NEGATIONS = {"no", "non", "not", "without", "free"}
+
+# Folders such as batch1 and batch2 say when images came. Those such as day3 may be classes too.
+DELIVERIES = {"batch", "session", "upload", "delivery", "chunk", "shard"}
+_SERIES = {
+    *("day", "week", "month", "shift", "run", "round", "lot", "part", "set", "fold", "scan"),
+    *("cam", "camera", "line", "site", "station", "subject", "patient", "writer", "user"),
+    *("job", "task", "kos"),
+}
+_DATE = re.compile(r"20[0-9]{2}[-_.]?[01][0-9][-_.]?[0-3][0-9]")
 
 
 def may_mean_missing(label: str) -> bool:
@@ -39,3 +51,20 @@ def is_fault_name(label: str) -> bool:
     if parts & _NEGATIONS:
         return any(map(is_good_name, parts))
     return bool(parts & _FAULT_WORDS)
+
+
+def series_word(names: Sequence[str]) -> str | None:
+    """The word that all these names count, as batch1 and cam_a do. Dates count batches."""
+    if not names:
+        return None
+    if all(_DATE.search(name) for name in names):
+        return "batch"
+    for word in sorted(DELIVERIES | _SERIES):
+        counted = re.compile(rf"(.*[ _-])?{word}[ _-]?([0-9]+|[a-z])", re.IGNORECASE)
+        if all(map(counted.fullmatch, names)):
+            return word
+    return None
+
+
+def is_series(names: Sequence[str]) -> bool:
+    return series_word(names) is not None

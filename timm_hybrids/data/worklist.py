@@ -65,9 +65,8 @@ class Worklist:
                 )
         path = root / NEW_TABLE
         if path.exists() and path not in used and len(read_table(path, self._columns.label)):
-            raise HybridsError(
-                f"The labels are not from {path}; pass that table as the data, or move it away."
-            )
+            fix = "pass that table as the data, or move it away"
+            raise HybridsError(self._data.objection or f"The labels are not from {path}; {fix}.")
         return path
 
     def _has_class_folders(self) -> bool:

@@ -1,4 +1,4 @@
-"""The one guard for output: it is written aside, moved into place, and replaces only what is ours to replace."""
+"""The one guard for output: written aside, moved into place, and replacing only what is ours."""
 
 import json
 import os
@@ -15,16 +15,19 @@ from .marks import is_our_picture
 
 Inputs = Collection[Path]
 
+_WINDOWS_IN_USE = (5, 32, 1224)  # Denied, open elsewhere, mapped.
+
 
 @dataclass(frozen=True)
 class OutputFolder:
     """The folder that one command writes.
 
     Args:
-        owns: Glob patterns, such as `runs/seed*.json`, for every file that the command may write or must drop.
-            The first is a plain name.
+        owns: Glob patterns, such as `runs/seed*.json`, for every file that the command may write
+            or must drop. The first is a plain name.
         recognises: Whether the command wrote this folder, in any release.
-        renews: Files that the command may both read and replace, as when a model is trained on in its own folder.
+        renews: Files that the command may both read and replace, as when a model is trained on in
+            its own folder.
     """
 
     owns: tuple[str, ...]
@@ -32,7 +35,7 @@ class OutputFolder:
     renews: tuple[str, ...] = ()
 
     def swap_mark(self, folder: Path) -> Path:
-        """Lies in the folder while its files are swapped, so that after a kill the rest are still known as ours."""
+        """Lies there while files are swapped, so that after a kill they are known as ours."""
         return folder / f".replacing-{self.owns[0]}"
 
 
@@ -62,38 +65,40 @@ def _is_real_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _owned(folder: Path, patterns: Iterable[list[str]]) -> Iterator[Path]:
+def _owned(folder: Path, patterns: list[list[str]]) -> Iterator[Path]:
     """The files that match. Links are not followed: what lies behind one is not in this folder."""
-    patterns = list(patterns)
     for entry in sorted(folder.iterdir()):
-        rests = [rest for first, *rest in patterns if fnmatchcase(entry.name, first)]
-        if _is_real_folder(entry):
-            yield from _owned(entry, filter(None, rests)) if any(rests) else ()
-        elif [] in rests:
-            yield entry
+        matching = [pattern for pattern in patterns if fnmatchcase(entry.name, pattern[0])]
+        deeper = [pattern[1:] for pattern in matching if len(pattern) > 1]
+        if not _is_real_folder(entry):
+            if len(deeper) < len(matching):
+                yield entry
+        elif deeper:
+            yield from _owned(entry, deeper)
 
 
 def _refuse_foreign(out: Path, names: Iterable[object]) -> None:
-    if names := list(names):
+    names = list(names)
+    if names:
         raise HybridsError(
-            f"{out} holds {some(names)}, which this command did not write and {option('force', True)} does not "
-            "replace; choose another output, or move them away."
+            f"{out} holds {some(names)}, which this command did not write and "
+            f"{option('force', True)} does not replace; choose another output, or move them away."
         )
 
 
 def _replaced(out: Path, layout: OutputFolder) -> list[Path]:
     """The files of an existing folder that a new output replaces."""
-    target, patterns = out.resolve(), [pattern.split("/") for pattern in layout.owns]
-    ours, in_the_way = _is_ours(target, layout), []
+    target = out.resolve()
+    patterns = [pattern.split("/") for pattern in layout.owns]
+    ours = _is_ours(target, layout)
+    in_the_way = []
     for entry in sorted(target.iterdir()):
-        # Without case, as macOS and Windows compare names. Files that we would only drop count too: once our output
-        # lay beside them, the next run would take them for its own.
-        nested = [
-            bool(rest)
-            for first, *rest in patterns
-            if fnmatchcase(entry.name.lower(), first.lower())
-        ]
-        if nested and not (ours and _is_real_folder(entry) in nested):
+        # Without case, as macOS and Windows compare names. Files that we would only drop count too:
+        # once our output lay beside them, the next run would take them for its own.
+        name = entry.name.lower()
+        matching = [pattern for pattern in patterns if fnmatchcase(name, pattern[0].lower())]
+        is_as_expected = any((len(pattern) > 1) == _is_real_folder(entry) for pattern in matching)
+        if matching and not (ours and is_as_expected):
             in_the_way.append(entry.name)
     _refuse_foreign(out, in_the_way)
     return list(_owned(target, patterns))
@@ -113,7 +118,10 @@ def _spare_inputs(
 ) -> None:
     places = {place for path in replaced for place in (path, *path.parents)} - {renewed}
     at_risk = {_identity(place) for place in places} - {None}
-    if at_risk and (lost := [path for path in inputs if _identity(path) in at_risk]):
+    if not at_risk:
+        return
+    lost = [path for path in inputs if _identity(path) in at_risk]
+    if lost:
         raise HybridsError(
             f"Writing {out} would replace what is being read ({some(lost)}); choose another output."
         )
@@ -121,11 +129,13 @@ def _spare_inputs(
 
 @contextmanager
 def _scratch(place: Path, name: str) -> Iterator[Path]:
-    """Not tempfile's: on Windows it takes "access denied" for a clash of names, and tries 2**31 others."""
-    (folder := place / f".{name[:40]}.partial-{os.urandom(4).hex()}").mkdir()
+    """Not tempfile's, which on Windows takes "access denied" for a clash and tries 2**31 names."""
+    folder = place / f".{name[:40]}.partial-{os.urandom(4).hex()}"
+    folder.mkdir()
     try:
         yield folder
-    finally:  # Windows cannot delete a draft that is still mapped, and that must not hide the real error.
+    finally:
+        # Windows cannot delete a draft that is still mapped, which must not hide the real error.
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -133,7 +143,8 @@ def _require_writable(out: Path, folders: Iterable[Path] = ()) -> None:
     """Tries the place beside `out`, where its draft goes, and these folders."""
     try:
         target = out.resolve()
-        for folder in (next(filter(Path.exists, target.parents), target), *folders):
+        nearest = next(filter(Path.exists, target.parents), target)
+        for folder in (nearest, *folders):
             with _scratch(folder, target.name) as scratch:
                 (scratch / "draft").touch()
                 # Some mounted object stores can create a file but not rename it.
@@ -175,9 +186,8 @@ def check_output(
         return []
     if not target.is_dir():
         raise HybridsError(f"{out} exists and is not a folder; choose another output.")
-    if Path.cwd().is_relative_to(target) or os.path.ismount(
-        target
-    ):  # The draft goes beside it, on the same disk.
+    # The draft goes beside it, on the same disk.
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
         raise HybridsError(
             f"{out} holds the working directory or is a mount point; choose a folder inside it."
         )
@@ -200,11 +210,7 @@ def _aside(target: Path) -> Iterator[Path]:
         with _scratch(target.parent, target.name) as scratch:
             yield scratch / target.name
     except OSError as error:
-        in_use = getattr(error, "winerror", None) in (
-            5,
-            32,
-            1224,
-        )  # Denied, open elsewhere, mapped.
+        in_use = getattr(error, "winerror", None) in _WINDOWS_IN_USE
         advice = "; close any program or model that has it open" if in_use else ""
         raise HybridsError(f"Cannot write {target}: {error.strerror or error}{advice}.") from error
     finally:
@@ -228,7 +234,7 @@ def _remove_empty(folders: Iterable[Path]) -> None:
 
 
 def _swap(draft: Path, target: Path, replaced: list[Path], mark: Path) -> None:
-    """Our old files out, then the new ones in; all or nothing. The user's own files are never moved."""
+    """Our old files out, then the new ones in; all or nothing. The user's files never move."""
     # Outside the scratch folder, so that a kill in between leaves the old files on disk.
     old = target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}")
     moves: list[tuple[Path, Path]] = []
@@ -276,14 +282,11 @@ def _swap(draft: Path, target: Path, replaced: list[Path], mark: Path) -> None:
 def staged_folder(
     out: Path, force: bool, layout: OutputFolder, *, inputs: Inputs = ()
 ) -> Iterator[Path]:
-    """Yield an empty folder whose files go into `out`, in place of those that `layout` owns there."""
+    """Yield an empty folder whose files go into `out`, in place of those that `layout` owns."""
     check_output(out, force, layout, inputs=inputs)
     with _aside(out.resolve()) as draft:
         draft.mkdir()
         yield draft
-        _swap(
-            draft,
-            out.resolve(),
-            check_output(out, force, layout, inputs=inputs),
-            layout.swap_mark(out.resolve()),
-        )
+        replaced = check_output(out, force, layout, inputs=inputs)
+        target = out.resolve()
+        _swap(draft, target, replaced, layout.swap_mark(target))

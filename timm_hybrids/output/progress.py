@@ -26,10 +26,11 @@ def showing_progress(wanted: bool) -> Iterator[None]:
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     """Yields a function that advances the bar. Only the outermost bar shows."""
-    console, wanted = Console(stderr=True), _WANTED.get()
+    console = Console(stderr=True)
+    wanted = _WANTED.get()
     with showing_progress(False):
         if wanted and console.is_jupyter:
-            # Rich draws nothing in a notebook that lacks ipywidgets; the Hub's bar falls back to text.
+            # Without ipywidgets rich draws nothing here; the Hub's bar falls back to text.
             from huggingface_hub.utils.tqdm import tqdm
 
             with tqdm(desc=title, total=total, leave=False) as counter:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import HybridsError, option, some
@@ -26,6 +26,7 @@ POSITION_COLUMNS = ("index", "idx", "image_index", "row", "", "unnamed:_0")
 MAX_COLUMNS = 2000
 
 _SPLIT_COLUMNS = ("usage", "set", "subset", "data_set", "partition")
+_NOTE_COLUMNS = ("notes", "comment", "comments", "remark", "remarks")
 _EMPTY = ("", "#N/A")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _DECIMAL = re.compile(r"-?\d{1,15}(\.\d+([eE]\+?\d{1,2})?)?")
@@ -46,6 +47,10 @@ class Columns:
     group: str | None = None
     task: TaskName | None = None
     required: bool = True
+
+    def without_labels(self) -> "Columns":
+        """For a table that has no column called label, whose other columns must not be taken."""
+        return replace(self, label="label", required=False)
 
     def refuse_label(self, what: object) -> None:
         if self.label and self.required:
@@ -175,7 +180,7 @@ class Table:
     def spare_columns(self, columns: Columns, taken: Collection[str] = ()) -> list[str]:
         """The columns that name no file, position, split or group, and so could hold labels."""
         busy = {*taken, *FILE_COLUMNS, *GROUP_COLUMNS, *POSITION_COLUMNS, self.split_column()}
-        busy.add(heading_key(columns.group or ""))
+        busy |= {*_NOTE_COLUMNS, heading_key(columns.group or "")}
         return [heading for heading in dict.fromkeys(self.headings) if heading not in busy]
 
     def filled_spare_columns(self, columns: Columns, taken: Collection[str] = ()) -> list[str]:

@@ -1,18 +1,17 @@
 """Which tables in a folder label its images, and how they and the class folders go together."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...errors import HybridsError, option, some
+from ...errors import HybridsError, some
 from ..dataset import standard_split, words_without_digits
 from ..labels import Reading, TagList
-from ..vocabulary import is_fault_name, is_good_name
+from ..vocabulary import is_fault_name, is_good_name, is_series
 from .columns import LABEL_COLUMNS, Columns, Table
 from .finder import Finder, file_like, split_of
-from .folders import Layout, is_container, is_series
+from .folders import Layout, is_container
 from .label_cells import UnclearLabelsError
 from .label_tables import Entry, Mention, entries_of, mentions_in, unmatched
 from .rows import read_table
@@ -22,6 +21,10 @@ MOST_TABLES = 100  # More are annotations of single images.
 _LABEL_WORDS = {
     *("metadata", "labels", "label", "classes", "annotations", "anno", "tags", "targets"),
     *("truth", "gt"),
+}
+_LOG_WORDS = {
+    *("exposure", "gain", "iso", "shutter", "time", "timestamp", "date", "datetime"),
+    *("width", "height", "bytes", "md", "sha", "hash", "checksum"),
 }
 _PREDICTED_COLUMNS = {"probability", "novelty", "unfamiliar"}
 
@@ -46,6 +49,8 @@ def is_meant_for_labels(table: Table, columns: Columns) -> bool:
     name = words_without_digits(table.path.stem)
     if any(word in _LABEL_WORDS or standard_split(word) for word in name):
         return True
+    if is_fault_name(table.path.stem):
+        return True
     return bool(columns.label or {*LABEL_COLUMNS, "tags"} & set(table.headings))
 
 
@@ -65,6 +70,12 @@ def _class_key(label: object) -> str:
     return "good" if is_good_name(str(label)) else str(label).casefold()
 
 
+def _has_only_log_columns(table: Table, file_column: str, columns: Columns) -> bool:
+    spare = table.filled_spare_columns(columns, taken=[file_column])
+    about_the_file = (not _LOG_WORDS.isdisjoint(words_without_digits(name)) for name in spare)
+    return bool(spare) and all(about_the_file) and columns.task != "numbers"
+
+
 def _is_log(mentions: Sequence[Mention], columns: Columns) -> bool:
     """Whether nearly each row has a count, a time or a serial number of its own."""
     labels = [mention.entry.label for mention in mentions if mention.entry.label is not None]
@@ -77,6 +88,11 @@ def _is_log(mentions: Sequence[Mention], columns: Columns) -> bool:
 
 def _without_label(mention: Mention) -> Mention:
     return replace(mention, entry=replace(mention.entry, label=None))
+
+
+def _if_useful(unlabelled: list[Mention]) -> list[Mention]:
+    """Rows without labels may still give splits or groups."""
+    return unlabelled if any(one.entry.split or one.entry.group for one in unlabelled) else []
 
 
 class _Comparison:
@@ -132,8 +148,7 @@ def _beside_class_folders(
     if not table.split_column() and not names_split:  # As in test_results.csv.
         mentions = [replace(one, entry=replace(one.entry, split=None)) for one in mentions]
     if not comparison.same_names or not meant:
-        useful = any(mention.entry.split or mention.entry.group for mention in mentions)
-        return list(map(_without_label, mentions)) if useful else []
+        return _if_useful(list(map(_without_label, mentions)))
 
     # In suggest's table, a few rows that give a whole path correct their folders.
     in_classes = sum(bool(place.label) for place in layout.places.values())
@@ -160,24 +175,31 @@ def readable_tables(paths: Sequence[Path], layout: Layout, columns: Columns) -> 
     return [table for table in tables if len(table) and not _is_placeholder(table)]
 
 
+def _as_the_only_labels(
+    table: Table, file_column: str, finder: Finder, columns: Columns
+) -> list[Mention]:
+    """The rows of a table that no class folders compete with. Those of a log lose their labels."""
+    meant = is_meant_for_labels(table, columns)
+    if not meant and _has_only_log_columns(table, file_column, columns):
+        return _if_useful(mentions_in(table, file_column, finder, columns.without_labels()))
+    mentions = mentions_in(table, file_column, finder, columns)
+    if not meant and _is_log(mentions, columns):
+        return []
+    name = table.path.stem
+    if is_fault_name(name) and not table.spare_columns(columns, taken=[file_column]):
+        # A bare list of files, such as rejects.csv, says what they are by its name.
+        return [replace(one, entry=replace(one.entry, label=name)) for one in mentions]
+    return mentions
+
+
 def _used_rows(
     table: Table, file_column: str, finder: Finder, layout: Layout, columns: Columns
 ) -> list[Mention]:
     meant = is_meant_for_labels(table, columns)
     has_good_folder = any(is_good_name(place.label or "") for place in set(layout.places.values()))
-    if _outranks_folders(table.path, columns) or not (
-        layout.has_classes() or (has_good_folder and not meant)
-    ):
-        mentions = mentions_in(table, file_column, finder, columns)
-        if meant or not _is_log(mentions, columns):
-            return mentions
-        flag = option("label_column")
-        warnings.warn(
-            f"{table.path} looks like a log, and is passed over; if it holds the labels, name "
-            f"their column with {flag}.",
-            stacklevel=3,
-        )
-        return []
+    folders_compete = layout.has_classes() or (has_good_folder and not meant)
+    if _outranks_folders(table.path, columns) or not folders_compete:
+        return _as_the_only_labels(table, file_column, finder, columns)
     try:
         mentions = mentions_in(table, file_column, finder, columns)
     except HybridsError:

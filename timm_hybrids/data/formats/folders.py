@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import some
 from ..dataset import label_name, readable, split_in, standard_split, words_without_digits
-from ..vocabulary import is_fault_name, is_good_name
+from ..vocabulary import DELIVERIES, is_fault_name, is_good_name, is_series, series_word
 
 # As CVAT, FiftyOne and people call a folder of images that have no label yet.
 _UNLABELLED = {
@@ -19,14 +19,6 @@ _CONTAINERS = {
     *("images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "pics", "frames"),
     *("data", "dataset", "files", "archive", "default", "labelled", "labeled", "all", "raw"),
 }
-# Folders such as batch1 and batch2 say when images came. Those such as day3 may be classes too.
-_DELIVERIES = {"batch", "session", "upload", "delivery", "chunk", "shard"}
-_SERIES = {
-    *("day", "week", "month", "shift", "run", "round", "lot", "part", "set", "fold", "scan"),
-    *("cam", "camera", "line", "site", "station", "subject", "patient", "writer", "user"),
-    *("job", "task"),
-}
-_DATE = re.compile(r"20[0-9]{2}[-_.]?[01][0-9][-_.]?[0-3][0-9]")
 
 
 @dataclass(frozen=True)
@@ -118,21 +110,6 @@ def _is_unlabelled(folder: _Folder, siblings: Sequence[_Folder]) -> bool:
     return not (about_labels and "label" in parts)
 
 
-def _series_word(names: Sequence[str]) -> str | None:
-    """The word that names such as batch1 and batch2, or cam_a and cam_b, count; dates are batches."""
-    if all(_DATE.search(name) for name in names):
-        return "batch"
-    for word in sorted(_DELIVERIES | _SERIES):
-        counted = re.compile(rf"(.*[ _-])?{word}[ _-]?([0-9]+|[a-z])", re.IGNORECASE)
-        if all(map(counted.fullmatch, names)):
-            return word
-    return None
-
-
-def is_series(names: Sequence[str]) -> bool:
-    return _series_word(names) is not None
-
-
 def _split_names(folders: Sequence[_Folder]) -> dict[_Folder, str]:
     """The split that each of these folders stands for, or nothing if they are classes."""
     standard = {folder: standard_split(folder.name) for folder in folders}
@@ -222,12 +199,13 @@ class _Reader:
                 self.class_names.update(child.name for child in inside)
         # Training comes first: its classes and wrappers tell how to read the others.
         for folder in sorted(splits, key=lambda folder: splits[folder] != "train"):
-            if folder.name in self.class_names and not split_in(folder.name):
+            holds_splits = any(standard_split(child.name) == "train" for child in folder.children)
+            if (holds_splits or folder.name in self.class_names) and not split_in(folder.name):
                 self.leave_open(
                     [folder],
                     None,
-                    f"{self.root} has the class folder {self.names([folder])} beside its splits; "
-                    "move it into one of them.",
+                    f"{self.root} has {self.names([folder])} beside its splits, which looks like "
+                    "a class or another data set; move it into a split, or away.",
                 )
             else:
                 self.read(folder, splits[folder])
@@ -262,7 +240,7 @@ class _Reader:
         below = [inner.name for inner in folder.tree() if inner is not folder]
         if any(is_good_name(inner) or is_fault_name(inner) or split_in(inner) for inner in below):
             return True
-        if below and _series_word(below) in _DELIVERIES:
+        if series_word(below) in DELIVERIES:
             return False
         return sum(bool(inner.images) for inner in folder.tree()) > 1
 
@@ -278,9 +256,9 @@ class _Reader:
         inner_names = Counter(child.name for folder in folders for child in folder.children)
         shared = [name for name, count in inner_names.items() if count > 1]
         inner_may_be_classes = shared and not is_series(shared) and not any(map(split_in, shared))
-        series = _series_word([folder.name for folder in folders])
+        series = series_word([folder.name for folder in folders])
         if series and inner_may_be_classes:
-            if series in _DELIVERIES or any(map(is_good_name, shared)):
+            if series in DELIVERIES or any(map(is_good_name, shared)):
                 self.layout.notes.append(f"Looked inside {self.names(folders)} for the classes.")
                 self.class_names.update(inner_names)
                 for folder in folders:
@@ -290,6 +268,7 @@ class _Reader:
             two_levels = two_levels or folders[0].children
         else:
             two_levels = [inner for folder in folders for inner in _classes_inside(folder)]
+            two_levels += _classes_again(folders)
         if two_levels:
             self.leave_open(
                 folders,
@@ -346,6 +325,17 @@ def _classes_inside(folder: _Folder) -> list[_Folder]:
         if is_a_set and len(names) > 1 and not is_series(names):
             return inner.children
     return []
+
+
+def _classes_again(folders: Sequence[_Folder]) -> list[_Folder]:
+    """As backup/cat beside cat. A numbered class may well have numbered folders inside."""
+    names = {folder.name for folder in folders}
+    return [
+        child
+        for folder in folders
+        for child in folder.children
+        if child.name in names and _letters(child.name) != _letters(folder.name)
+    ]
 
 
 def layout_of(images: Sequence[Path], root: Path) -> Layout:

@@ -9,7 +9,7 @@ from ...errors import HybridsError, option, some
 from ..dataset import Dataset, is_training, natural_order, readable
 from ..images import ImageFiles
 from ..labels import as_texts
-from ..vocabulary import is_fault_name, is_good_name
+from ..vocabulary import is_fault_name, is_good_name, is_series
 from .columns import Columns
 from .finder import Finder
 from .folder_tables import TableFacts, class_folders_kept, readable_tables, table_facts
@@ -17,6 +17,7 @@ from .folders import Layout, layout_of
 from .label_cells import UnclearLabelsError
 from .label_tables import Entry, entries_of, mask_columns, masks_in, mentions_in, unmatched
 from .listing import Listing, Role, list_folder
+from .masks import marks_anything, paired_masks
 from .rows import read_table
 
 # Beside class folders, loose images are strays up to this many, or this share of the others.
@@ -68,8 +69,7 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
         mentions = mentions_in(table, file_column, finder, columns)
     except UnclearLabelsError as error:
         objection = str(error)
-        no_labels = replace(columns, label="label", required=False)
-        mentions = mentions_in(table, file_column, finder, no_labels)
+        mentions = mentions_in(table, file_column, finder, columns.without_labels())
     table.warn()
 
     places = layout_of(images, root).places
@@ -109,6 +109,22 @@ def _entries(layout: Layout, facts: TableFacts, columns: Columns) -> dict[Path, 
             stacklevel=3,
         )
     return entries
+
+
+def _marked_by_masks(
+    entries: Mapping[Path, Entry], listing: Listing, columns: Columns
+) -> dict[Path, bool]:
+    """Whether each image's mask marks anything, where nothing else tells the faulty from the good.
+
+    That is Kolektor's layout.
+    """
+    classes = natural_order(
+        str(entry.label) for entry in entries.values() if entry.label is not None
+    )
+    if (classes and not is_series(classes)) or columns.task in ("numbers", "tags"):
+        return {}
+    pairs = paired_masks(list(entries), listing.files(Role.MASK))
+    return {image: marks_anything(mask) for image, mask in pairs.items()}
 
 
 def _doubt_about_unlabelled(
@@ -189,6 +205,16 @@ def read_folder(listing: Listing, columns: Columns) -> Dataset:
     entries = _entries(layout, facts, columns)
 
     objections = list(facts.objections)
+    marked = _marked_by_masks(entries, listing, columns)
+    if True in marked.values() and False in marked.values():
+        for image, entry in entries.items():
+            label = {True: "fault", False: "good", None: None}[marked.get(image)]
+            entries[image] = replace(entry, label=label)
+    elif any(marked.values()) and len(marked) < len(entries):
+        objections.append(
+            f"{root} has masks for only some images ({_names(marked, root, 3)}), which may be the "
+            "faulty ones; put the images in class folders, such as good and faulty."
+        )
     if all(entry.label is None for entry in facts.entries.values()):
         objections += layout.objections
         for note in layout.notes:

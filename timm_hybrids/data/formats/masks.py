@@ -41,19 +41,27 @@ _MARKED_NAMES = [
     re.compile(rf"(?P<marker>{_MARKER})[ _.-]?(?P<image>.+)", re.IGNORECASE),
 ]
 _IMAGE_NAMES = ("{}", "{}_image", "{}_img", "image_{}", "img_{}", "image{}", "img{}")
+_ANY_ENDING = re.compile(r"(?P<image>.+)[ _.-](?P<ending>[A-Za-z]+)")
 _ANY_MARKER = re.compile(_MARKER, re.IGNORECASE)
 _OPENED = 5
+
+
+def _brightness(path: Path) -> np.ndarray:
+    (decoded,) = ImageFiles([path], [str(path)]).blocks(np.zeros(1, int))
+    return decoded.values[0].sum(axis=-1, dtype=np.float32)
+
+
+def marks_anything(mask: Path) -> bool:
+    return bool(np.ptp(_brightness(mask)))
 
 
 def _is_flat(path: Path) -> bool:
     """Whether a picture is a few even areas. Those of a JPEG file are only nearly even."""
     try:
-        (block,) = ImageFiles([path], [path.name]).blocks(np.zeros(1, int))
+        grey = _brightness(path)
     except DamagedImageError:
         return False
-    values = block.values[0]
-    step = max(1, len(values) // 256)
-    grey = values[::step].sum(axis=-1, dtype=np.float32)
+    grey = grey[:: max(1, len(grey) // 256)]
     if len(np.unique(grey)) <= 2 or (grey[:, 1:] == grey[:, :-1]).mean() >= 0.9:
         return True
     margin = 0.1 * np.ptp(grey)
@@ -159,8 +167,39 @@ def _beside_their_images(files: Sequence[Path]) -> list[Path]:
     return masks
 
 
+def _under_other_endings(files: Sequence[Path]) -> list[Path]:
+    """As 7_m.png beside 7.png. Such an ending says nothing, so only one of the two may be flat."""
+    by_stem = {(file.parent, file.stem): file for file in files}
+    by_ending: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for file in files:
+        match = _ANY_ENDING.fullmatch(file.stem)
+        if match and (file.parent, match["image"]) in by_stem:
+            by_ending[match["ending"]][file] = by_stem[file.parent, match["image"]]
+    return [
+        mask
+        for image_of in by_ending.values()
+        if len(image_of) > 1 and _are_flat(list(image_of)) and not _are_flat([*image_of.values()])
+        for mask in image_of
+    ]
+
+
 def masks_among(files: Sequence[Path], root: Path) -> list[Path]:
     """Those of the image files below `root` that are masks of the others."""
     masks = set(_in_mask_folders(files, root))
     masks.update(_beside_their_images([file for file in files if file not in masks]))
+    masks.update(_under_other_endings([file for file in files if file not in masks]))
     return [file for file in files if file in masks]
+
+
+def paired_masks(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
+    """The mask of each image that has one: beside it, or anywhere if no image shares its name."""
+    by_stem: dict[str, list[Path]] = defaultdict(list)
+    for image in images if masks else ():
+        by_stem[image.stem].append(image)
+    pairs = {}
+    for mask in masks:
+        named = by_stem.get(mask.stem) or by_stem.get(_image_stem(mask), [])
+        nearest = [image for image in named if image.parent == mask.parent] or named
+        if len(nearest) == 1:
+            pairs[nearest[0]] = mask
+    return pairs
