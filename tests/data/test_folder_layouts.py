@@ -207,7 +207,8 @@ def test_augmented_copies_are_one_group(names, tmp_path):
 
 
 def test_numbered_files_are_no_copies(tmp_path):
-    assert as_dataset(put(tmp_path, "parrot (1).png", "parrot (2).png", "aug_1.png")).groups is None
+    put(tmp_path, "parrot (1).png", "parrot (2).png", "aug_1.png", "a_rot_1.png", "a_rot_2.png")
+    assert as_dataset(tmp_path).groups is None
 
 
 @dataclass

@@ -67,6 +67,8 @@ def test_a_label_is_set_and_all_else_stays(tmp_path):
     table.set_labels({1: 'x;"y"', 2: "z"})
     changed = '=1+1;s1.png;"x;""y"""\r\n;gone.png;b\r\n;s2.png;z\r\n'
     assert table.path.read_bytes() == (top + changed).encode()
+    with pytest.raises(HybridsError, match="cannot hold the label"):
+        table.set_labels({3: "=1+1"})
     table.set_labels({0: None})
     assert as_dataset(tmp_path).labels == [None, 'x;"y"', "z", None, None]
 

@@ -1,9 +1,10 @@
 """Augmented copies of one picture, known by the names that tools give them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .dataset import readable, standard_split
 
@@ -26,6 +27,11 @@ _COPY_NAMES = [
 ]
 _COPY_FOLDER = re.compile(rf"{_CHANGE}|originals?", re.IGNORECASE)
 _MAY_BE_COPY = re.compile(r"\.rf\.|_original_|aug|flip|mirror|rot|copy", re.IGNORECASE)
+
+
+class _Family(NamedTuple):
+    home: tuple[str, ...]
+    original: str
 
 
 def _original(stem: str) -> str:
@@ -51,14 +57,21 @@ def groups_of_copies(paths: Sequence[Path]) -> list[str] | None:
     if not any(_MAY_BE_COPY.search(path.name) for path in paths):
         return None
     homes = {folder: _home(folder) for folder in {path.parent for path in paths}}
-    families: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    families: dict[_Family, list[Path]] = defaultdict(list)
     for path in paths:
-        families[(*homes[path.parent], _original(path.stem))].append(path)
+        families[_Family(home=homes[path.parent], original=_original(path.stem))].append(path)
 
+    with_copies = {
+        key: members
+        for key, members in families.items()
+        if 1 < len(members) <= MOST_COPIES and any(path.stem != key.original for path in members)
+    }
+    families_at = Counter(key.home for key in with_copies)
     first_of = {}
-    for (*_, original), members in families.items():
-        has_copy = any(path.stem != original for path in members)
-        if has_copy and 1 < len(members) <= MOST_COPIES:
+    for key, members in with_copies.items():
+        # Alone in its folder, a series such as black_rot_1 and black_rot_2 is no set of copies.
+        is_sure = any(path.stem == key.original or ".rf." in path.stem for path in members)
+        if is_sure or families_at[key.home] > 1:
             first_of.update(dict.fromkeys(members, members[0]))
     if not first_of:
         return None

@@ -137,7 +137,8 @@ def _from_matrix(matrix: np.ndarray, columns: Sequence[str], what: str) -> Seque
     if matrix.dtype.kind not in "buif":
         items = [_plain(item, what) for item in matrix.ravel()]
         if all(type(item) is str or item is None for item in items):
-            rows = [row if any(row) else None for row in np.reshape(items, matrix.shape).tolist()]
+            table = _objects(items).reshape(matrix.shape).tolist()
+            rows = [row if any(row) else None for row in table]
             return from_lists(rows, what)
         numbers = [math.nan if item is None else item if item in (0, 1) else 2 for item in items]
         matrix = np.reshape(numbers, matrix.shape)

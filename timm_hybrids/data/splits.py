@@ -253,7 +253,9 @@ def _good_class(data: Dataset) -> str | None:
     # One class of another name is good only if nothing suggests that it marks the faults.
     (name,) = classes
     training = for_training(data)
-    unlabelled = [data.names[row] for row in np.flatnonzero(training) if data.labels[row] is None]
+    unlabelled = [
+        data.names[row] for row in np.flatnonzero(training).tolist() if data.labels[row] is None
+    ]
     unlabelled += map(str, data.unlisted)
     if unlabelled:
         raise HybridsError(

@@ -15,8 +15,20 @@ from .formats.label_tables import mask_columns
 from .formats.rows import TABLE_SUFFIXES, read_table
 from .formats.table_file import TableFile, create_table
 from .images import ImageFiles, has_image_suffix
+from .targets import parse_number
 
 NEW_TABLE = "labels.csv"
+
+
+def _refuse_unsafe(labels: Iterable[str]) -> None:
+    """A label has no escape, as a name has in ./, that every reader of the table would undo."""
+    for label in labels:
+        is_formula = re.match(r"\s*[=+@-].", label) and parse_number(label) is None
+        if is_formula or re.search(r"[\x00-\x1f\ud800-\udfff]", label):
+            raise HybridsError(
+                f"A table cannot hold the label {label!r} safely; begin it with a letter or a "
+                "digit, and keep it on one line."
+            )
 
 
 class Worklist:
@@ -85,7 +97,8 @@ class Worklist:
         return None
 
     def _spare_columns(self, table: Table) -> list[str]:
-        taken = [self._file_column(table) or "", *mask_columns(table)]
+        file_column = self._file_column(table)
+        taken = [file_column, *mask_columns(table)] if file_column else []
         return table.spare_columns(self._columns, taken)
 
     def _open(self) -> tuple[TableFile, str]:
@@ -165,6 +178,7 @@ class Worklist:
         """Writes these images' labels, and adds the rows that are lacking. None empties a cell."""
         if not labels:
             return
+        _refuse_unsafe(filter(None, labels.values()))
         self.add(labels)
         file, file_column = self._open()
         label_column = self._label_column(file.table, file_column)

@@ -41,7 +41,7 @@ _MARKED_NAMES = [
     re.compile(rf"(?P<marker>{_MARKER})[ _.-]?(?P<image>.+)", re.IGNORECASE),
 ]
 _IMAGE_NAMES = ("{}", "{}_image", "{}_img", "image_{}", "img_{}", "image{}", "img{}")
-_ANY_ENDING = re.compile(r"(?P<image>.+)[ _.-](?P<ending>[A-Za-z]+)")
+_ANY_ENDING = re.compile(r"[ _.-][A-Za-z]+$")
 _ANY_MARKER = re.compile(_MARKER, re.IGNORECASE)
 _OPENED = 5
 
@@ -169,12 +169,13 @@ def _beside_their_images(files: Sequence[Path]) -> list[Path]:
 
 def _under_other_endings(files: Sequence[Path]) -> list[Path]:
     """As 7_m.png beside 7.png. Such an ending says nothing, so only one of the two may be flat."""
-    by_stem = {(file.parent, file.stem): file for file in files}
+    by_stem = {str(file).removesuffix(file.suffix): file for file in files}
     by_ending: dict[str, dict[Path, Path]] = defaultdict(dict)
-    for file in files:
-        match = _ANY_ENDING.fullmatch(file.stem)
-        if match and (file.parent, match["image"]) in by_stem:
-            by_ending[match["ending"]][file] = by_stem[file.parent, match["image"]]
+    for stem, file in by_stem.items():
+        match = _ANY_ENDING.search(stem)
+        image = by_stem.get(stem[: match.start()]) if match else None
+        if match and image:
+            by_ending[match[0]][file] = image
     return [
         mask
         for image_of in by_ending.values()
