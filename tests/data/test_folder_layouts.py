@@ -76,6 +76,7 @@ def test_folders_with_one_reading_are_read(wanted, tmp_path):
         ({".": 9, "old": 3}, "beside its class folders"),
         ({".": 1, "old": 3}, "either could be the good ones"),
         ({".": 9, "inclusion": 3, "pit": 3}, "beside its class folders"),
+        ({".": 9, "unsorted": 3}, "sets some images aside .unsorted/0.png"),
         ({"defects": 9}, "would learn as good"),
         ({"good": 9, "good/rejects": 3}, "could be good, or.*good/rejects"),
         ({"nut/good": 2, "nut/bent": 2, "bolt/good": 2}, "could be bolt, nut"),

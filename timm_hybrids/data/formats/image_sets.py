@@ -139,6 +139,13 @@ def _doubt_about_unlabelled(
         for image, entry in training.items()
         if entry.label is None and not layout.places[image].set_aside
     )
+    has_train_folder = any(entry.split for entry in training.values())
+    if not classes and 0 < len(unlabelled) < len(training) and not has_train_folder:
+        set_aside = sorted(training.keys() - unlabelled)
+        return (
+            f"{root} has no labels, and sets some images aside ({_names(set_aside, root, 3)}); "
+            "put the others in one folder a class, or in a folder called good."
+        )
     if not classes or any(map(is_good_name, classes)):
         return None
     if len(unlabelled) <= max(_MOST_STRAYS, _MOST_STRAY_SHARE * len(labels)):
