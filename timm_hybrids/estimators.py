@@ -87,7 +87,7 @@ def _packed(result: FitResult) -> dict[str, Any]:
 
 def _unpacked_scores(stored: dict[str, Any]) -> Scores:
     per_class = {name: ClassScores(**scores) for name, scores in stored["per_class"].items()}
-    return Scores(**stored | {"per_class": per_class})
+    return replace(Scores(**stored), per_class=per_class)
 
 
 def _unpacked(stored: Any) -> FitResult:
@@ -196,7 +196,7 @@ class _ImageEstimator(BaseEstimator):
         self._column_order = None
         self._row_length = None
         for stale in ("n_features_in_", "feature_names_in_"):
-            vars(self).pop(stale, None)
+            self.__dict__.pop(stale, None)
 
         self._took_rows = _holds_flat_rows(X)
         if self._took_rows:
@@ -305,7 +305,8 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns the labels `y`. Each of the `groups` stays together in `fit`'s own validation."""
-        vars(self).pop("result_", None)  # A fit that fails must not leave half of an earlier one.
+        # A fit that fails must not leave half of an earlier one.
+        self.__dict__.pop("result_", None)
         y = column_or_1d(validate_data(self, y=y), warn=True)
         data = self._training_data(X, y)
         check_consistent_length(data.labels, y)
@@ -413,7 +414,8 @@ class ImageEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEst
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Opens the model and learns black and white; `y` is not used."""
-        vars(self).pop("model_", None)  # A fit that fails must not leave half of an earlier one.
+        # A fit that fails must not leave half of an earlier one.
+        self.__dict__.pop("model_", None)
         data = self._training_data(X, y)
         model = as_model(FOUNDATION if self.model is None else self.model)
         reading = contract(model).preprocessing
