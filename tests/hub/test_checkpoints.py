@@ -126,7 +126,8 @@ def test_shards_and_other_file_names(model):
         safetensors.torch.save_file(
             {key: state[key].contiguous() for key in state if homes[key] == shard}, folder / shard
         )
-    (index := folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": homes}))
     for path in (folder, index, folder / shard):
         assert same_weights(load_checkpoint(path), model)
     (folder / shard).unlink()
@@ -173,7 +174,8 @@ def pruned(model):
     [(deeper_head, "head"), (other_norm, "BatchNorm"), (lora, "LoRA"), (pruned, "pruning")],
 )
 def test_an_altered_model_gets_the_cause(alter, cause):
-    alter(model := timm.create_model("ceit_nano_24"))
+    model = timm.create_model("ceit_nano_24")
+    alter(model)
     for name in (None, "ceit_nano_24"):
         with pytest.raises(HybridsError, match=cause):
             load_checkpoint(stored(model.state_dict()), name)
@@ -204,11 +206,9 @@ def test_arguments_of_a_run_that_change_the_function(cli):
 
 def test_a_run_keeps_the_score_of_the_weights_that_it_scored(model, cli):
     known = contract(load_checkpoint(run_of(model, {"metric": 87.5}, data_dir="D:\\me\\pets")))
-    assert (known.training_data, known.metrics[0].value, known.metrics[0].name) == (
-        "pets",
-        0.875,
-        "top-1 accuracy",
-    )
+    assert known.training_data == "pets"
+    assert known.metrics[0].value == 0.875
+    assert known.metrics[0].name == "top-1 accuracy"
     assert (
         cli.json("convert", "run.pth", "--out", "out", "--mean", 0.1)["contract"]["metrics"] == []
     )
@@ -250,7 +250,8 @@ def test_convert_spares_what_it_reads(model, cli):
 
 
 def test_loading_and_saving_draw_no_random_numbers(model):
-    file, before = stored(model.state_dict()), torch.get_rng_state()
+    file = stored(model.state_dict())
+    before = torch.get_rng_state()
     save(load_checkpoint(file), "out")
     assert torch.equal(torch.get_rng_state(), before)
 

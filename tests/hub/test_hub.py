@@ -36,19 +36,15 @@ def test_published_files_convert(name, tmp_path, cli):
         "convert", cases.publish(name, tmp_path / "weights.pth"), "--out", tmp_path / "out"
     )["contract"]
     assert cases.error(reload(tmp_path / "out"), name) < 1e-4
-    assert (report["architecture"], report["license"], report["metrics"]) == (
-        cases.case(name)["model"],
-        "unknown",
-        [],
-    )
+    assert report["architecture"] == cases.case(name)["model"]
+    assert report["license"] == "unknown"
+    assert report["metrics"] == []
     known = report["preprocessing"]
     assert known["size"] == cases.case(name)["input_shape"][2:]
     if name.startswith("birder"):
-        assert (report["labels"][7], known["mean"], known["assumed"]) == (
-            "bird 7",
-            [0.52, 0.51, 0.46],
-            False,
-        )
+        assert report["labels"][7] == "bird 7"
+        assert known["mean"] == [0.52, 0.51, 0.46]
+        assert known["assumed"] is False
     else:
         assert (report["labels"], known["crop_pct"], known["assumed"]) == (None, 0.875, True)
     shutil.rmtree(tmp_path)
@@ -83,11 +79,9 @@ def test_convert_names_the_flag_that_it_needs(tmp_path, cli):
         "mit",
     )
     known = known["contract"]
-    assert (known["labels"], known["license"], known["preprocessing"]["std"]) == (
-        ["café", "no"],
-        "mit",
-        [0.3],
-    )
+    assert known["labels"] == ["café", "no"]
+    assert known["license"] == "mit"
+    assert known["preprocessing"]["std"] == [0.3]
     torch.save(timm.create_model("resnet18").state_dict(), tmp_path / "other.pth")
     assert "--model" in cli.refuses("convert", tmp_path / "other.pth", "--out", tmp_path / "other")
     cli.json("convert", tmp_path / "other.pth", "--out", tmp_path / "other", "--model", "resnet18")
@@ -116,10 +110,8 @@ def test_a_folder_opens_in_timm_and_transformers(name, tmp_path):
         assert resolve(again)["input_size"] == (1, 24, 24)
     assert "num_classes" not in json.loads((folder / "config.json").read_text())["model_args"]
 
-    wrapped, image = (
-        AutoModelForImageClassification.from_pretrained(folder),
-        Image.linear_gradient("L"),
-    )
+    wrapped = AutoModelForImageClassification.from_pretrained(folder)
+    image = Image.linear_gradient("L")
     pixels = AutoImageProcessor.from_pretrained(folder)(image)["pixel_values"]
     assert_close(
         pixels[0], timm.data.create_transform(**timm.data.resolve_data_config(model=again))(image)
@@ -133,12 +125,10 @@ def test_a_changed_model_inherits_no_tag_score_or_licence(tmp_path):
     model = timm.create_model(SHIPPED, pretrained=True)
     model.pos_embed.data += 1
     known = contract(save(model, tmp_path / "changed"))
-    assert (known.status, known.tag, known.metrics, known.license) == (
-        "changed",
-        None,
-        (),
-        "unknown",
-    )
+    assert known.status == "changed"
+    assert known.tag is None
+    assert known.metrics == ()
+    assert known.license == "unknown"
     assert not (tmp_path / "changed/reference.safetensors").exists()
     model.reset_classifier(10)
     config = json.loads((save(model, tmp_path / "head") / "config.json").read_text())
@@ -156,12 +146,10 @@ def test_a_changed_model_inherits_no_tag_score_or_licence(tmp_path):
 def test_an_untrained_model_is_marked(tmp_path, cli):
     folder = save(timm.create_model("edgevit_xxs"), tmp_path / "out")
     known = contract(folder)
-    assert (known.status, known.license, known.metrics, known.labels) == (
-        "untrained",
-        "unknown",
-        (),
-        None,
-    )
+    assert known.status == "untrained"
+    assert known.license == "unknown"
+    assert known.metrics == ()
+    assert known.labels is None
     assert ModelCard.load(folder / "README.md").data.license == "unknown"
     assert AutoModelForImageClassification.from_pretrained(folder).config.id2label[0] == "LABEL_0"
     with pytest.warns(UserWarning, match="random"):
@@ -262,10 +250,8 @@ def test_what_format_2_added_keeps_its_meaning(digits):
     assert holds(json.loads(json.dumps(known.to_dict())) | {"format_version": 2}, stored)
     assert (known.label_type, known.metrics[-1].details[0].name) == ("integer", "balanced accuracy")
     found = timm_hybrids.predict(folder, np.concatenate([digits[0][:4], 255 - digits[0][:2]]))
-    assert (found.labels.tolist(), found.unfamiliar.tolist()) == (
-        expected["predicted"],
-        [False] * 4 + [True] * 2,
-    )
+    assert found.labels.tolist() == expected["predicted"]
+    assert found.unfamiliar.tolist() == [False] * 4 + [True] * 2
     assert found.novelty == pytest.approx(expected["novelty"], rel=0.01)
     assert contract(AutoModelForImageClassification.from_pretrained(folder)) == replace(
         known, checksum="unknown"
@@ -274,18 +260,18 @@ def test_what_format_2_added_keeps_its_meaning(digits):
 
 @pytest.mark.parametrize("kind", ["classifier", "detector"])
 def test_what_format_3_added_keeps_its_meaning(kind):
-    folder, images = FIXTURES / "format3" / kind, np.load(FIXTURES / "format3/images.npy")
+    folder = FIXTURES / "format3" / kind
+    images = np.load(FIXTURES / "format3/images.npy")
     expected, stored = (
         json.loads((folder / name).read_bytes()) for name in ("expected.json", "contract.json")
     )
     known = contract(folder)
-    assert holds(json.loads(json.dumps(known.to_dict())) | {"format_version": 3}, stored)
+    as_format_3 = {"format_version": 3, "detector": known.detector}  # Format 4 stores the task.
+    assert holds(json.loads(json.dumps(known.to_dict())) | as_format_3, stored)
     assert known.preprocessing.levels and known.branches and known.detector == (kind == "detector")
     found = timm_hybrids.predict(folder, images, expected["given"], maps=known.detector)
-    assert (found.labels.tolist(), sorted(found.scores)) == (
-        expected["predicted"],
-        expected["scores"],
-    )
+    assert found.labels.tolist() == expected["predicted"]
+    assert sorted(found.scores) == expected["scores"]
     assert found.novelty == pytest.approx(expected["novelty"], rel=0.01, abs=0.01)
     values = found.maps[:, ::8, ::8] if known.detector else found.probabilities
     assert values == pytest.approx(np.array(expected["values"]), rel=0.01, abs=1e-3)
@@ -301,11 +287,9 @@ def test_a_later_format_is_refused(tmp_path):
 
 def test_contracts_of_names():
     resnet = contract("resnet18.a1_in1k")
-    assert (resnet.license, resnet.preprocessing.crop_pct, len(resnet.labels)) == (
-        "apache-2.0",
-        0.95,
-        1000,
-    )
+    assert resnet.license == "apache-2.0"
+    assert resnet.preprocessing.crop_pct == 0.95
+    assert len(resnet.labels) == 1000
     assert contract(timm.create_model("resnet18")).status == "unknown"
     assert contract("edgevit_xs").metrics[0].origin == "reported"
     assert (
@@ -317,11 +301,9 @@ def test_contracts_of_names():
         contract("edgevitxs")
     for name, record in RECORDS.items():
         cfg = timm.get_pretrained_cfg(name)
-        assert (cfg.license, cfg.notes or (), cfg.mean) == (
-            record.summary.license,
-            record.summary.notes,
-            contract(name).preprocessing.mean,
-        )
+        assert cfg.license == record.summary.license
+        assert (cfg.notes or ()) == record.summary.notes
+        assert cfg.mean == contract(name).preprocessing.mean
 
 
 PUSH = """
@@ -332,7 +314,8 @@ timm_hybrids.save(model, "out", push="team/closed")
 open("out/diary.txt", "w").close()
 assert main(["convert", "out", "--push", "team/open", "--public"]) == 0
 assert main(["convert", "out", "--push", "team/open"]) == 2
-pulled, x = timm.create_model("hf-hub:team/closed", pretrained=True).eval(), torch.randn(2, 1, 24, 24)
+pulled = timm.create_model("hf-hub:team/closed", pretrained=True).eval()
+x = torch.randn(2, 1, 24, 24)
 assert torch.equal(pulled(x), model(x))
 assert timm_hybrids.contract("hf-hub:team/closed").labels == timm_hybrids.contract(model).labels
 assert timm_hybrids.check(pulled, torch.rand(32, 1, 24, 24)).method == "reference"
@@ -347,7 +330,8 @@ assert main(["predict", "hf-hub:team/absent", "digits"]) == 2
 
 
 def test_push_and_pull(tmp_path):
-    repos, old = {}, shutil.copytree(FIXTURES / "format2", tmp_path / "format2")
+    repos = {}
+    old = shutil.copytree(FIXTURES / "format2", tmp_path / "format2")
     with hub_server(repos) as address:
         done = python_with_own_hub(PUSH, tmp_path, HF_ENDPOINT=address)
     assert done.returncode == 0, done.stderr
@@ -380,11 +364,10 @@ def test_push_and_pull(tmp_path):
 def test_grafts_are_their_resnets_and_learn(depth, tmp_path, need_hub):
     need_hub(f"timm/resnet{depth}.a1_in1k")
     resnet = timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).eval()
-    model, x = (
-        timm.create_model(f"hybrid_vit_r{depth}_224", pretrained=True).eval(),
-        torch.randn(2, 3, 224, 224),
-    )
-    folder, expected = save(model, tmp_path / "out"), resnet(x)
+    model = timm.create_model(f"hybrid_vit_r{depth}_224", pretrained=True).eval()
+    x = torch.randn(2, 3, 224, 224)
+    folder = save(model, tmp_path / "out")
+    expected = resnet(x)
     for output in (
         model(x),
         reload(folder)(x),
@@ -399,7 +382,8 @@ def test_grafts_are_their_resnets_and_learn(depth, tmp_path, need_hub):
     shutil.rmtree(folder)
 
     model.set_input_size(64)
-    optimizer, losses = torch.optim.Adam(model.blocks.parameters(), 1e-5), []
+    optimizer = torch.optim.Adam(model.blocks.parameters(), 1e-5)
+    losses = []
     for _ in range(3):
         optimizer.zero_grad()
         losses.append(

@@ -21,7 +21,8 @@ with hub_server(repos, faults) as address:
         for fault in (429, 503, "cut", "drop"):
             shutil.rmtree("hf", ignore_errors=True)
             faults[name] = fault
-            with pytest.raises(th.HybridsError, match=str(fault) if isinstance(fault, int) else "lab/net"):
+            words = str(fault) if isinstance(fault, int) else "lab/net"
+            with pytest.raises(th.HybridsError, match=words):
                 timm.create_model("hf-hub:lab/net", pretrained=True)
             faults.clear()
     whole = origin_of(open_model("hf-hub:lab/net"))
@@ -38,7 +39,8 @@ with hub_server(repos, faults) as address:
     other = timm.create_model("ceit_nano_24")
     tensors = {key: value.contiguous() for key, value in other.state_dict().items()}
     repos["lab/net"]["files"]["other.safetensors"] = safetensors.torch.save(tensors)
-    chosen = open_model("hf-hub:lab/net", pretrained_cfg_overlay={"hf_hub_filename": "other.safetensors"})
+    overlay = {"hf_hub_filename": "other.safetensors"}
+    chosen = open_model("hf-hub:lab/net", pretrained_cfg_overlay=overlay)
     assert same_weights(chosen, other) and not th.contract(chosen).metrics
 
     faults["create"] = 400

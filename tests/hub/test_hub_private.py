@@ -40,7 +40,8 @@ def test_learnt_keys_lie_apart_and_come_back(model, tmp_path):
 
 @pytest.mark.parametrize("mine", [b"*.log", b"*.log\r\n", b"caf\xe9\n"])
 def test_a_users_gitignore_gains_one_line(mine, model, tmp_path):
-    (folder := tmp_path / "out").mkdir()
+    folder = tmp_path / "out"
+    folder.mkdir()
     (folder / ".gitignore").write_bytes(mine)
     for _ in range(2):
         rules = (save(model, folder, force=True) / ".gitignore").read_bytes()
@@ -58,7 +59,8 @@ def test_bytes_hold_the_whole_model(model):
 
 def test_other_bytes_are_refused_or_left_packed(model, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    content, squeezed = io.BytesIO(to_bytes(model)), io.BytesIO()
+    content = io.BytesIO(to_bytes(model))
+    squeezed = io.BytesIO()
     with zipfile.ZipFile(squeezed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model.safetensors", bytes(10_000))
     for damaged in (b"", content.getvalue()[:5000], squeezed.getvalue()):

@@ -65,7 +65,8 @@ def test_patch_embedding_is_a_linear_layer(channels):
 @pytest.mark.parametrize(("pos_embed", "equivariant"), [("none", True), ("learn", False)])
 def test_token_order_matters_only_through_the_position_embedding(pos_embed, equivariant):
     model = scrambled(timm.create_model("hybrid_vit_lab_24", pos_embed=pos_embed))
-    plain, order = model.forward_features(X), torch.randperm(36)
+    plain = model.forward_features(X)
+    order = torch.randperm(36)
     model.patch_embed.register_forward_hook(lambda module, inputs, tokens: tokens[:, order])
     shuffled = model.forward_features(X)
     assert torch.allclose(shuffled[:, 1:], plain[:, 1:][:, order], atol=1e-5) == equivariant
@@ -77,7 +78,8 @@ def test_token_order_matters_only_through_the_position_embedding(pos_embed, equi
 def test_any_size_and_channel_count_and_no_pixel_dropped(name):
     draw = random.Random(name)
     for _ in range(4):
-        channels, size = draw.randint(1, 5), (draw.randint(24, 70), draw.randint(24, 70))
+        channels = draw.randint(1, 5)
+        size = (draw.randint(24, 70), draw.randint(24, 70))
         model = scrambled(timm.create_model(name, in_chans=channels, img_size=size, num_classes=7))
         x = torch.randn(2, channels, *size, requires_grad=True)
         final, maps = model.forward_intermediates(x)
@@ -94,10 +96,8 @@ def test_any_size_and_channel_count_and_no_pixel_dropped(name):
 @pytest.mark.parametrize("name", TOKEN_MODELS)
 @pytest.mark.parametrize("size", [(25, 25), (30, 30), (100, 100), (16, 36)])
 def test_set_input_size_agrees_with_dynamic_size(name, size):
-    fixed, dynamic = (
-        timm.create_model(name).eval(),
-        timm.create_model(name, dynamic_img_size=True).eval(),
-    )
+    fixed = timm.create_model(name).eval()
+    dynamic = timm.create_model(name, dynamic_img_size=True).eval()
     dynamic.load_state_dict(fixed.state_dict())
     fixed.set_input_size(size)
     x = torch.randn(1, 1, *size)
@@ -170,7 +170,8 @@ def test_checkpointing_and_unfused_attention_change_nothing(name):
     "rate", ["drop_rate", "drop_path_rate", "proj_drop_rate", "attn_drop_rate"]
 )
 def test_drop_rates_act(name, rate):
-    model, x = timm.create_model(name, **{rate: 0.5}), X.repeat(4, 1, 1, 1)
+    model = timm.create_model(name, **{rate: 0.5})
+    x = X.repeat(4, 1, 1, 1)
     assert not torch.equal(model(x), model(x))
     assert torch.equal(model.eval()(x), model(x))
 
@@ -204,10 +205,8 @@ def test_layer_decay_rises_from_stem_to_head(name):
     ids=str,
 )
 def test_ceit_switches_keep_the_grid_and_change_the_model(switch):
-    base, model = (
-        timm.create_model("ceit_nano_24").eval(),
-        timm.create_model("ceit_nano_24", **switch).eval(),
-    )
+    base = timm.create_model("ceit_nano_24").eval()
+    model = timm.create_model("ceit_nano_24", **switch).eval()
     assert torch.jit.script(model).forward(X).shape == (2, 10)
     assert model.forward_features(X).shape == (2, 37, 64)
     assert repr(model) != repr(base)
@@ -245,11 +244,9 @@ def test_every_timm_resolver_gives_one_channel(name):
         timm.data.resolve_model_data_config(model),
     ]
     for config in [*configs, timm.data.resolve_input_data_config(model)]:
-        assert (config["input_size"], len(config["mean"]), config["crop_pct"]) == (
-            (1, 24, 24),
-            1,
-            1.0,
-        )
+        assert config["input_size"] == (1, 24, 24)
+        assert len(config["mean"]) == 1
+        assert config["crop_pct"] == 1.0
 
 
 @pytest.mark.parametrize("name", NANOS)
@@ -267,7 +264,9 @@ def _distributed_steps(rank, rendezvous):
     for name in NANOS:
         model = torch.nn.parallel.DistributedDataParallel(timm.create_model(name))
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-        x, y, losses = torch.randn(8, 1, 24, 24), torch.arange(8), []
+        x = torch.randn(8, 1, 24, 24)
+        y = torch.arange(8)
+        losses = []
         for _ in range(6):
             optimizer.zero_grad()
             losses.append(F.cross_entropy(model(x), y))

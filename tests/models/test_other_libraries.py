@@ -1,4 +1,4 @@
-"""The models in other people's tools, and `optimize` on models that other people built or altered."""
+"""The models in other people's tools, and `optimize` on models that others built or altered."""
 
 import copy
 
@@ -114,7 +114,8 @@ def test_an_adapted_reparameterisable_model_is_optimized():
 def test_optimize_without_onednns_private_operators(operators, monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", operators)
     model = scrambled(timm.create_model("edgevit_nano_24"))
-    state, fast = torch.get_rng_state(), optimize(model)
+    state = torch.get_rng_state()
+    fast = optimize(model)
     assert torch.equal(state, torch.get_rng_state())
     assert not any(isinstance(module, PackedConv | PackedLinear) for module in fast.modules())
     assert_same(fast, model)

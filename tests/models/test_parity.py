@@ -6,7 +6,8 @@ import torch
 
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_published_numbers(name, tmp_path):
-    case, file = cases.case(name), cases.publish(name, tmp_path / "weights.pth")
+    case = cases.case(name)
+    file = cases.publish(name, tmp_path / "weights.pth")
     model = timm.create_model(
         case["model"], pretrained=True, pretrained_cfg_overlay={"file": str(file)}
     )

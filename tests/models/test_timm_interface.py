@@ -19,11 +19,12 @@ from timm_hybrids.models.tokens import GridEmbed
 
 CEIT = "ceit_nano_24"
 HYBRIDS = ["hybrid_vit_nano_24", "hybrid_vit_micro_24"]
-TOKENS, STAGED = [CEIT, *HYBRIDS], ["edgevit_nano_24", "plain_cnn_24"]
+TOKENS = [CEIT, *HYBRIDS]
+STAGED = ["edgevit_nano_24", "plain_cnn_24"]
 X = torch.randn(2, 1, 24, 24, generator=torch.Generator().manual_seed(0))
-# Each gap that we know of, with its reason. Constructors are left out: they describe the architecture.
+# Each known gap, with its reason. Constructors are left out: they describe the architecture.
 EXCEPTIONS = {
-    "LayerAttention.forward": "it reads one token of each layer, so a mask over positions does not apply",
+    "LayerAttention.forward": "it reads one token of each layer, so no mask over positions applies",
     "LastTokenAttention.forward": "likewise",
     "UnprojectedAttention.forward": "a staged model takes no mask",
     "GridEmbed.set_input_size": "it measures the CNN's map, so it is not told that map's size",
@@ -108,7 +109,8 @@ def test_patch_dropout_reaches_the_intermediates(name):
 
 @pytest.mark.parametrize("name", TOKENS)
 def test_the_parts_of_a_token_model_run_alone_and_take_hooks(name):
-    model, seen = scrambled(timm.create_model(name)), []
+    model = scrambled(timm.create_model(name))
+    seen = []
     model.set_input_size((24, 40))
     model.patch_embed.register_forward_hook(lambda module, inputs, tokens: seen.append(tokens))
     x = torch.randn(2, 1, 24, 40)
@@ -225,7 +227,8 @@ def test_every_wrapper_gives_the_same_pyramid(name, wrapper):
 
 @pytest.mark.parametrize("name", STAGED)
 def test_stages_take_hooks_and_a_shortened_model_loses_its_head(name):
-    model, seen = timm.create_model(name).eval(), []
+    model = timm.create_model(name).eval()
+    seen = []
     second = model.forward_intermediates(X, [1], intermediates_only=True)
     model.prune_intermediate_layers([1], prune_head=False)
     model.stages.register_forward_hook(lambda module, inputs, output: seen.append(output))

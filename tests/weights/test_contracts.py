@@ -26,7 +26,8 @@ from timm_hybrids.models import ARCHITECTURES
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
 
-NAME, LABELS = "hybrid_vit_lab_24", ("7", "8", "10")
+NAME = "hybrid_vit_lab_24"
+LABELS = ("7", "8", "10")
 KNOWN = Contract(
     NAME,
     replace(GREY_24, mean=(0.25,), background="black"),
@@ -90,11 +91,13 @@ def test_the_meta_device_claims_no_weights():
 
 
 def test_a_damaged_contract_gives_a_result_or_a_message():
-    whole, refused = json.dumps(KNOWN.to_dict()), 0
+    whole = json.dumps(KNOWN.to_dict())
+    refused = 0
     for part in (None, "preprocessing", "metrics", "embedding"):
         for wrong in (None, "x", -1, [], [None], {}, ...):
             for name in _record(json.loads(whole), part):
-                record = _record(stored := json.loads(whole), part)
+                stored = json.loads(whole)
+                record = _record(stored, part)
                 record[name] = wrong
                 if wrong is ...:
                     del record[name]
@@ -122,7 +125,8 @@ def test_every_way_to_state_preprocessing_agrees(folder, tmp_path, route, mean):
     if route == "by hand":
         model.pretrained_cfg.update(stated)
     again = save(model, tmp_path / "second", data_config=stated if route == "data_config" else None)
-    known, same = contract(again), mean == 0.25
+    known = contract(again)
+    same = mean == 0.25
     assert (known.preprocessing, known.labels) == (replace(KNOWN.preprocessing, **stated), LABELS)
     assert (bool(known.metrics), (again / "reference.safetensors").exists()) == (same, same)
 
@@ -145,7 +149,8 @@ def test_half_precision_keeps_all_but_the_scores(folder, tmp_path, dtype):
 
 
 def test_a_change_to_any_one_value_shows():
-    model, random = timm.create_model("edgevit_nano_24"), np.random.default_rng(0)
+    model = timm.create_model("edgevit_nano_24")
+    random = np.random.default_rng(0)
     for parameter in list(model.parameters())[::5]:
         index = tuple(random.integers(parameter.shape))
         before = parameter.data[index].clone()
@@ -216,11 +221,9 @@ def test_a_round_trip_through_transformers_keeps_the_contract(folder, tmp_path):
         assert plain(contract(source)) == KNOWN
     assert wrapped.timm_model.pretrained_cfg == before
     headless = contract(AutoModel.from_pretrained(folder))
-    assert (headless.labels, headless.metrics, headless.preprocessing) == (
-        None,
-        (),
-        KNOWN.preprocessing,
-    )
+    assert headless.labels is None
+    assert headless.metrics == ()
+    assert headless.preprocessing == KNOWN.preprocessing
 
 
 def test_nothing_stale_after_training_in_transformers(folder):
@@ -235,12 +238,10 @@ def test_nothing_stale_after_training_in_transformers(folder):
         origin = origin_of(open_model(folder))
     known = origin.contract
     assert known.labels in (None, tuple("xyz")) and origin.reference is None
-    assert (known.status, known.metrics, known.parent_license, known.preprocessing) == (
-        "changed",
-        (),
-        "mit",
-        KNOWN.preprocessing,
-    )
+    assert known.status == "changed"
+    assert known.metrics == ()
+    assert known.parent_license == "mit"
+    assert known.preprocessing == KNOWN.preprocessing
 
 
 def test_nothing_stale_when_transformers_saves_over_format_1(tmp_path):
@@ -258,10 +259,8 @@ def test_nothing_stale_when_transformers_saves_over_format_1(tmp_path):
 @pytest.mark.parametrize("name", ["edgevit_nano_24", "ceit_nano_24"])
 def test_the_pipeline_takes_one_channel_folders(name, tmp_path):
     folder = save(name, tmp_path / "out")
-    model, classify = (
-        open_model(folder),
-        pipeline("image-classification", str(folder), device="cpu"),
-    )
+    model = open_model(folder)
+    classify = pipeline("image-classification", str(folder), device="cpu")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     grey = Image.radial_gradient("L").resize((40, 30))
     for image, tolerance in (

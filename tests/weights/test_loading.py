@@ -64,12 +64,10 @@ def test_a_trained_head_survives_a_cfg_of_1000_classes(tmp_path, kwargs):
     model = from_file("edgevit_xxs", source.state_dict(), tmp_path, **kwargs)
     assert same_weights(model, source)
     contract = timm_hybrids.contract(model)
-    assert (contract.tag, contract.metrics, contract.license, contract.labels) == (
-        None,
-        (),
-        "unknown",
-        None,
-    )
+    assert contract.tag is None
+    assert contract.metrics == ()
+    assert contract.license == "unknown"
+    assert contract.labels is None
 
 
 @pytest.mark.parametrize(
@@ -103,7 +101,8 @@ def test_a_grid_that_is_no_square_needs_its_size(tmp_path):
 
 
 def test_plain_weights_unless_ema_is_asked_for(tmp_path):
-    plain, ema = timm.create_model(NAME), timm.create_model(NAME)
+    plain = timm.create_model(NAME)
+    ema = timm.create_model(NAME)
     stored = {"state_dict": plain.state_dict(), "state_dict_ema": ema.state_dict()}
     assert same_weights(from_file(NAME, stored, tmp_path), plain)
     for wanted, source, note in [(False, plain, "plain"), (True, ema, "'s EMA")]:
@@ -115,13 +114,15 @@ def test_plain_weights_unless_ema_is_asked_for(tmp_path):
 
 
 def _archive():
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("ceit_tiny.pth", b"x")
     return buffer.getvalue()
 
 
 def _cut_short():
-    torch.save({"weight": torch.zeros(999)}, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save({"weight": torch.zeros(999)}, buffer)
     return buffer.getvalue()[:900]
 
 
@@ -227,7 +228,8 @@ def test_downloads_have_their_own_cache_entries(tmp_path, monkeypatch):
     with file_server(served) as address:
 
         def load(size):
-            name, url = f"edgevit_{size}.easycv_in1k", f"{address}/{size}/best.pth"
+            name = f"edgevit_{size}.easycv_in1k"
+            url = f"{address}/{size}/best.pth"
             monkeypatch.setitem(RECORDS, name, replace(RECORDS[name], url=url))
             return timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"url": url})
 
