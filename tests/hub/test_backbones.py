@@ -44,6 +44,11 @@ with hub_server(repos, faults, requests) as address:
     weights = safetensors.torch.save(timm.create_model("resnet18").state_dict())
     repos[f"timm/{RESNET}"] = {"private": False, "files": {"model.safetensors": weights}}
 
+    constants.HF_HUB_OFFLINE = True
+    with pytest.warns(UserWarning, match="could not be had .HF_HUB_OFFLINE is set"):
+        assert opened() == ALONE
+    constants.HF_HUB_OFFLINE = False
+
     # A Hub that stays unavailable is given up soon, and is not asked for the other backbones.
     constants.HF_HUB_ETAG_TIMEOUT = 0.5
     for fault in (503, "drop", "stall", 0.9):

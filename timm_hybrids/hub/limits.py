@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from ..errors import HybridsError
@@ -85,6 +86,8 @@ def require_answer(repo_id: str, name: str, revision: str) -> None:
         error = _failure_within(timeout + _LONGEST_PAUSE, lambda: ask(_RETRIES))
     if error is None:
         return
+    if isinstance(error, OfflineModeIsEnabled):  # Its message would put a mirror's URL on the card.
+        raise HubUnavailable("HF_HUB_OFFLINE is set") from error
     if http_status(error) in (None, *_BUSY):
         raise HubUnavailable(hub_reason(error)) from error
     raise HybridsError(hub_reason(error)) from error
