@@ -4,22 +4,22 @@ import timm
 
 from timm_hybrids import contract
 from timm_hybrids.data.reader import read_data
-from timm_hybrids.data.splits import make_splits
+from timm_hybrids.data.splits import given_splits, hold_out
 from timm_hybrids.hub.folder import write_tensors
-from timm_hybrids.inference.shift.reference import make_reference
+from timm_hybrids.inference.shift.reference import reference_for_model
 from timm_hybrids.output.files import staged_file
 from timm_hybrids.weights.filenames import REFERENCE
 from timm_hybrids.weights.registry import SHIPPED
 
 if __name__ == "__main__":
     data = read_data("fashion-mnist")
-    rows = make_splits(data, seed=0).rows
+    rows = hold_out(given_splits(data), seed=0, wanted=["val"]).rows
     for folder in sorted(SHIPPED.glob("*.fashion_mnist")):
         model, preprocessing = (
             timm.create_model(folder.name, pretrained=True),
             contract(folder.name).preprocessing,
         )
-        reference = make_reference(
+        reference = reference_for_model(
             model, data, preprocessing, learnt=rows["train"], held_out=rows["val"]
         )
         with staged_file(folder / REFERENCE, force=True) as draft:

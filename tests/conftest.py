@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-os.environ |= {"OMP_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+os.environ |= {"OMP_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1", "TIMM_HYBRIDS_CACHE": "off"}
 # The tests start many interpreters, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # In the workers, glibc would hand every large tensor's pages back to the system, and fault them in again.

@@ -24,29 +24,31 @@ if TYPE_CHECKING:
     from .hub.conversion.opening import load_checkpoint
     from .hub.folder import save
     from .hub.resolve import contract
-    from .inference.detections import Detection
-    from .inference.predictions import Guess, Prediction, Predictions
     from .inference.scores import ClassScores, Scores
     from .inference.shift.batch import ShiftReport
+    from .tasks.good_only.detections import Detection
+    from .tasks.good_only.regions import Region
+    from .tasks.predictions import Guess, Prediction, Predictions
     from .training.trials import Trial
 
 _HOMES = {
     "Branch": "contracts",
     "ClassScores": "inference.scores",
     "Contract": "contracts",
-    "Detection": "inference.detections",
+    "Detection": "tasks.good_only.detections",
     "DomainShiftWarning": "errors",
     "ExportResult": "deploy.export",
     "FitResult": "api.results",
-    "Guess": "inference.predictions",
+    "Guess": "tasks.predictions",
     "HybridsError": "errors",
     "ImageClassifier": "estimators",
     "ImageEmbedder": "estimators",
     "Metric": "contracts",
-    "Prediction": "inference.predictions",
-    "Predictions": "inference.predictions",
+    "Prediction": "tasks.predictions",
+    "Predictions": "tasks.predictions",
     "Preprocessing": "contracts",
     "ProbeResult": "api.probe",
+    "Region": "tasks.good_only.regions",
     "Scores": "inference.scores",
     "ShiftReport": "inference.shift.batch",
     "Suggestions": "api.suggest",
@@ -83,6 +85,7 @@ __all__ = [
     "Predictions",
     "Preprocessing",
     "ProbeResult",
+    "Region",
     "Scores",
     "ShiftReport",
     "Suggestions",

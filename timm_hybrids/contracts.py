@@ -144,13 +144,14 @@ class Metric:
 
     Args:
         name: What was scored, such as "accuracy".
-        value: The score, as a fraction.
+        value: The score.
         data: The images that it was scored on.
         origin: "reported" by the publisher, or "measured" by this package.
         interval: Its 95% confidence interval, where one is known.
         details: Scores on the same images that put this one in context, such as the balanced
             accuracy.
         images: How many images were scored, where that is known.
+        is_fraction: Whether the score is a fraction, and not in the units of the labels.
 
     Example:
         >>> contract("edgevit_xs").metrics[0].name
@@ -164,6 +165,7 @@ class Metric:
     interval: tuple[float, float] | None = None
     details: tuple["Metric", ...] = ()
     images: int | None = None
+    is_fraction: bool = True
 
 
 @dataclass(frozen=True)

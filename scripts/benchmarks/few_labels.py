@@ -20,7 +20,7 @@ from timm_hybrids import fit, predict, probe
 from timm_hybrids.data.dataset import select_rows
 from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import read_data
-from timm_hybrids.training.assess import main_split
+from timm_hybrids.tasks.trained import main_split
 from timm_hybrids.weights.registry import GREY_24
 
 Labelled = tuple[np.ndarray, np.ndarray]

@@ -4,7 +4,7 @@ import time
 import warnings
 
 from timm_hybrids import fit
-from timm_hybrids.api.plans import MANY_LABELS
+from timm_hybrids.api.methods import MANY_LABELS
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -16,11 +16,12 @@ import timm_hybrids
 from timm_hybrids.data.corruptions import blur, noise
 from timm_hybrids.data.dataset import select_rows
 from timm_hybrids.data.preprocess import decode
-from timm_hybrids.data.reader import read_data
-from timm_hybrids.data.splits import make_splits
+from timm_hybrids.data.reader import as_dataset, read_data
+from timm_hybrids.data.splits import given_splits, hold_out
+from timm_hybrids.inference.model_run import ModelRun, run_model
+from timm_hybrids.inference.predictor import Predictor
 from timm_hybrids.inference.run import accuracy, logits
 from timm_hybrids.inference.shift.batch import compare_batch
-from timm_hybrids.inference.shift.watch import Watch
 from timm_hybrids.output.markup import table
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import GREY_24
@@ -47,12 +48,12 @@ def read_all(source: str) -> Tensor:
     return decode(data, range(len(data)), GREY_24, warn=False)
 
 
-def alarms(watch: Watch, images: int, trials: int) -> float:
+def alarms(run: ModelRun, images: int, trials: int) -> float:
     """What `check` says of random batches of 64, without running the model again for each."""
     random = np.random.RandomState(0)
     return np.mean(
         [
-            compare_batch(watch, random.choice(images, 64, replace=False), 0.01).shifted
+            compare_batch(run, random.choice(images, 64, replace=False), 0.01).shifted
             for _ in range(trials)
         ]
     )
@@ -63,7 +64,7 @@ def shipped_tables(transfer: Path | None, trials: int) -> None:
     rows = select_rows(data, "test")
     clean, validation = (
         decode(data, rows, GREY_24),
-        decode(data, make_splits(data, 0).rows["val"][::2], GREY_24),
+        decode(data, hold_out(given_splits(data), 0, ["val"]).rows["val"][::2], GREY_24),
     )
     sets = {
         name: shift(clean if name == "none" else clean[:SAMPLE]) for name, shift in SHIFTS.items()
@@ -82,16 +83,20 @@ def shipped_tables(transfer: Path | None, trials: int) -> None:
         )
         sureness = logits(fast, validation, GREY_24).softmax(1).amax(1)
         for shift, images in sets.items():
-            watch = Watch(fast, GREY_24, origin.reference)
-            outputs = torch.cat([watch(batch) for batch in images.split(128)])
+            predictor = Predictor(fast, GREY_24, origin.reference)
+            every_row = np.arange(len(images))
+            run = run_model(
+                predictor, as_dataset(images), every_row, title=shift, keep=lambda output: (output,)
+            )
+            outputs = torch.from_numpy(run.kept[0])
             for row, rate in [
                 (shift, RATE),
                 *([("none, at the default rate", 0.01)] if shift == "none" else []),
             ]:
-                flagged = watch.unfamiliar(rate).float().mean()
+                flagged = np.mean(run.novelty > predictor.calibration.threshold_at(rate))
                 unsure = (outputs.softmax(1).amax(1) < sureness.quantile(rate)).float().mean()
                 single[row].append(f"{100 * flagged:.1f} ({100 * unsure:.1f})")
-            cell = f"{alarms(watch, len(images), trials * (5 if shift == 'none' else 1)):.1%}"
+            cell = f"{alarms(run, len(images), trials * (5 if shift == 'none' else 1)):.1%}"
             if shift == "none":
                 base = accuracy(outputs[:SAMPLE], targets)
             elif shift in SHIFTS:

@@ -17,7 +17,7 @@ from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.features import forward_embedding
 from timm_hybrids.models.seeding import seeded
 from timm_hybrids.output.files import staged_file
-from timm_hybrids.training.muon import Muon
+from timm_hybrids.training.optimizers import Muon
 from timm_hybrids.weights.registry import GREY_24
 
 from .fonts import GlyphBank

@@ -89,7 +89,7 @@ def test_eight_images_of_a_single_class_give_a_detector_and_fewer_an_error():
 
 
 def test_only_a_detector_gives_maps():
-    with pytest.raises(th.HybridsError, match="needs a detector"):
+    with pytest.raises(th.HybridsError, match="maps="):
         th.predict("hybrid_vit_nano_24", cloth(2, 0), maps=True)
 
 

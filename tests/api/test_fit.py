@@ -19,8 +19,10 @@ from timm_hybrids.cli.output import to_document
 from timm_hybrids.data.dataset import Dataset
 from timm_hybrids.data.splits import make_folds, sample
 from timm_hybrids.output import plots
-from timm_hybrids.training.loop import Recipe, contiguous_norms, train
-from timm_hybrids.training.outputs import MOST_RIVALS, Outputs, fold_temperature
+from timm_hybrids.tasks.classes.outcomes import MOST_RIVALS, ClassOutcomes, fold_temperature
+from timm_hybrids.training.batches import Labelled
+from timm_hybrids.training.loop import contiguous_norms, train
+from timm_hybrids.training.recipe import Recipe
 from timm_hybrids.weights.registry import GREY_24
 
 pytestmark = pytest.mark.filterwarnings(
@@ -111,7 +113,9 @@ def test_the_loop_balances_classes(balanced, rare):
     images, targets = torch.ones(100, 1, 1, 1), (torch.arange(100) < 5).long()
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 2))
     recipe = Recipe(150, 100, lr=0.1, weight_decay=0, label_smoothing=0.1 * balanced)
-    train(model, (images, targets), None, GREY_24, recipe, 0, balanced=balanced, device="cpu")
+    train(
+        model, Labelled(images, targets), None, GREY_24, recipe, 0, balanced=balanced, device="cpu"
+    )
     assert model(images[:1]).softmax(1)[0, 1].item() == pytest.approx(rare, abs=0.01)
 
 
@@ -142,22 +146,22 @@ def test_a_short_run_from_scratch_has_settled_batch_norms(digits):
 def test_the_temperature_is_found_and_stays_sane():
     scores = 2 * torch.randn(4000, 5)
     targets = torch.multinomial(scores.softmax(1), 1)[:, 0]
-    assert Outputs.of(3 * scores, targets).temperature(False) == pytest.approx(3, rel=0.05)
+    assert ClassOutcomes.of(3 * scores, targets).temperature(False) == pytest.approx(3, rel=0.05)
     for count in (2, 20, 2000):
         right = torch.eye(2).repeat(count // 2, 1)
-        temperature = Outputs.of(right, right.argmax(1)).temperature(False)
+        temperature = ClassOutcomes.of(right, right.argmax(1)).temperature(False)
         assert (right / temperature).softmax(1).min().item() == pytest.approx(
             1 / (count + 2), rel=0.2
         )
     # One hopeless image among right ones, of which some are close, must not make the model certain.
     margins = torch.tensor([-3.0] + [0.3] * 3 + [3.0] * 15)
     assert (
-        Outputs.of(torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()).temperature(
-            False
-        )
+        ClassOutcomes.of(
+            torch.stack([margins, 0 * margins], 1), torch.zeros(19).long()
+        ).temperature(False)
         > 0.3
     )
-    assert 0 < Outputs.of(scores, scores.argmin(1)).temperature(True) < 1e3
+    assert 0 < ClassOutcomes.of(scores, scores.argmin(1)).temperature(True) < 1e3
 
 
 @pytest.mark.parametrize("name", ["ceit_nano_24", "test_convnext", "levit_128s"])
@@ -178,7 +182,7 @@ def test_a_head_that_cannot_take_a_temperature_is_left_alone():
 
 
 def test_nothing_grows_with_the_square_of_the_classes():
-    assert Outputs.of(torch.randn(8, 5000), torch.arange(8)).margins.shape == (8, MOST_RIVALS)
+    assert ClassOutcomes.of(torch.randn(8, 5000), torch.arange(8)).margins.shape == (8, MOST_RIVALS)
     targets = np.arange(5000)
     canvas = plots.confusion_matrix(
         targets, np.where(targets == 77, 0, targets), list(map(str, targets)), "test"

@@ -21,9 +21,9 @@ from timm_hybrids.api import running
 from timm_hybrids.contracts import Tap
 from timm_hybrids.data.preprocess import normalize
 from timm_hybrids.data.reader import as_dataset
-from timm_hybrids.inference import sheet
 from timm_hybrids.inference.run import on_device
-from timm_hybrids.inference.shift.reference import make_reference
+from timm_hybrids.inference.shift.reference import reference_for_model
+from timm_hybrids.output import sheet
 from timm_hybrids.weights.provenance import stamp
 from timm_hybrids.weights.registry import GREY_24
 
@@ -51,7 +51,9 @@ def model(digits):
     stamp(
         net,
         known,
-        make_reference(net, as_dataset(*digits), GREY_24, learnt=rows[:150], held_out=rows[150:]),
+        reference_for_model(
+            net, as_dataset(*digits), GREY_24, learnt=rows[:150], held_out=rows[150:]
+        ),
     )
     return net
 

@@ -91,7 +91,12 @@ def test_a_rare_cluster_is_found_in_a_pool_too_large_to_weigh_whole(labelled, mo
         torch.randn(6, 64)[clusters] + 0.6 * torch.randn(len(clusters), 64), dim=1
     )
     rows = picking.pick(
-        vectors, np.arange(labelled, len(clusters)), np.arange(labelled), None, 8, 0
+        vectors,
+        pool=np.arange(labelled, len(clusters)),
+        taken=np.arange(labelled),
+        uncertainty=None,
+        count=8,
+        seed=0,
     )
     assert 5 in clusters[rows] and len(set(rows)) == 8
 

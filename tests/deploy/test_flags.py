@@ -15,7 +15,7 @@ from timm_hybrids.deploy import tflite_file
 from timm_hybrids.deploy.graph import aten, capture
 from timm_hybrids.deploy.ranks import without_topk
 from timm_hybrids.deploy.xnnpack import delegable
-from timm_hybrids.inference.shift.flagged import Flagged
+from timm_hybrids.inference.predictor import Predictor
 from timm_hybrids.weights.provenance import origin_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*blank")
@@ -129,7 +129,7 @@ def test_the_flag_needs_a_reference_and_a_rate(classifier, tmp_path):
 @pytest.mark.parametrize("kind", ["classifier", "detector"])
 def test_the_rewrites_for_litert_keep_the_score(kind, request):
     origin = origin_of(model := request.getfixturevalue(kind))
-    flagged = Flagged(model, origin.contract.preprocessing, origin.reference, 0.01).eval()
+    flagged = Predictor(model, origin.contract.preprocessing, origin.reference, 0.01).eval()
     without_topk(graph := capture(flagged, x := torch.rand(2, 1, 24, 24)))
     delegable(graph, own_layout=False)
     assert not {aten.topk.default, aten.linalg_vector_norm.default} & {

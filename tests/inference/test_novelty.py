@@ -16,10 +16,17 @@ from timm_hybrids.contracts import Tap
 from timm_hybrids.data.corruptions import noise
 from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import as_dataset
+from timm_hybrids.features.images import DecodedImages
+from timm_hybrids.inference.hooked import Hooked
 from timm_hybrids.inference.shift.density import fit_density
-from timm_hybrids.inference.shift.levels import HEAD, choose_levels, forward_levels
 from timm_hybrids.inference.shift.novelty import Novelty
-from timm_hybrids.inference.shift.reference import make_reference
+from timm_hybrids.inference.shift.reference import (
+    FoldModel,
+    looking_with,
+    make_reference,
+    reference_for_model,
+)
+from timm_hybrids.models.outputs import HEAD_INPUT
 from timm_hybrids.weights.provenance import origin_of, stamp
 from timm_hybrids.weights.registry import GREY_24
 
@@ -35,7 +42,12 @@ def clothes(fashion):
 def referenced(images, groups=None, model=None, **rows):
     """A small model that has learnt nothing, so that every image is new to it, with a reference."""
     model = model or timm.create_model("plain_cnn_24").eval()
-    reference = make_reference(model, as_dataset(images, groups=groups), GREY_24, **rows)
+    data = as_dataset(images, groups=groups)
+    if "learnt" in rows:
+        decoded = DecodedImages(data, np.arange(120), GREY_24)
+        reference = make_reference(decoded, looking_with(model, decoded), has_classes=True, **rows)
+    else:
+        reference = reference_for_model(model, data, GREY_24, **rows)
     stamp(model, replace(contract(model), status="trained"), reference)
     return model
 
@@ -69,9 +81,13 @@ def test_an_optimized_model_gives_the_same_levels(name):
         adapt(timm.create_model("test_resnet"), 3) if name == "adapter" else timm.create_model(name)
     )
     model, known = scrambled(model), contract(model).preprocessing
-    names, images = choose_levels(model, known), torch.rand(3, *known.input_size)
-    assert len(names) >= 4 and names[-1] == HEAD
-    plain, fast = (forward_levels(one, images, known, names)[1] for one in (model, optimize(model)))
+    names = Hooked(model, known.input_size).novelty_layers()
+    images = torch.rand(3, *known.input_size)
+    assert len(names) >= 4 and names[-1] == HEAD_INPUT
+    plain, fast = (
+        Hooked(one, known.input_size).forward_outputs(images, names).layers
+        for one in (model, optimize(model))
+    )
     torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-3)
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
 
@@ -97,7 +113,7 @@ def test_the_rate_means_what_it_says(way, clothes):
             "held out": {"learnt": rows[:60], "held_out": rows[60:]},
             "folds": {
                 "learnt": rows,
-                "folds": [(copy.deepcopy(model), rows[fold::5]) for fold in range(3)],
+                "folds": [FoldModel(copy.deepcopy(model), rows[fold::5]) for fold in range(3)],
             },
             "all new": {"held_out": rows},
         }[way]
@@ -145,7 +161,9 @@ def test_a_class_of_few_images_has_no_centre(clothes):
     rows = np.concatenate(
         [np.flatnonzero(labels == "Trouser")[:20], np.flatnonzero(labels == "Sneaker")[:4]]
     )
-    novelty = Novelty.stored_in(make_reference(model, as_dataset(clothes), GREY_24, held_out=rows))
+    novelty = Novelty.stored_in(
+        reference_for_model(model, as_dataset(clothes), GREY_24, held_out=rows)
+    )
     assert all(density.centres.any(1).sum() == 1 for density in novelty.densities.values())
 
 

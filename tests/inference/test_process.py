@@ -15,7 +15,9 @@ from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.process import torch_defaults
 from timm_hybrids.inference.run import eval_view, logits, pick_device, sample_images
 from timm_hybrids.models.seeding import seeded, written_out_attention
-from timm_hybrids.training.loop import Recipe, train
+from timm_hybrids.training.batches import Labelled
+from timm_hybrids.training.loop import train
+from timm_hybrids.training.recipe import Recipe
 
 DROPS = {"drop_rate": 0.1, "drop_path_rate": 0.2, "attn_drop_rate": 0.1}
 
@@ -124,7 +126,15 @@ def test_training_repeats_from_its_seed_under_either_tf32_setting(
         [deepcopy(start) for _ in range(3)],
     )
     for model, seed in zip(models, (1, np.int64(1), 2), strict=True):
-        train(model, data, None, known, Recipe(1, 4, 0.01, precision=precision), seed, device="cpu")
+        train(
+            model,
+            Labelled(*data),
+            None,
+            known,
+            Recipe(1, 4, 0.01, precision=precision),
+            seed,
+            device="cpu",
+        )
     assert same_weights(models[0], models[1]) and not same_weights(models[0], models[2])
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from timm_hybrids.inference.scores import ClassScores, cautions, score, worst_classes
+from timm_hybrids.inference.scores import ClassScores, score
 
 
 def test_scores_are_scikit_learns():
@@ -68,11 +68,11 @@ def test_copies_in_a_group_count_once(wrong):
 def test_guessing_and_rare_classes_are_named():
     targets = np.repeat([0, 1], [297, 3])
     guessing = score(targets, np.zeros(300, int), ("good", "faulty"))
-    assert (guessing.accuracy, guessing.balanced_accuracy, worst_classes(guessing)) == (
+    assert (guessing.accuracy, guessing.balanced_accuracy, *guessing.details()) == (
         0.99,
         0.5,
-        "faulty 0% of 3",
+        "lowest recall: faulty 0% of 3",
     )
-    no_better, too_few = cautions(guessing, "test")
+    no_better, too_few = guessing.cautions("test")
     assert "not clearly better" in no_better and "faulty (3)" in too_few
-    assert not cautions(score(np.arange(20) % 2, np.arange(20) % 2, "ab"), "test")
+    assert not score(np.arange(20) % 2, np.arange(20) % 2, "ab").cautions("test")

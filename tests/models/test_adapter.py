@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from timm_hybrids import DomainShiftWarning, HybridsError, adapt, contract, save
 from timm_hybrids.hub.resolve import open_model
-from timm_hybrids.inference.costs import count_macs
+from timm_hybrids.studies.costs import count_macs
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 

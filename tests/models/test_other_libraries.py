@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, adapt, contract, optimize
-from timm_hybrids.deploy.packed import PackedConv, PackedLinear
+from timm_hybrids.models.packed import PackedConv, PackedLinear
 
 X = torch.rand(2, 1, 24, 24, generator=torch.Generator().manual_seed(0))
 SHALLOW = {

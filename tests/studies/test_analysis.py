@@ -9,8 +9,8 @@ from helpers import NANOS
 from timm.layers import set_fused_attn
 
 from timm_hybrids import save
-from timm_hybrids.inference.costs import count_macs, model_sheet
 from timm_hybrids.studies import compare, intervals
+from timm_hybrids.studies.costs import count_macs, model_sheet
 from timm_hybrids.studies.inside import attention_weights
 from timm_hybrids.studies.intervals import bootstrap_interval, paired_difference
 from timm_hybrids.weights.registry import GREY_24

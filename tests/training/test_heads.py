@@ -8,9 +8,10 @@ from helpers import some_digits
 from torch.testing import assert_close
 
 from timm_hybrids import HybridsError, contract, fit, predict
-from timm_hybrids.api import plans
+from timm_hybrids.api import methods
 from timm_hybrids.hub.backbones import FOUNDATION
-from timm_hybrids.training import job, loop
+from timm_hybrids.tasks import head_task
+from timm_hybrids.training import loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:Too few|The model is not clearly|Unfamiliar images")
 SMALL = {"backbones": ["edgevit_nano_24"], "max_parameters": 200_000}
@@ -131,7 +132,7 @@ def test_interrupted_fine_tuning_gives_the_head(digits, monkeypatch):
 
 
 def test_a_fine_tuned_head_is_scored_out_of_fold_and_saved(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "FOLDS", 3)
+    monkeypatch.setattr(head_task, "FOLDS", 3)
     result = fit(*some_digits(digits, 24, 24), method="fine-tune", epochs=1)
     assert (result.method, result.best_epoch, result.scores["cross-validation"].images) == (
         "fine-tune",
@@ -146,7 +147,7 @@ def test_a_fine_tuned_head_is_scored_out_of_fold_and_saved(digits, tmp_path, mon
 
 
 def test_many_labels_train_the_whole_model_and_all_are_learnt(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(plans, "MANY_LABELS", 120)
+    monkeypatch.setattr(methods, "MANY_LABELS", 120)
     assert fit(*some_digits(digits, 60, 59), max_labels=10).method == "head"
     result = fit(*some_digits(digits, 60, 60), epochs=3, batch_size=16, precision="fp32")
     assert (result.method, list(result.scores)) == ("fine-tune", ["val"])

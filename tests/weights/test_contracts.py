@@ -21,7 +21,7 @@ from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
 from timm_hybrids.hub.paths import last_names
 from timm_hybrids.hub.resolve import open_model
-from timm_hybrids.inference.scores import metric_of, score
+from timm_hybrids.inference.scores import score
 from timm_hybrids.models import ARCHITECTURES
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
@@ -37,7 +37,7 @@ KNOWN = Contract(
     license="mit",
     training_data="parts",
     metrics=(
-        metric_of(score([0] * 8 + [1, 2], [0] * 8 + [0, 2], LABELS), "parts, test (10 images)"),
+        *score([0] * 8 + [1, 2], [0] * 8 + [0, 2], LABELS).metrics("parts, test (10 images)"),
     ),
     label_type="integer",
     embedding=(Tap(0, 2, 0.5),),

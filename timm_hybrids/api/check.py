@@ -1,4 +1,4 @@
-"""Whether images suit a model, as a batch and one by one."""
+"""`check`: whether images suit a model, as a batch and one by one."""
 
 import os
 from pathlib import Path
@@ -11,13 +11,16 @@ from ..data.memory import Images, Values, to_array
 from ..data.reader import as_dataset
 from ..errors import HybridsError
 from ..hub.resolve import ModelLike, as_model
-from ..inference.feed import batches
+from ..inference.model_run import ModelRun, run_model
+from ..inference.predictor import USUAL_RATE, Predictor
 from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
-from ..inference.shift.batch import ShiftReport, judge, require_rate, tested_rows
-from ..inference.shift.watch import Watch
+from ..inference.shift.batch import ShiftReport, require_rate, shift_report, tested_rows
+from ..inference.shift.threshold import Calibration
 from ..models.guard import range_problem
 from ..output.files import check_file, staged_file
+from ..output.marks import write_picture
+from ..tasks.registry import task_named
 from ..weights.provenance import origin_of
 from .running import fast_for, inputs_of, with_background
 
@@ -38,7 +41,7 @@ def check(
     model: ModelLike,
     images: Images,
     *,
-    false_alarm_rate: float = 0.01,
+    false_alarm_rate: float = USUAL_RATE,
     groups: Values | None = None,
     group: str | None = None,
     label_column: str | None = None,
@@ -53,17 +56,22 @@ def check(
 
     Args:
         model: A registry name, a Hub folder, `hf-hub:REPO` or a live model, which is left as it is.
-        images: Whatever DATA may be, an array or tensor, a Pillow image, or a list of images or paths.
-        false_alarm_rate: The chance that a batch like the training data is called shifted, and that one such image is
-            called unfamiliar.
-        groups: One for each image. Images of one group, such as frames of one scene, count as one in the test.
+        images: Whatever DATA may be, an array or tensor, a Pillow image, or a list of images or
+            paths.
+        false_alarm_rate: The chance that a batch like the training data is called shifted, and that
+            one such image is called unfamiliar.
+        groups: One for each image. Images of one group, such as frames of one scene, count as one
+            in the test.
         group: The column of a table that holds the groups.
-        label_column: The column of a table that holds the labels, where the table cannot be read without it.
+        label_column: The column of a table that holds the labels, where the table cannot be read
+            without it.
         split: Only this split of the data.
         background: The colour behind transparency; by default the model's.
-        plot: A PNG file to write, with the images' statistics beside the reference's, and the oddest images.
+        plot: A PNG file to write, with the images' statistics beside the reference's, and the
+            oddest images.
         force: Replace an existing `plot`.
-        device: Such as "cuda", "mps" or "auto". By default a live model's own, and otherwise the CPU.
+        device: Such as "cuda", "mps" or "auto". By default a live model's own, and otherwise the
+            CPU.
         progress: False hides the progress bar.
 
     Example:
@@ -75,34 +83,42 @@ def check(
     require_rate(false_alarm_rate)
     with torch_defaults(progress):
         net = as_model(model)
-        if (
-            origin_of(net).contract.preprocessing.levels is None
-            and (floats := _floats(images)) is not None
-        ):
-            if problem := range_problem(float(floats.min()), float(floats.max())):
-                return ShiftReport(True, (problem,), "range", len(floats), causes=("range",))
+        origin = origin_of(net)
+        floats = None if origin.contract.preprocessing.levels else _floats(images)
+        if floats is not None:
+            problem = range_problem(float(floats.min()), float(floats.max()))
+            if problem:
+                return ShiftReport(
+                    shifted=True,
+                    findings=(problem,),
+                    method="range",
+                    images=len(floats),
+                    causes=("range",),
+                )
             images = floats.clip(0, 1)
-        data = as_dataset(images, groups=groups, group=group, label_column=label_column)
-        rows, origin = select_rows(data, split), origin_of(net)
-        if plot is not None:
-            check_file(Path(plot), force, inputs=inputs_of(model, data))
-        net, preprocessing = on_device(net, device), with_background(origin.contract, background)
-        watch = Watch(net, preprocessing, origin.reference)
-        if watch.threshold:
-            watch.model = fast_for(net, len(rows))
-        else:  # No image can be named, so the sample will do.
-            rows = tested_rows(data, rows)
-        if watch.reference:
-            with batches("checking", data, rows, preprocessing) as decoded:
-                for batch in decoded:
-                    watch(batch)
-        report = judge(
-            net, origin.contract, data, rows, watch, false_alarm_rate, batch_rate=false_alarm_rate
+        reads_as = task_named(origin.contract.task).reads_labels_as
+        data = as_dataset(
+            images, groups=groups, group=group, label_column=label_column, task=reads_as
         )
+        rows = select_rows(data, split)
+        inputs = inputs_of(model, data)
+        if plot is not None:
+            check_file(Path(plot), force, inputs=inputs)
+        if Calibration.stored_in(origin.reference or {}) is None:
+            rows = tested_rows(data, rows)  # No image can be named, so the sample will do.
+
+        net = on_device(net, device)
+        preprocessing = with_background(origin.contract, background)
+        if origin.reference:
+            fast = fast_for(net, len(rows))
+            predictor = Predictor(fast, preprocessing, origin.reference, false_alarm_rate)
+            run = run_model(predictor, data, rows, title="checking")
+        else:
+            run = ModelRun(data=data, rows=rows, predictor=Predictor(net, preprocessing, None))
+        report = shift_report(net, origin.contract, run, false_alarm_rate)
         if plot is not None:
             from ..inference.shift.plot import shift_plot
-            from ..output import plots
 
-            with staged_file(Path(plot), force, inputs=inputs_of(model, data)) as draft:
-                plots.write(shift_plot(data, rows, watch, false_alarm_rate), draft)
+            with staged_file(Path(plot), force, inputs=inputs) as draft:
+                write_picture(shift_plot(run), draft)
         return report

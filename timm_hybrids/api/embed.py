@@ -1,14 +1,14 @@
-"""A vector for each image."""
+"""`embed`: a vector for each image."""
 
 import numpy as np
 
 from ..data.dataset import require_memory, select_rows
+from ..data.feed import batches
 from ..data.memory import Images
 from ..data.reader import as_dataset
 from ..errors import HybridsError
 from ..hub.resolve import ModelLike, as_model, require_weights
 from ..inference.features import embeddings
-from ..inference.feed import batches
 from ..inference.process import torch_defaults
 from ..inference.run import Device, on_device
 from .running import fast_for, with_background
@@ -23,14 +23,16 @@ def embed(
     device: Device = None,
     progress: bool = True,
 ) -> np.ndarray:
-    """A float32 array, N×D: the model's pre-logits, or the levels that its contract names in `embedding`.
+    """N×D floats: the model's pre-logits, or the levels that its contract names in `embedding`.
 
     Args:
         model: A registry name, a Hub folder, `hf-hub:REPO` or a live model, which is left as it is.
-        images: Whatever DATA may be, an array or tensor, a Pillow image, or a list of images or paths.
+        images: Whatever DATA may be, an array or tensor, a Pillow image, or a list of images or
+            paths.
         split: Only this split of the data.
         background: The colour behind transparency; by default the model's.
-        device: Such as "cuda", "mps" or "auto". By default a live model's own, and otherwise the CPU.
+        device: Such as "cuda", "mps" or "auto". By default a live model's own, and otherwise the
+            CPU.
         progress: False hides the progress bar.
 
     Example:
@@ -40,23 +42,21 @@ def embed(
     """
     with torch_defaults(progress):
         data = as_dataset(images)
-        rows, net = select_rows(data, split), as_model(model)
+        rows = select_rows(data, split)
+        net = as_model(model)
         contract = require_weights(net)
-        preprocessing, net = (
-            with_background(contract, background),
-            fast_for(on_device(net, device), len(rows)),
-        )
-        vectors, done = np.empty((0, 0), np.float32), 0
-        with batches("embedding", data, rows, preprocessing) as decoded:
-            for batch in decoded:
-                part = embeddings(net, batch, preprocessing, contract.embedding).numpy()
+        preprocessing = with_background(contract, background)
+        net = fast_for(on_device(net, device), len(rows))
+        vectors = np.empty((0, 0), np.float32)
+        with batches("embedding", data, rows, preprocessing, refuse_clipped=True) as decoded:
+            for place, pixels in decoded:
+                part = embeddings(net, pixels, preprocessing, contract.embedding).numpy()
                 if not np.isfinite(part).all():
                     raise HybridsError(
                         "The model's features are not finite; its weights are damaged."
                     )
-                if not done:
+                if not len(vectors):
                     require_memory(len(rows) * part[0].nbytes, f"{len(rows)} embeddings")
                     vectors = np.empty((len(rows), part.shape[1]), np.float32)
-                vectors[done : done + len(part)] = part
-                done += len(part)
+                vectors[place] = part
         return vectors

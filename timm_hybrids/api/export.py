@@ -18,6 +18,7 @@ from ..inference.run import Device, pick_device
 from ..inference.shift.batch import require_rate
 from ..models.folding import is_fused
 from ..output.files import check_file, staged_file
+from ..tasks.registry import task_named
 from ..weights.provenance import origin_of
 
 
@@ -47,17 +48,23 @@ def export(
         model: A registry name, a folder, `hf-hub:REPO` or a live model, which is left as it is.
         out: The file: .onnx, .tflite for LiteRT, .h for a microcontroller, or .pte for ExecuTorch.
         precision: "fp32", or "int8", which needs `data`.
-        data: Images like those that the model will see, in any form. Some calibrate int8; others measure agreement.
+        data: Images like those that the model will see, in any form. Some calibrate int8; others
+            measure agreement.
         labels: One for each image, to measure accuracy too.
         label_column: The column of a table that holds the labels.
         normalize: Build normalisation in, so that the file takes 0..1.
-        preprocess: Build resizing in as well, so that the file takes N×H×W×C bytes of any size. ONNX only.
-        novelty: Add the outputs `novelty` and `unfamiliar`. A detector's file always has them, and `map`.
-        false_alarm_rate: The share of images like the training data that the file may call unfamiliar.
-        max_disagreement: The share of predictions that int8 may be expected to change; layers stay in float to meet it.
-            By default 0.015, or 0.025 for a model with over 100 classes. Not for LiteRT, where every layer is int8.
+        preprocess: Build resizing in as well, so that the file takes N×H×W×C bytes of any size.
+            ONNX only.
+        novelty: Add the outputs `novelty` and `unfamiliar`. A detector's file always has them, and
+            `map`.
+        false_alarm_rate: The share of images like the training data that the file may call
+            unfamiliar.
+        max_disagreement: The share of predictions that int8 may be expected to change; layers stay
+            in float to meet it. By default 0.015, or 0.025 for a model with over 100 classes. Not
+            for LiteRT, where every layer is int8.
         untrained: Export random weights or a random head, for timing.
-        device: Where PyTorch runs over `data` for the comparison. The file is always made and run on the CPU.
+        device: Where PyTorch runs over `data` for the comparison. The file is always made and run
+            on the CPU.
         force: Replace an existing file.
         progress: Show a bar in a terminal or notebook.
 
@@ -93,7 +100,7 @@ def export(
             raise HybridsError(
                 "This copy was rounded to bfloat16; export the model that it was made from."
             )
-        if novelty or contract.detector:
+        if novelty or task_named(contract.task).answers_by_flag:
             plan = replace(plan, false_alarm_rate=false_alarm_rate)
         with staged_file(plan.out, force, inputs=inputs) as draft:
             result = write_verified(live, plan, images, draft, device)

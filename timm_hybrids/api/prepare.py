@@ -1,7 +1,7 @@
 """A clean copy of the data and a config for timm's unmodified train.py."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -9,11 +9,11 @@ from PIL import Image
 
 from ..contracts import Preprocessing
 from ..data.dataset import Dataset, folder_name
-from ..data.preprocess import decode, to_floats
+from ..data.preprocess import to_floats
 from ..data.spec import measure_spec
-from ..data.splits import Splits, make_splits
+from ..data.splits import Splits, given_splits
 from ..errors import HybridsError
-from ..features.copies import with_copies_grouped
+from ..features.training_data import Log, RunSettings, TrainingData, load_for_epochs
 from ..hub.choice import ModelChoice
 from ..hub.conversion.train_run import PREPARED
 from ..hub.folder import write_json
@@ -21,10 +21,11 @@ from ..hub.resolve import model_sources, timm_name
 from ..inference.run import Device, pick_device
 from ..output.files import OutputFolder, check_output, staged_folder
 from ..output.progress import progress
-from ..training.loop import Log, Recipe
+from ..training.recipe import Recipe, RecipeOptions
+from ..training.tuning import recipe_for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prepared:
     config: Path
     labels: tuple[str, ...]
@@ -42,35 +43,46 @@ _LAYOUT = OutputFolder(
 )
 
 
-def _write_images(splits: Splits, root: Path, preprocessing: Preprocessing) -> None:
-    """Even class folders are rewritten: timm's reader would drop formats, transparency, bit depth and rotation."""
+def _class_folders(root: Path, classes: tuple[str, ...]) -> list[Path]:
+    folders = []
+    for label in classes:
+        folder = root / folder_name(label)
+        if folder.exists():
+            raise HybridsError(
+                f"The class {label!r} needs a folder that another class has; rename one."
+            )
+        folder.mkdir(parents=True)
+        folders.append(folder)
+    return folders
+
+
+def _write_images(data: TrainingData, root: Path) -> None:
+    """Even class folders: timm's reader would drop formats, transparency, depth and rotation."""
+    splits = data.splits
     with progress("writing images", sum(splits.sizes().values())) as advance:
         for split, rows in splits.rows.items():
-            folders = [root / folder_name(split) / folder_name(label) for label in splits.classes]
-            for label, folder in zip(splits.classes, folders, strict=True):
-                if folder.exists():
-                    raise HybridsError(
-                        f"The class {label!r} needs a folder that another class has; rename one."
-                    )
-                folder.mkdir(parents=True)
-            for row, target in zip(rows, splits.targets(rows).tolist(), strict=True):
-                pixels = (
-                    (255 * to_floats(decode(splits.data, [row], preprocessing, warn=False)[0]))
-                    .round()
-                    .byte()
-                    .numpy()
-                )
-                image = Image.fromarray(
-                    pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
-                )
-                image.save(folders[target] / f"{row:07d}.png", compress_level=1)
+            folders = _class_folders(root / folder_name(split), splits.classes)
+            for position, target in enumerate(splits.targets(rows).tolist()):
+                values = to_floats(data.images.pixels(rows[position : position + 1])[0])
+                pixels = (255 * values.clamp(0, 1)).round().byte().permute(1, 2, 0).squeeze(2)
+                path = folders[target] / f"{rows[position]:07d}.png"
+                Image.fromarray(pixels.numpy()).save(path, compress_level=1)
                 advance(1)
 
 
+def _in_timms_terms(preprocessing: Preprocessing) -> Preprocessing:
+    """The levels of 8-bit images go into the mean and std, so the images stay as they are."""
+    if not preprocessing.levels_last:
+        return preprocessing
+    cfg = preprocessing.to_cfg()
+    return replace(preprocessing, mean=cfg["mean"], std=cfg["std"], levels=None, levels_last=False)
+
+
 def _config(
-    choice: ModelChoice, splits: Splits, known: Preprocessing, recipe: Recipe, out: Path
+    choice: ModelChoice, splits: Splits, preprocessing: Preprocessing, recipe: Recipe, out: Path
 ) -> dict[str, object]:
-    name, (height, width) = timm_name(choice.name), known.size
+    name = timm_name(choice.name)
+    height, width = preprocessing.size
     if name.startswith("local-dir:"):
         name = f"local-dir:{Path(name.removeprefix('local-dir:')).resolve()}"
     model_args = {
@@ -86,13 +98,13 @@ def _config(
         "output": str(out / "runs"),
         "num_classes": len(splits.classes),
         "class_map": {folder_name(label): index for index, label in enumerate(splits.classes)},
-        "in_chans": known.channels,
-        "input_size": known.input_size,
-        "mean": known.mean,
-        "std": known.std,
+        "in_chans": preprocessing.channels,
+        "input_size": preprocessing.input_size,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
         "crop_pct": 1.0,
-        "interpolation": known.interpolation,
-        "train_interpolation": known.interpolation,
+        "interpolation": preprocessing.interpolation,
+        "train_interpolation": preprocessing.interpolation,
         "scale": [1.0, 1.0],
         "ratio": [width / height] * 2,
         "hflip": 0.5 if recipe.flip else 0.0,
@@ -111,11 +123,27 @@ def _config(
     }
 
 
+def _write_facts(folder: Path, data: TrainingData) -> None:
+    """What validate.py and `convert` need beside the config."""
+    # validate.py takes no config, and a class map only as a file.
+    names = "".join(f"{folder_name(label)}\n" for label in data.splits.classes)
+    (folder / "class_map.txt").write_text(names, encoding="utf-8")
+    facts = {
+        "title": data.dataset.title,
+        "terms": data.dataset.terms,
+        "label_type": data.dataset.label_type,
+        "background": data.preprocessing.background,
+        "levels": data.preprocessing.levels,
+        "pixel_type": data.preprocessing.pixel_type,
+    }
+    write_json(folder / PREPARED, facts)
+
+
 def prepare(
-    data: Dataset,
+    dataset: Dataset,
     choice: ModelChoice,
     out: Path,
-    recipe: Recipe,
+    options: RecipeOptions,
     *,
     seed: int,
     max_labels: int | None,
@@ -123,38 +151,28 @@ def prepare(
     force: bool,
     log: Log,
 ) -> Prepared:
-    inputs = (*data.sources, *model_sources(choice.name))
+    inputs = (*dataset.sources, *model_sources(choice.name))
     check_output(out, force, _LAYOUT, inputs=inputs)
-    splits, known = make_splits(with_copies_grouped(data), seed, max_labels), choice.preprocessing()
-    known = measure_spec(data, splits.rows["train"], choice.background).onto(known)
+    settings = RunSettings(seed=seed, device=pick_device(device), log=log, max_labels=max_labels)
+    splits = given_splits(dataset)
+    spec = measure_spec(dataset, splits.rows["train"], choice.background)
+    preprocessing = _in_timms_terms(spec.onto(choice.preprocessing()))
     model, _ = choice.build(splits.classes, seed)  # What train.py could not build should fail here.
-    log(splits.describe())
-    recipe = recipe.for_job(len(splits.rows["train"]), min(known.size), model)
-    config = _config(choice, splits, known, recipe, out.resolve()) | {
-        "seed": seed,
-        "device": str(pick_device(device)),
-    }
+    data = load_for_epochs(splits, preprocessing, settings, need_test=False)
+    recipe = recipe_for(data, options, "any model", model, len(data.splits.rows["train"]))
+    config = _config(choice, data.splits, preprocessing, recipe, out.resolve())
+    config |= {"seed": seed, "device": str(settings.device)}
     with staged_folder(out, force, _LAYOUT, inputs=inputs) as folder:
-        _write_images(splits, folder / "images", known)
-        (folder / "train.yaml").write_text(
-            yaml.safe_dump(config, sort_keys=False), encoding="utf-8"
-        )
-        # validate.py takes no config, and a class map only as a file.
-        names = "".join(f"{folder_name(label)}\n" for label in splits.classes)
-        (folder / "class_map.txt").write_text(names, encoding="utf-8")
-        facts = {"title": data.title, "terms": data.terms, "label_type": data.label_type}
-        write_json(
-            folder / PREPARED,
-            facts | {name: getattr(known, name) for name in ("background", "levels", "pixel_type")},
-        )
+        _write_images(data, folder / "images")
+        text = yaml.safe_dump(config, sort_keys=False)
+        (folder / "train.yaml").write_text(text, encoding="utf-8")
+        _write_facts(folder, data)
     train = ["python", "train.py", "-c", str(out / "train.yaml"), "--experiment", "first"]
-    convert = [
-        "timm-hybrids",
-        "convert",
-        str(out / "runs/first/model_best.pth.tar"),
-        "--out",
-        str(out / "model"),
-    ]
+    checkpoint = out / "runs/first/model_best.pth.tar"
+    convert = ["timm-hybrids", "convert", str(checkpoint), "--out", str(out / "model")]
     return Prepared(
-        out / "train.yaml", splits.classes, splits.sizes(), (shlex.join(train), shlex.join(convert))
+        config=out / "train.yaml",
+        labels=splits.classes,
+        images_by_split=data.splits.sizes(),
+        commands=(shlex.join(train), shlex.join(convert)),
     )

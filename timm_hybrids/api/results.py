@@ -5,43 +5,49 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from ..contracts import Branch
+from ..contracts import CLASSES, Branch
 from ..hub.folder import write_folder
-from ..hub.push import upload
+from ..hub.push import check_push, upload
 from ..hub.statements import described
-from ..inference.detections import Detection
 from ..inference.process import torch_defaults
-from ..inference.scores import Scores, headline
-from ..training.assess import main_split
-from ..training.loop import Epoch
-from ..weights.filenames import PICTURES
+from ..output import plots
+from ..output.marks import write_picture
+from ..tasks.good_only.detections import Detection
+from ..tasks.registry import task_named
+from ..tasks.trained import Epoch, main_split
 from ..weights.provenance import origin_of
 
+# For each further file of a folder, a function that writes it.
 Writers = dict[str, Callable[[Path], object]]
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainingResult:
-    """A trained classifier and its scores: what the results of `fit` and `probe` have in common.
+    """A trained model and its scores: what the results of `fit` and `probe` have in common.
 
     Args:
-        model: A timm model on the CPU in eval mode, which `predict`, `check`, `export` and `save` take.
+        model: A timm model on the CPU in eval mode, which `predict`, `check`, `export` and `save`
+            take.
         out: The folder that it was last saved to, if any.
-        val_accuracy: The accuracy on the validation split or in cross-validation; None if no image could be held out.
+        val_accuracy: The accuracy on the validation split or in cross-validation; None if no image
+            could be held out.
         test_accuracy: The accuracy on the test split; None without one.
         accuracy_by_split: The accuracy of each entry of `scores`.
         images_by_split: How many images each split has.
         labels: The classes' names, as text, in the order of the model's outputs.
-        scores: By split: "val", "test", any others that the data has, or "cross-validation". Images that are copies of
-            training images, or share their group, are scored apart, as "test, seen in training" and the like.
-        balanced: Whether uneven classes were given equal weight. Probabilities then assume that every class is
-            equally common.
+        scores: By split: "val", "test", any others that the data has, or "cross-validation". Images
+            that are copies of training images, or share their group, are scored apart, as "test,
+            seen in training" and the like.
+        balanced: Whether uneven classes were given equal weight. Probabilities then assume that
+            every class is equally common.
         interrupted: Whether Ctrl-C was pressed, so that this is the best model up to then.
         branches: What the model reads; empty for a model that was trained whole.
+        task: "classes", "numbers", "tags", or "one-class" for a detector.
 
     Example:
         >>> from sklearn.datasets import load_digits
@@ -58,27 +64,30 @@ class TrainingResult:
     accuracy_by_split: dict[str, float]
     images_by_split: dict[str, int]
     labels: tuple[str, ...]
-    scores: dict[str, Scores]
+    scores: dict[str, Any]
     balanced: bool
     interrupted: bool = False
     branches: tuple[Branch, ...] = ()
+    task: str = CLASSES
+    # The truth and the answers on the split whose scores to believe.
     _guesses: tuple[np.ndarray, np.ndarray] | None
     _inputs: tuple[Path, ...]
 
-    def __repr__(self) -> str:
+    def _headline(self) -> str | None:
         split = main_split(self.scores)
-        summary = (
-            f"{split} {headline(self.scores[split]).partition(';')[0]}" if split else "no score"
-        )
-        return f"<{type(self).__name__}: {len(self.labels)} classes, {summary}>"
+        return f"{split} {self.scores[split].headline()}" if split else None
+
+    def __repr__(self) -> str:
+        score = (self._headline() or "no score").partition(";")[0]
+        return f"<{type(self).__name__}: {task_named(self.task).summary(self.labels)}, {score}>"
 
     def _extras(self) -> Writers:
-        from ..output import plots
-
         if self._guesses is None:
             return {}
-        matrix = plots.confusion_matrix(*self._guesses, self.labels, str(main_split(self.scores)))
-        return {PICTURES[1]: partial(plots.write, matrix)}
+        truth, answers = self._guesses
+        split = str(main_split(self.scores))
+        pictures = task_named(self.task).training_pictures(truth, answers, self.labels, split)
+        return {name: partial(write_picture, picture) for name, picture in pictures.items()}
 
     def save(
         self,
@@ -89,7 +98,7 @@ class TrainingResult:
         push: str | None = None,
         private: bool = True,
     ) -> Path:
-        """Writes the Hub folder that the command writes, with its card and plots, and returns its path.
+        """Writes the Hub folder, with its card and plots, and returns its path.
 
         Args:
             folder: Where to write.
@@ -98,6 +107,7 @@ class TrainingResult:
             push: A Hub repository to upload the folder to.
             private: Whether that repository is private.
         """
+        check_push(push, private, force)
         with torch_defaults():
             origin = origin_of(self.model)
             # The plots, like the scores, hold only while the model is the one that was trained.
@@ -123,18 +133,25 @@ class FitResult(TrainingResult):
     """The result of `fit`: a `TrainingResult`, and how the model came about.
 
     Args:
-        method: "head" for a linear head on frozen features, "fine-tune", "scratch" for training from random weights,
-            or "one-class" for a detector, whose `labels` are the good class and then the faults that it was tested on.
+        method: "head" for a linear head on frozen features, "fine-tune", "scratch" for training
+            from random weights, or "one-class" for a detector, whose `labels` are the good class
+            and then the faults that it was tested on.
         reason: Why that method, in a sentence or two.
         best_epoch: The epoch whose weights the model has; 0 for a head.
         epochs: A dictionary for each epoch, with `epoch`, `train_loss`, `val_loss`, `val_accuracy`,
             `val_balanced_accuracy` and `seconds`; empty for a head.
         detection: A detector's scores on the test split; otherwise None.
+        strays: The positions of images that a detector left out, because they are unlike the rest.
+        stray_names: Their paths, or their places in the array.
+        input_size: The channels, height and width at which the model looks at an image.
+        seconds_per_image: About how long `predict` takes for an image on this machine.
+        threshold: The novelty above which `predict` flags an image by default; None if it cannot.
 
     Example:
         >>> from sklearn.datasets import load_digits
         >>> digits = load_digits(n_class=3)
-        >>> result = fit(digits.images[:30] / 16, digits.target[:30], model="plain_cnn_24", epochs=2)
+        >>> images = digits.images[:30] / 16
+        >>> result = fit(images, digits.target[:30], model="plain_cnn_24", epochs=2)
         >>> result.method, len(result.epochs)
         ('scratch', 2)
     """
@@ -144,18 +161,18 @@ class FitResult(TrainingResult):
     best_epoch: int
     epochs: list[Epoch]
     detection: Detection | None = None
+    strays: list[int] = field(default_factory=list)
+    stray_names: list[str] = field(default_factory=list)
+    input_size: tuple[int, int, int] | None = None
+    seconds_per_image: float | None = None
+    threshold: float | None = None
 
-    def __repr__(self) -> str:
-        if self.method != "one-class":
-            return super().__repr__()
-        return f"<FitResult: a detector, {str(self.detection or 'no score').partition(';')[0]}>"
+    def _headline(self) -> str | None:
+        return str(self.detection) if self.detection else super()._headline()
 
     def _extras(self) -> Writers:
-        from ..output import plots
-
         extras = super()._extras()
         if self.epochs:
-            extras[PICTURES[0]] = partial(
-                plots.write, plots.learning_curve(self.epochs, self.best_epoch)
-            )
+            curve = plots.learning_curve(self.epochs, self.best_epoch)
+            extras["learning_curve.png"] = partial(write_picture, curve)
         return extras

@@ -4,48 +4,47 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from ..contracts import Preprocessing
-from ..data.dataset import Dataset, natural_order, require_memory
+from ..data.dataset import Dataset
 from ..data.formats.columns import Columns
 from ..data.memory import Images, Values
 from ..data.preprocess import decode
-from ..data.reader import as_dataset
-from ..data.spec import measure_spec
-from ..data.splits import Splits
+from ..data.reader import as_dataset, with_unlisted_images
 from ..data.worklist import Worklist
 from ..errors import HybridsError, option
-from ..features.candidates import candidates, input_size
-from ..features.copies import copy_numbers, copy_radius, sketch, with_groups
-from ..features.extraction import Extractor
-from ..features.views import Block, raw_input
+from ..features.images import DecodedImages
+from ..features.table import Features
+from ..features.training_data import RunSettings, TrainingData
 from ..hub.backbones import listed, open_backbones
 from ..hub.resolve import ModelLike
-from ..inference.feed import batches
 from ..inference.process import torch_defaults
 from ..inference.run import Device, pick_device
-from ..inference.sheet import short_name, stacked_sheets
-from ..training.doubts import doubted
-from ..training.heads import HeadSearch
-from ..training.picking import doubt_of, pick
-from ..training.ridge import Labels
-from ..training.settings import require_valid
-from ..training.vectors import WIDTH, Shortener
+from ..output.sheet import Sheet, short_name, stacked_sheets
+from ..tasks.base import LearningOptions
+from ..tasks.head_task import Doubts, HeadTask, Label
+from ..tasks.registry import task_named
+from ..training.advice import Pool, doubted_labels, next_to_label, short_vectors
+from .keywords import require_valid
+from .learning import image_spec, outside_test
 
-MOST_IMAGES, MOST_ASKED, MOST_DRAWN, SAMPLE = 500_000, 2000, 96, 256
+MOST_IMAGES = 500_000
+MOST_ASKED = 2000
+MOST_DRAWN = 96
 
 
-@dataclass(eq=False)
+@dataclass(kw_only=True, eq=False)
 class Suggestions:
-    """The result of `suggest`. Positions count the images as they were given, or a folder's files by name.
+    """The result of `suggest`.
+
+    Positions count the images as they were given, or a folder's files by name.
 
     Args:
         to_label: The positions of the images to label next, best first.
-        to_check: The positions of labelled images whose label the others contradict, the most doubtful first.
-        likelier: For each of `to_check`, the class that the others speak for.
+        to_check: The positions of labelled images whose label the others contradict, the most
+            doubtful first.
+        likelier: For each of `to_check`, the label that the others speak for.
         names: The name of each image in either list, by its position.
 
     Example:
@@ -56,94 +55,57 @@ class Suggestions:
 
     to_label: np.ndarray
     to_check: np.ndarray
-    likelier: list[str | int]
+    likelier: list[Label]
     names: dict[int, str]
     _data: Dataset = field(repr=False)
     _preprocessing: Preprocessing = field(repr=False)
     _table: Worklist | None = field(repr=False)
 
+    def _caption(self, row: int, table_rows: dict[int, int]) -> str:
+        lines = []
+        if row in table_rows:
+            lines.append(f"row {table_rows[row]}")
+        elif not self._table:
+            lines.append(f"image {row}")
+        if self._data.sources:
+            lines.append(short_name(self._data.names[row]))
+        return "\n".join(lines)
+
     def sheet(self) -> Figure:
-        """The first 96 images of each list, numbered by their row in the table of labels, or else by position."""
-        data, lines = self._data, self._table.lines() if self._table else {}
-
-        def caption(row: int) -> str:
-            number = f"row {lines[row]}" if row in lines else "" if self._table else f"image {row}"
-            return "\n".join(
-                filter(None, [number, short_name(data.names[row]) if data.sources else ""])
-            )
-
-        changes = [
-            f"{caption(row)}\n{str(data.labels[row])[:16]}\nor {str(other)[:16]}?"
-            for row, other in zip(self.to_check, self.likelier, strict=True)
-        ]
-        parts = (
-            ("to label", self.to_label, [*map(caption, self.to_label)]),
-            ("to check", self.to_check, changes),
-        )
-        return stacked_sheets(
-            [
-                (decode(data, rows[:MOST_DRAWN], self._preprocessing, warn=False), captions, title)
-                for title, rows, captions in parts
-                if len(rows)
-            ]
-        )
+        """The first 96 images of each list, numbered by their row in the table, or by position."""
+        table_rows = self._table.lines() if self._table else {}
+        requests = [self._caption(row, table_rows) for row in self.to_label]
+        doubts = []
+        for row, likelier in zip(self.to_check, self.likelier, strict=True):
+            given = str(self._data.labels[row])
+            doubts.append(f"{self._caption(row, table_rows)}\n{given[:16]}\nor {likelier!s:.16}?")
+        sheets = []
+        for title, rows, captions in (
+            ("to label", self.to_label, requests),
+            ("to check", self.to_check, doubts),
+        ):
+            if len(rows):
+                images = decode(self._data, rows[:MOST_DRAWN], self._preprocessing, warn=False)
+                sheets.append(Sheet(images, captions[:MOST_DRAWN], title))
+        return stacked_sheets(sheets)
 
 
-def _describe(
-    data: Dataset,
-    rows: np.ndarray,
-    preprocessing: Preprocessing,
-    blocks: Sequence[Block],
-    device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    """A short vector and a sketch for each of these images, which are never all in memory."""
-    require_memory(2 * WIDTH * len(rows), "The features")
-    extractor = Extractor(blocks, preprocessing.input_size, device)
-    vectors, sketches, done = torch.empty(len(rows), WIDTH, dtype=torch.float16), [], 0
-    sample = np.sort(np.random.RandomState(0).permutation(rows)[:SAMPLE])
-    with batches("extracting features", data, rows, preprocessing) as decoded:
-        shorten = Shortener(extractor(decode(data, sample, preprocessing, warn=False)))
-        for batch in decoded:
-            vectors[done : (done := done + len(batch))] = shorten(extractor(batch))
-            sketches.append(sketch(batch))
-    return vectors, torch.cat(sketches)
-
-
-def _pool(
-    usable: np.ndarray, labelled: np.ndarray, asked: np.ndarray, copies: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """One of each set of copies that has no label, and the rows that count as known.
-
-    Rows that were asked for before count as known too, while enough others are left.
-    """
-    for known in (labelled | asked, labelled):
-        rows = np.flatnonzero(usable & ~np.isin(copies, copies[known]))
-        if len(rows := rows[np.sort(np.unique(copies[rows], return_index=True)[1])]) >= count:
-            break
-    return rows, np.flatnonzero(usable & known)
-
-
-def _read(
-    images: Images, labels: Values | None, groups: Values | None, columns: Columns
-) -> tuple[Dataset, np.ndarray]:
-    """The data, and which of it lies outside any test split."""
-    data = as_dataset(
-        images,
-        labels,
-        groups=groups,
-        group=columns.group,
-        label_column=columns.label,
-        every_image=True,
-    )
+def _pool(data: Dataset, table: Worklist | None) -> Pool:
     if len(data) > MOST_IMAGES:
         raise HybridsError(
-            f"{data.title} has {len(data):,} images, over the limit of {MOST_IMAGES:,}; give a part."
+            f"{data.title} has {len(data):,} images, over the limit of {MOST_IMAGES:,}; "
+            "give a part."
         )
-    if not (usable := np.array([split in (None, "train", "val") for split in data.splits])).any():
+    usable = outside_test(data)
+    if not usable.any():
         raise HybridsError(
             f"{data.title} has only test images, which must not be chosen by a model."
         )
-    return data, usable
+    return Pool(
+        usable=usable,
+        labelled=np.array([label is not None for label in data.labels]),
+        asked=np.isin(np.arange(len(data)), list(table.lines()) if table else []),
+    )
 
 
 def suggest(
@@ -151,6 +113,7 @@ def suggest(
     labels: Values | None = None,
     *,
     count: int = 20,
+    task: str | None = None,
     backbones: Sequence[ModelLike] | None = None,
     groups: Values | None = None,
     group: str | None = None,
@@ -160,19 +123,24 @@ def suggest(
     device: Device = "auto",
     progress: bool = True,
 ) -> Suggestions:
-    """Chooses the images whose labels would teach `fit` most, and finds labels that the others contradict.
+    """Chooses the images whose labels would teach `fit` most, and finds labels that look wrong.
 
-    It never picks a labelled image, two copies of one, or an image of a test split. It writes nothing.
+    It never picks a labelled image, two copies of one, or an image of a test split. It writes
+    nothing beside the data.
 
     Args:
-        images: A path or the name of a built-in data set, an array or tensor, or a list of Pillow images or paths.
-        labels: One for each image, with None for the unlabelled, unless the data has its own or there are none yet.
+        images: A path or the name of a built-in data set, an array or tensor, or a list of Pillow
+            images or paths.
+        labels: One for each image, with None for the unlabelled, unless the data has its own or
+            there are none yet.
         count: How many images to pick, up to 2,000. With 0 it only checks the labels.
+        task: As for `fit`.
         backbones: As for `fit`.
         groups: One for each image; a label is checked against those of other groups only.
         group: The column of a table that holds the groups.
         label_column: The column of a table that holds the labels.
-        background: The colour behind transparent pixels; by default white, unless that would erase the images.
+        background: The colour behind transparent pixels; by default white, unless that would erase
+            the images.
         seed: For the folds, and for the sample that stands for over 3,000 images.
         device: "cpu", "cuda", "mps", or "auto" for a GPU where there is one.
         progress: Show a progress bar in a terminal or notebook.
@@ -189,50 +157,44 @@ def suggest(
         raise HybridsError(
             f"{option('count', count)} is over the limit of {MOST_ASKED:,}; label in rounds."
         )
-    columns, count, seed = Columns(label_column, group), int(count), int(seed)
     with torch_defaults(progress):
-        (data, usable), where = (
-            _read(images, labels, groups, columns),
-            pick_device(device or "auto"),
+        settings = RunSettings(seed=int(seed), device=pick_device(device or "auto"))
+        dataset = as_dataset(
+            images, labels, groups=groups, group=group, label_column=label_column, task=task
         )
-        table, everything = Worklist.of(images, data, columns), np.arange(len(data))
-        labelled = np.array([label is not None for label in data.labels])
-        spec, learnt = (
-            measure_spec(data, everything[usable], background),
-            everything[usable & labelled],
-        )
-        preprocessing = spec.onto(raw_input(spec.channels, input_size(spec.size)))
-        shape = open_backbones(listed(backbones), spec, {}).opened, preprocessing.input_size
+        dataset = with_unlisted_images(dataset)
+        table = Worklist.of(images, dataset, Columns(label=label_column, group=group))
+        pool = _pool(dataset, table)
+        head_task = task_named(dataset.task)
+        assert isinstance(head_task, HeadTask)
 
-        # Enlarged images choose no better, and cost four times as much.
-        vectors, sketches = _describe(
-            data, everything, preprocessing, candidates(*shape, enlarge=False), where
-        )
-        copies = copy_numbers(sketches, copy_radius(sketches))
-        pool, known = _pool(
-            usable,
-            labelled,
-            np.isin(everything, list(table.lines()) if table else []),
-            copies,
-            count,
-        )
+        usable_rows = np.flatnonzero(pool.usable)
+        spec = image_spec(dataset, usable_rows, background)
+        options = LearningOptions()
+        preprocessing = head_task.preprocessing(spec, options)
+        from_hub = head_task.hub_backbones(spec, options)
+        opened = open_backbones(listed(backbones), spec, {}, from_hub).opened
+        decoded = DecodedImages(dataset, np.arange(len(dataset)), preprocessing)
+        features = Features(decoded, settings.device)
 
-        classes = natural_order(str(data.labels[row]) for row in learnt)
-        doubt, wrong, likelier = None, learnt[:0], learnt[:0]
-        if len(classes) > 1:
-            targets = Splits(data, tuple(classes), {}, ()).targets(learnt)
-            units = with_groups(copies[learnt], data, learnt)
-            given = Labels(targets, units, torch.ones(len(learnt)), len(classes), balanced=True)
-            doubt = doubt_of(vectors[learnt], given)
-            search = HeadSearch(
-                candidates(*shape),
-                decode(data, learnt, preprocessing, warn=False),
-                given,
-                seed,
-                where,
+        splits = head_task.splits_for_advice(dataset, np.flatnonzero(pool.usable & pool.labelled))
+        data = None
+        doubts: Doubts[Label] = Doubts(np.zeros(0, int), [])
+        if splits:
+            data = TrainingData(splits=splits, settings=settings, images=decoded, features=features)
+            doubts = doubted_labels(head_task, data, opened)
+        to_label = np.zeros(0, int)
+        if count:
+            vectors = short_vectors(features, opened)
+            to_label = next_to_label(
+                head_task, data, features, vectors, pool, count=int(count), seed=settings.seed
             )
-            wrong, likelier = doubted(search.solver, given, seed)
-        to_label = pick(vectors, pool, known, doubt, count, seed)
-    named = [int(classes[at]) if data.label_type == "integer" else classes[at] for at in likelier]
-    names = {int(row): data.names[row] for row in (*to_label, *learnt[wrong])}
-    return Suggestions(to_label, learnt[wrong], named, names, data, preprocessing, table)
+    return Suggestions(
+        to_label=to_label,
+        to_check=doubts.positions,
+        likelier=doubts.likelier,
+        names={int(row): dataset.names[row] for row in (*to_label, *doubts.positions)},
+        _data=dataset,
+        _preprocessing=preprocessing,
+        _table=table,
+    )

@@ -84,8 +84,8 @@ def _labels(source: str | None) -> list[str] | None:
 
 
 def _reading_options(args: Namespace) -> ReadingOptions:
+    from ..api.keywords import image_size
     from ..hub.conversion.opening import ReadingOptions
-    from ..training.settings import image_size
 
     model_args = options.keywords(args.model_kwargs)
     if args.img_size:

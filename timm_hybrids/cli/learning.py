@@ -39,13 +39,14 @@ def learn(
 
 
 def score_lines(trained: TrainingResult) -> list[str]:
-    from ..inference.scores import headline, worst_classes
-    from ..training.assess import BALANCED, main_split
+    from ..tasks.classes.task import BALANCED
+    from ..tasks.trained import main_split
 
     lines = [f"{BALANCED} --no-balance turns that off."] if trained.balanced else []
-    lines += [f"{split}: {headline(scores)}" for split, scores in trained.scores.items()]
-    if (split := main_split(trained.scores)) and (worst := worst_classes(trained.scores[split])):
-        lines.append(f"lowest {split} recall: {worst}")
+    for split, scores in trained.scores.items():
+        lines.append(f"{split}: {scores.headline()}")
+        if split == main_split(trained.scores):
+            lines += [f"  {line}" for line in scores.details()]
     return lines
 
 

@@ -15,7 +15,7 @@ from ..errors import HybridsError
 if TYPE_CHECKING:
     from ..data.dataset import Dataset
     from ..hub.choice import ModelChoice
-    from ..training.loop import Recipe
+    from ..training.recipe import RecipeOptions
 
 Outcome = TypeVar("Outcome")
 
@@ -65,8 +65,8 @@ def name_and_keywords(spec: str) -> tuple[str, dict[str, Any]]:
 
 
 def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
+    from ..api.keywords import image_size, require_valid
     from ..hub.choice import ModelChoice
-    from ..training.settings import image_size, require_valid
 
     require_valid(background=args.background)
     return ModelChoice(
@@ -79,13 +79,13 @@ def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoic
     )
 
 
-def recipe(args: Namespace) -> Recipe:
+def recipe(args: Namespace) -> RecipeOptions:
     """The default recipe, but for the flags that this command has and that were given."""
-    from ..training.loop import Recipe
+    from ..training.recipe import RecipeOptions
 
     flags = vars(args)
     names = ("epochs", "batch_size", "lr", "shift", "flip", "precision", "optimizer")
-    return Recipe(**{name: flags[name] for name in names if flags.get(name) is not None})
+    return RecipeOptions(**{name: flags[name] for name in names if flags.get(name) is not None})
 
 
 def check_push(args: Namespace) -> None:

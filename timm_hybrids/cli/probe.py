@@ -17,7 +17,7 @@ def run(args: Namespace) -> Result:
     from ..api.probe import probe
 
     found = learning.learn(probe, args)
-    best = sorted(found.candidates, key=lambda trial: -trial.merit(found.balanced))[:5]
+    best = sorted(found.candidates, key=lambda trial: -trial.score(found.balanced))[:5]
     named = [
         ("raw pixels", found.pixels),
         ("usual recipe", found.usual_recipe),
@@ -33,7 +33,7 @@ def run(args: Namespace) -> Result:
             f"{trial.macs / 1e6:,.0f}",
             ""
             if trial.cv_accuracy is None
-            else f"{trial.merit(found.balanced):.1%} ± {trial.standard_error:.1%}",
+            else f"{trial.score(found.balanced):.1%} ± {trial.standard_error:.1%}",
         )
         for name, trial in [
             *named,

@@ -44,7 +44,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def _model_row(spec: str, args: Namespace) -> Mapping[str, Any]:
     from ..hub.choice import ModelChoice
     from ..hub.resolve import contract, open_model
-    from ..inference.costs import model_sheet
+    from ..studies.costs import model_sheet
 
     name, keywords = options.name_and_keywords(spec)
     choice = ModelChoice(name, args=keywords)
@@ -78,9 +78,9 @@ def _cell(value: Any, plain: bool) -> Any:
 
 def run(args: Namespace) -> Result:
     from ..hub.resolve import model_sources
-    from ..inference.costs import patch_plot, patch_sheet
     from ..output import markup, plots
     from ..output.files import check_file, staged_file
+    from ..studies.costs import patch_plot, patch_sheet
 
     if not (args.models or args.patch or args.plot) or (
         (args.patch or args.plot) and not args.input

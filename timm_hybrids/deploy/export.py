@@ -17,8 +17,8 @@ from ..data.dataset import Dataset
 from ..data.preprocess import decode, normalize
 from ..errors import HybridsError, first_line, option, some
 from ..hub.paths import without_paths
+from ..inference.predictor import Predictor
 from ..inference.run import Device, on_device, sample_images
-from ..inference.shift.flagged import Flagged
 from ..output.progress import progress
 from ..weights.provenance import Origin, origin_of
 from ..weights.state_dicts import require_finite
@@ -146,9 +146,10 @@ def _job(exact: nn.Module, origin: Origin, plan: Plan, calibration: Tensor | Non
         "input": left_to_the_caller(how, plan.built_in),
     }
     if plan.false_alarm_rate is not None:
-        model = Flagged(model, how, origin.reference, plan.false_alarm_rate)
+        model = Predictor(model, how, origin.reference, plan.false_alarm_rate)
+        model.require_flags()
         described["novelty"] = {
-            "threshold": model.limit,
+            "threshold": model.threshold,
             "false_alarm_rate": model.false_alarm_rate,
         }
     return Job(

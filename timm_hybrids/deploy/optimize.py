@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ..errors import HybridsError
 from ..inference.process import torch_defaults
+from ..models.packed import pack
 from ..weights.provenance import origin_of, stamp
 from .fuse import fused_copy
-from .packed import pack
 
 
 def _to_bfloat16(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

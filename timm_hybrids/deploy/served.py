@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..contracts import Contract, Preprocessing
 from ..inference.features import forward_embedding
-from ..inference.shift.flagged import Flagged
+from ..inference.predictor import Predictor
 from .backend import Outputs
 
 BuiltIn = Literal["nothing", "normalization", "everything"]
@@ -61,7 +61,7 @@ class Served(nn.Module):
         self.model, self.built_in, self.how = model, built_in, contract.preprocessing
         self.taps = () if contract.num_classes else contract.embedding
         self.outputs: tuple[str, ...] = (
-            model.output_names if isinstance(model, Flagged) else ("output",)
+            model.output_names if isinstance(model, Predictor) else ("output",)
         )
         self.eval()
 
@@ -80,7 +80,7 @@ class Served(nn.Module):
 
     def forward(self, images: Tensor) -> Outputs:
         x = self._normalized(images)
-        if not isinstance(self.model, Flagged):
+        if not isinstance(self.model, Predictor):
             return (forward_embedding(self.model, x, self.taps) if self.taps else self.model(x),)
         output, *rest = self.model(x)
         return forward_embedding(self.model.model, x, self.taps) if self.taps else output, *rest

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..contracts import Contract, Preprocessing
@@ -15,11 +14,11 @@ from ..data.dataset import Dataset
 from ..data.pixels import factors
 from ..data.preprocess import batch_size, decode, normalize, stream
 from ..data.reader import as_dataset
-from ..inference.labels import true_outputs
 from ..inference.learnt import seen_in_training
+from ..inference.predictor import Predictor
 from ..inference.run import relative_error, sample_images
-from ..inference.shift.watch import Watch
 from ..output.progress import progress
+from ..tasks.classes.matching import true_outputs
 from .backend import Outputs, Runtime
 from .resize import pixel_dtype
 from .served import Served
@@ -115,15 +114,11 @@ class Verifier:
         served = Served(self.model, self.contract)
         if self.false_alarm_rate is None:
             return (served(normalize(pixels, how).to(device))[0].cpu(),)
-        watch = Watch(self.model, how, self.reference)  # What `predict` runs.
-        output = watch(pixels)
-        output = served(normalize(pixels, how).to(device))[0].cpu() if served.taps else output
-        flags = output, watch.novelty(), watch.unfamiliar(self.false_alarm_rate)
-        if not watch.maps:
-            return flags
-        return *flags, F.interpolate(torch.stack(watch.maps)[:, None], how.size, mode="bilinear")[
-            :, 0
-        ]
+        predictor = Predictor(self.model, how, self.reference, self.false_alarm_rate)
+        output, *others = predictor(predictor.input_for(pixels))  # What `predict` runs.
+        if served.taps:
+            output = served(normalize(pixels, how).to(device))[0].cpu()
+        return output, *others
 
     @torch.no_grad()
     def expected(self, pixels: Tensor) -> Outputs:
@@ -132,7 +127,7 @@ class Verifier:
     def _actual(self, pixels: Tensor, data: Dataset | None, rows: np.ndarray) -> Outputs:
         if self.takes:  # A detector's file holds the distances of a whole batch at once.
             parts = normalize(pixels, self.takes).split(
-                _FEW if self.contract.detector else len(pixels)
+                _FEW if "map" in getattr(self.model, "extra_outputs", ()) else len(pixels)
             )
             return _joined(map(self.runtime, parts))
         assert data is not None
@@ -169,7 +164,7 @@ class Verifier:
     def with_agreement(
         self, found: ExportResult, data: Dataset | None, rows: np.ndarray
     ) -> ExportResult:
-        classifies = self.contract.num_classes and not self.contract.detector
+        classifies = self.contract.num_classes > 1
         flags = None if self.false_alarm_rate is None else self._flags_on_odd_images()
         if not data or (flags is None and not classifies):
             return replace(found, flag_agreement=flags)

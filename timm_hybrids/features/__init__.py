@@ -1,1 +1,1 @@
-"""What few-label learning stands on: branches, their features, and groups of copies."""
+"""What learning from few labels stands on: views of the images, and a table of their features."""

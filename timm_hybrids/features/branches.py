@@ -1,51 +1,69 @@
-"""What a list of blocks costs, and whose terms bind it, branch by branch."""
+"""What a list of views costs, and whose terms bind it, branch by branch."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
 from ..contracts import Branch, Contract, derive
 from ..models.branched import COLOURS, IMAGE
 from ..models.macs import count_parameters, macs_of
-from .views import Block, Source, depths
+from .views import SizedBackbone, View, by_branch, depths
+
+
+class Cost(NamedTuple):
+    """`macs` are the multiply-accumulates for one image."""
+
+    parameters: int
+    macs: int
 
 
 def backbone_name(contract: Contract) -> str:
     """What a user would type to get these weights, as far as that is known."""
-    return (
-        contract.source
-        if not contract.tag and contract.source.startswith("hf-hub:")
-        else contract.name
-    )
+    if not contract.tag and contract.source.startswith("hf-hub:"):
+        return contract.source
+    return contract.name
 
 
-def cost(source: Source, depth: int) -> tuple[int, int]:
-    """The parameters, and the multiply-accumulates for one image."""
-    cut = source.cut(depth)
-    macs = macs_of(lambda: cut(torch.zeros(1, len(cut.mean), *source.size), [depth]))
-    return count_parameters(cut), macs
+def cost(backbone: SizedBackbone, depth: int) -> Cost:
+    cut = backbone.cut(depth)
+    image = torch.zeros(1, len(cut.mean), *backbone.size)
+    return Cost(count_parameters(cut), macs_of(lambda: cut.maps(image, [depth])))
 
 
-def describe(blocks: Sequence[Block], size: tuple[int, int]) -> tuple[Branch, ...]:
-    """The first branch of a source is given its parameters, which the others share."""
-    branches, unlisted = [], depths(blocks)
-    for (source, view), own in groupby(blocks, lambda block: block.branch):
-        if source is None:
-            branches.append(Branch(view, IMAGE, size))
+def describe(views: Sequence[View], size: tuple[int, int]) -> tuple[Branch, ...]:
+    """The first branch of a backbone is given its parameters, which the others share."""
+    branches = []
+    uncounted = depths(views)
+    for key, members in by_branch(views).items():
+        if key.backbone is None:
+            branches.append(Branch(backbone=key.channels, view=IMAGE, size=size))
             continue
-        levels, known = tuple(sorted({block.level for block in own})), source.backbone.contract
-        parameters, macs = cost(source, levels[-1])
-        if (deepest := unlisted.pop(source, None)) != levels[-1]:
-            parameters = 0 if deepest is None else cost(source, deepest)[0]
-        macs *= 2 if view == COLOURS else 1
-        terms = derive(known).parent_license, known.training_data, known.data_terms
-        branches.append(
-            Branch(backbone_name(known), view, source.size, levels, parameters, macs, *terms)
+        levels = tuple(sorted({view.level for view in members}))
+        parameters, macs = cost(key.backbone, levels[-1])
+        depth = uncounted.pop(key.backbone, None)
+        if depth is None:
+            parameters = 0
+        elif depth != levels[-1]:
+            parameters = count_parameters(key.backbone.cut(depth))
+        contract = key.backbone.pretrained.contract
+        branch = Branch(
+            backbone=backbone_name(contract),
+            view=key.channels,
+            size=key.backbone.size,
+            levels=levels,
+            parameters=parameters,
+            macs=2 * macs if key.channels == COLOURS else macs,
+            license=derive(contract).parent_license,
+            training_data=contract.training_data,
+            data_terms=contract.data_terms,
+            revision=contract.revision,
         )
+        branches.append(branch)
     return tuple(branches)
 
 
-def main_parent(blocks: Sequence[Block]) -> Contract | None:
+def main_parent(views: Sequence[View]) -> Contract | None:
     """The last backbone, which is the one from the Hub where there is one."""
-    return next((source.backbone.contract for source in reversed(depths(blocks))), None)
+    backbones = list(depths(views))
+    return backbones[-1].pretrained.contract if backbones else None

@@ -1,4 +1,4 @@
-"""What a user states about weights when saving or converting them: labels, facts and reference images."""
+"""What a user states when saving or converting weights: labels, facts and reference images."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from torch import nn
 from ..contracts import Contract, Preprocessing, with_labels
 from ..data.dataset import Dataset, nfc
 from ..errors import HybridsError
-from ..inference.shift.reference import make_reference
+from ..inference.shift.reference import reference_for_model
 from ..weights.key_maps import Tensors
 
 Labels = Iterable[str] | Iterable[int] | Mapping[Any, Any]
@@ -25,21 +25,23 @@ def _by_output(pairs: Iterable[tuple[Any, Any]]) -> list[Any] | None:
     return [names[output] for output in outputs] if names.keys() == set(outputs) else None
 
 
+def _are_numbers(items: Iterable[object]) -> bool:
+    return all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
+
+
 def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
-    forward = _by_output(labels.items())
-    backward = _by_output((output, name) for name, output in labels.items())
-    if forward and backward:
-        # JSON makes keys text, so the side that holds numbers is the outputs; two such sides must agree.
-        keys, values = (
-            all(isinstance(item, Integral) for item in side) for side in (labels, labels.values())
-        )
-        if keys != values:
-            return forward if keys else backward
-        if forward != backward:
+    by_key = _by_output(labels.items())
+    by_value = _by_output((output, name) for name, output in labels.items())
+    if by_key and by_value:
+        # JSON makes keys text, so the side that holds numbers is the outputs.
+        if _are_numbers(labels) != _are_numbers(labels.values()):
+            return by_key if _are_numbers(labels) else by_value
+        if by_key != by_value:
             raise HybridsError(
                 "These labels could map outputs to names or names to outputs; pass a list in order."
             )
-    if (names := forward or backward) is None:
+    names = by_key or by_value
+    if names is None:
         raise HybridsError(
             "labels as a dict must give one name to each output, counting from 0; or pass a list."
         )
@@ -51,7 +53,8 @@ def _in_order(labels: Any) -> list[Any]:
         return _from_mapping(labels)
     if isinstance(labels, str | bytes | set | frozenset) or not isinstance(labels, Iterable):
         raise HybridsError(
-            f"labels must be a list of names in the order of the outputs, not a {type(labels).__name__}."
+            "labels must be a list of names in the order of the outputs, "
+            f"not a {type(labels).__name__}."
         )
     return list(labels.tolist() if hasattr(labels, "tolist") else labels)
 
@@ -64,8 +67,7 @@ def described(contract: Contract, labels: Labels | None = None, **facts: str | N
         names = tuple(nfc(str(label)).encode(errors="backslashreplace").decode() for label in given)
         if len(set(names)) != len(names):
             raise HybridsError("labels must be distinct names, one for each output.")
-        whole = all(isinstance(label, Integral) and not isinstance(label, bool) for label in given)
-        contract = with_labels(contract, names, "integer" if whole else "text")
+        contract = with_labels(contract, names, "integer" if _are_numbers(given) else "text")
     stated: dict[str, Any] = {name: value for name, value in facts.items() if value}
     return replace(contract, **stated)
 
@@ -73,18 +75,13 @@ def described(contract: Contract, labels: Labels | None = None, **facts: str | N
 def reference_of(model: nn.Module, data: Dataset, preprocessing: Preprocessing) -> Tensors:
     """A shift reference for weights that were trained elsewhere.
 
-    Its thresholds must come from images that the model has not learnt: the validation split, or else the test
-    split, or else all that the user gave.
+    Its thresholds must come from images that the model has not learnt: the validation split, or
+    else the test split, or else all that the user gave.
     """
     splits = np.array(data.splits, object)
     for name in ("val", "test"):
-        if len(held_out := np.flatnonzero(splits == name)):
+        held_out = np.flatnonzero(splits == name)
+        if len(held_out):
             learnt = np.flatnonzero(splits == "train")
-            return make_reference(
-                model,
-                data,
-                preprocessing,
-                learnt=learnt if len(learnt) else None,
-                held_out=held_out,
-            )
-    return make_reference(model, data, preprocessing, held_out=np.arange(len(data)))
+            return reference_for_model(model, data, preprocessing, held_out=held_out, learnt=learnt)
+    return reference_for_model(model, data, preprocessing, held_out=np.arange(len(data)))

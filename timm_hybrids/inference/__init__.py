@@ -1,1 +1,1 @@
-"""Running a model over images: outputs, features, scores and costs."""
+"""Running a finished model over images: its one forward pass, and how it is scored."""

@@ -33,9 +33,9 @@ def embeddings(
 ) -> Tensor:
     """The embedding, as float32 on the CPU, of bytes or of floats in 0..1."""
     like = next(model.parameters())
-    with evaluating(model) as model:
-        batches = (
-            normalize(batch, preprocessing).to(like)
-            for batch in images.split(batch_size(images.shape[1:]))
-        )
-        return torch.cat([forward_embedding(model, batch, taps).float().cpu() for batch in batches])
+    parts = []
+    with evaluating(model) as ready:
+        for batch in images.split(batch_size(images.shape[1:])):
+            x = normalize(batch, preprocessing).to(like)
+            parts.append(forward_embedding(ready, x, taps).float().cpu())
+    return torch.cat(parts)

@@ -1,4 +1,4 @@
-"""Working inside someone else's process. All that is set here holds for one thread, and nothing global is touched."""
+"""Working inside someone else's process. All that is set here holds for one thread alone."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,15 +10,17 @@ from ..output.progress import showing_progress
 
 @contextmanager
 def torch_defaults(progress: bool = True) -> Iterator[None]:
-    """Torch as it is by default, whatever the caller's autocast, inference mode, no_grad and default device.
+    """Torch as it is by default, whatever the caller's autocast, gradient mode and device.
 
     `progress=False` hides the bars.
     """
     with ExitStack() as stack:
-        for mode in (showing_progress(progress), torch.inference_mode(False), torch.enable_grad()):
-            stack.enter_context(mode)
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(showing_progress(progress))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
         if not torch.empty(0).is_cpu:  # The context slows every call, so only where it is needed.
             stack.enter_context(torch.device("cpu"))
         yield

@@ -1,9 +1,8 @@
-"""Scores that a rare class or a small sample cannot flatter, and the words for them."""
+"""Scores of classes that a rare class or a small sample cannot flatter, and the words for them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +20,8 @@ class ClassScores:
 
     Args:
         recall: The share of its images that were right; None if it has none.
-        precision: The share of the guesses of this class that were right; None if it was never guessed.
+        precision: The share of the guesses of this class that were right; None if it was never
+            guessed.
         images: How many of the scored images belong to it.
 
     Example:
@@ -61,42 +61,132 @@ class Scores:
     images: int
     per_class: dict[str, ClassScores] = field(repr=False)
 
+    def _classes_scored(self) -> int:
+        return sum(scores.images > 0 for scores in self.per_class.values())
+
+    def _worst(self) -> list[tuple[str, float, int]]:
+        """The name, recall and images of up to three classes that had mistakes, worst first."""
+        mistaken = [
+            (name, scores.recall, scores.images)
+            for name, scores in self.per_class.items()
+            if scores.recall is not None and scores.recall < 1
+        ]
+        return sorted(mistaken, key=lambda entry: entry[1])[:3]
+
+    def for_all_classes(self) -> "Scores":
+        """With an interval that holds whatever the recall of classes that had no scored image."""
+        share = self._classes_scored() / len(self.per_class)
+        low, high = self.interval
+        return replace(self, interval=(share * low, share * high + (1 - share)))
+
+    def headline(self) -> str:
+        """The scores in one line."""
+        scored = self._classes_scored()
+        classes = len(self.per_class)
+        if scored == 1 and classes > 1:
+            return (
+                f"no balanced accuracy: all {self.images} images are of one class; "
+                f"recall {self.accuracy:.2%}"
+            )
+        low, high = self.interval
+        which = "" if scored == classes else f" of {scored} of the {classes} classes"
+        return (
+            f"balanced accuracy {self.balanced_accuracy:.1%} "
+            f"(95% interval {low:.1%} to {high:.1%}) on {self.images} images{which}; "
+            f"accuracy {self.accuracy:.2%}, "
+            f"where always guessing the commonest class gets {self.majority_accuracy:.1%}"
+        )
+
+    def details(self) -> list[str]:
+        """A line on the classes with the lowest recall, if any image was wrong."""
+        worst = [f"{name} {recall:.0%} of {images}" for name, recall, images in self._worst()]
+        return [f"lowest recall: {', '.join(worst)}"] if worst else []
+
+    def metrics(self, data: str) -> list[Metric]:
+        """The accuracy as a contract stores it, with what keeps it from flattering."""
+        balanced = Metric(
+            BALANCED, self.balanced_accuracy, data, "measured", self.interval, images=self.images
+        )
+        guessing = "accuracy of always guessing the commonest class"
+        details = [balanced, Metric(guessing, self.majority_accuracy, data, "measured")]
+        for name, recall, images in self._worst():
+            details.append(Metric(f"{RECALL}{name} ({images} images)", recall, data, "measured"))
+        accuracy = Metric("accuracy", self.accuracy, data, "measured", images=self.images)
+        return [replace(accuracy, details=tuple(details))]
+
+    def cautions(self, split: str) -> list[str]:
+        """Why these scores say less than they seem to: one sentence each."""
+        counts = {name: scores.images for name, scores in self.per_class.items()}
+        scored = self._classes_scored()
+        chance = 1 / (scored if scored > 1 else len(counts))
+        messages = []
+        if len(counts) > 1 and self.interval[0] <= chance:
+            messages.append(
+                "The model is not clearly better than always guessing the commonest class: "
+                f"its {split} balanced accuracy may be as low as {self.interval[0]:.1%}, "
+                f"and that guess gets {chance:.1%}. Check the labels, or add more."
+            )
+        # A rare class moves the mean as much as a common one, so it is held to twice the number.
+        enough = min(2 * FEWEST_SCORED, max(FEWEST_SCORED, self.images / scored / 2))
+        few = [f"{name} ({count})" for name, count in counts.items() if count < enough]
+        if few:
+            messages.append(
+                f"Too few {split} images to tell how well these classes are recognised: "
+                f"{some(few)}."
+            )
+        return messages
+
 
 def _design_effect(right: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> float:
     """How many images count as one, when those of a group tend to be right or wrong together."""
     from scipy.special import stdtrit
 
     groups = np.unique(groups, return_inverse=True)[1]
-    count, weights = groups.max() + 1, 1 / np.bincount(targets)[targets]
+    count = groups.max() + 1
     if count == len(groups):
         return 1.0
+    weights = 1 / np.bincount(targets)[targets]
     residuals = weights * (right - np.average(right, weights=weights))
-    if (
-        count == 1 or not residuals.any()
-    ):  # Nothing shows how alike they are, so a class counts once a group.
+    if count == 1 or not residuals.any():
+        # Nothing shows how alike they are, so a class counts once a group.
         return len(groups) / len(np.unique(groups * (targets.max() + 1) + targets))
     ratio = np.square(np.bincount(groups, residuals)).sum() / np.square(residuals).sum()
     # Few groups measure that ratio badly (Korn and Graubard, 1998).
     return float(max(1.0, ratio) * (stdtrit(count - 1, 0.975) / _Z) ** 2)
 
 
-def _interval(recalls: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """Exact (Clopper-Pearson) intervals for classes of like size, joined in squares (Zou and Donner, 2008).
-
-    Pooling every class would hide one uncertain rare class among sure ones; pooling none fails for many tiny ones.
-    """
+def _exact_interval(share: float, images: float) -> tuple[float, float]:
+    """Clopper and Pearson's."""
     from scipy.special import betaincinv
 
-    octaves, below, above = np.log2(counts / counts.min()).astype(int), [], []
+    right = share * images
+    wrong = (1 - share) * images
+    low = betaincinv(right, wrong + 1, 0.025) if share > 0 else 0.0
+    high = betaincinv(right + 1, wrong, 0.975) if share < 1 else 1.0
+    return low, high
+
+
+def _interval(recalls: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Exact intervals for classes of like size, joined in squares (Zou and Donner, 2008).
+
+    Pooling every class would hide one uncertain rare class among sure ones, and pooling none
+    fails for many tiny ones.
+    """
+    octaves = np.log2(counts / counts.min()).astype(int)
+    below = []
+    above = []
     for octave in np.unique(octaves):
-        own = octaves == octave
-        mean, images = recalls[own].mean(), own.sum() ** 2 / (1 / counts[own]).sum()
-        low = betaincinv(mean * images, (1 - mean) * images + 1, 0.025) if mean > 0 else 0.0
-        high = betaincinv(mean * images + 1, (1 - mean) * images, 0.975) if mean < 1 else 1.0
-        below.append(own.mean() * (mean - low))
-        above.append(own.mean() * (high - mean))
+        pooled = octaves == octave
+        recall = recalls[pooled].mean()
+        low, high = _exact_interval(recall, pooled.sum() ** 2 / (1 / counts[pooled]).sum())
+        below.append(pooled.mean() * (recall - low))
+        above.append(pooled.mean() * (high - recall))
     mean = float(recalls.mean())
     return max(0.0, mean - math.hypot(*below)), min(1.0, mean + math.hypot(*above))
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
 
 
 def score(
@@ -105,103 +195,32 @@ def score(
     classes: Sequence[str],
     groups: ArrayLike | None = None,
 ) -> Scores:
-    """Scores one or more images. `targets` and `predicted` index `classes`; `groups` widen the interval."""
-    targets, predicted = np.asarray(targets), np.asarray(predicted)
+    """`targets` and `predicted` index `classes`, for one image or more.
+
+    `groups` widen the interval.
+    """
+    targets = np.asarray(targets)
+    predicted = np.asarray(predicted)
     right = targets == predicted
-    counts, guesses, hits = (
-        np.bincount(part, minlength=len(classes)) for part in (targets, predicted, targets[right])
-    )
+    counts = np.bincount(targets, minlength=len(classes))
+    guesses = np.bincount(predicted, minlength=len(classes))
+    hits = np.bincount(targets[right], minlength=len(classes))
     present = counts > 0
     recalls = hits[present] / counts[present]
     effect = 1.0 if groups is None else _design_effect(right, targets, np.asarray(groups))
+    per_class = {
+        name: ClassScores(
+            recall=_share(int(hits[index]), int(counts[index])),
+            precision=_share(int(hits[index]), int(guesses[index])),
+            images=int(counts[index]),
+        )
+        for index, name in enumerate(classes)
+    }
     return Scores(
         accuracy=int(right.sum()) / len(right),
         balanced_accuracy=float(recalls.mean()),
         interval=_interval(recalls, counts[present] / effect),
         majority_accuracy=int(counts.max()) / len(right),
         images=len(right),
-        per_class={
-            name: ClassScores(
-                hit / count if count else None, hit / guessed if guessed else None, count
-            )
-            for name, hit, count, guessed in zip(
-                classes, hits.tolist(), counts.tolist(), guesses.tolist(), strict=True
-            )
-        },
+        per_class=per_class,
     )
-
-
-def _present(scores: Scores) -> int:
-    return sum(own.images > 0 for own in scores.per_class.values())
-
-
-def for_all_classes(scores: Scores) -> Scores:
-    """With an interval that also holds whatever the recall of the classes that had no scored image."""
-    share, (low, high) = _present(scores) / len(scores.per_class), scores.interval
-    return (
-        scores if share == 1 else replace(scores, interval=(share * low, share * high + 1 - share))
-    )
-
-
-def headline(scores: Scores) -> str:
-    (low, high), present, classes = scores.interval, _present(scores), len(scores.per_class)
-    if present == 1 and classes > 1:
-        return f"no balanced accuracy: all {scores.images} images are of one class; recall {scores.accuracy:.2%}"
-    images = f"{scores.images} images" + (
-        "" if present == classes else f" of {present} of the {classes} classes"
-    )
-    return (
-        f"balanced accuracy {scores.balanced_accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {images}; "
-        f"accuracy {scores.accuracy:.2%}, where always guessing the commonest class gets {scores.majority_accuracy:.1%}"
-    )
-
-
-def _worst(scores: Scores) -> list[tuple[str, float, int]]:
-    """The name, recall and images of the three classes with the lowest recall, if any image of theirs was wrong."""
-    scored = [
-        (name, own.recall, own.images)
-        for name, own in scores.per_class.items()
-        if own.recall is not None
-    ]
-    return sorted((entry for entry in scored if entry[1] < 1), key=lambda entry: entry[1])[:3]
-
-
-def worst_classes(scores: Scores) -> str:
-    return ", ".join(f"{name} {recall:.0%} of {images}" for name, recall, images in _worst(scores))
-
-
-def metric_of(scores: Scores, data: str) -> Metric:
-    """One split's accuracy as a contract stores it, with what keeps it from flattering. `data` names the images."""
-    measured = partial(Metric, data=data, origin="measured")
-    details = (
-        measured(
-            BALANCED, scores.balanced_accuracy, interval=scores.interval, images=scores.images
-        ),
-        measured("accuracy of always guessing the commonest class", scores.majority_accuracy),
-        *(
-            measured(f"{RECALL}{name} ({images} images)", recall)
-            for name, recall, images in _worst(scores)
-        ),
-    )
-    return measured("accuracy", scores.accuracy, details=details, images=scores.images)
-
-
-def cautions(scores: Scores, split: str) -> list[str]:
-    """Why these scores say less than they seem to: one warning each."""
-    counts = {name: own.images for name, own in scores.per_class.items()}
-    present = _present(scores)
-    chance = 1 / (present if present > 1 else len(counts))
-    messages = []
-    if len(counts) > 1 and scores.interval[0] <= chance:
-        messages.append(
-            f"The model is not clearly better than always guessing the commonest class: its {split} balanced "
-            f"accuracy may be as low as {scores.interval[0]:.1%}, and that guess gets {chance:.1%}. "
-            "Check the labels, or add more."
-        )
-    # A rare class moves the mean as much as a common one, so it is held to twice the number.
-    enough = min(2 * FEWEST_SCORED, max(FEWEST_SCORED, scores.images / present / 2))
-    if few := [f"{name} ({count})" for name, count in counts.items() if count < enough]:
-        messages.append(
-            f"Too few {split} images to tell how well these classes are recognised: {some(few)}."
-        )
-    return messages

@@ -1,93 +1,47 @@
-"""What `fit` and `probe` return: several views of an image, each through a cut backbone, under one linear head."""
+"""What `fit` and `probe` return: several views of an image, under one linear head."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import timm
 import torch
 import torch.nn.functional as F
 from timm.layers import to_2tuple
 from timm.models import register_model
 from torch import Tensor, nn
 
-from .adapter import RAW_GREY_24, Trunk, UnderLinearHead, set_size
+from .adapter import RAW_GREY_24
+from .backbone import Backbone, FeatureMap, Resize
 from .builder import Loadable, build, make_cfgs
 from .guard import InputGuard
-from .pooling import Pool, pool_features
+from .linear_head import UnderLinearHead
+from .outputs import HEAD_INPUT, ModelOutputs, spread_layers
+from .pooling import SUMMARY, Pool, pool_features
 
-IMAGE, BRIGHTNESS, COLOURS, INVERTED = "image", "brightness", "colour differences", "inverted image"
-STATISTICS, PIXELS = "statistics", "pixels"
-# From red, green and blue to brightness, red less green, and blue less yellow; the last two about mid grey.
+# What a backbone is shown of an image.
+IMAGE = "image"
+BRIGHTNESS = "brightness"
+COLOURS = "colour differences"
+INVERTED = "inverted image"
+# What is read without a backbone.
+STATISTICS = "statistics"
+PIXELS = "pixels"
+
+# From red, green and blue to brightness, red less green, and blue less yellow.
 _OPPONENTS = ((0.299, 0.587, 0.114), (1.5, -1.5, 0.0), (-0.75, -0.75, 1.5))
-_STEPS = 16
-
-Maps = list[tuple[Tensor, Tensor | None]]
+_HISTOGRAM_STEPS = 16
 
 
-class Resize(nn.Module):
-    """Bicubic and antialiased, as two matrix products, which every runtime has."""
+class StoredView(NamedTuple):
+    """A view as config.json stores it. `backbone` is a position among the model's backbones."""
 
-    down: Tensor
-    across: Tensor
-
-    def __init__(self, before: Sequence[int], after: Sequence[int]) -> None:
-        super().__init__()
-        for name, old, new in zip(("down", "across"), before, after, strict=True):
-            steps = torch.eye(old, dtype=torch.float32)[None, None]
-            matrix = F.interpolate(steps, (new, old), mode="bicubic", antialias=True)[0, 0]
-            self.register_buffer(name, matrix.to(torch.get_default_dtype()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(F.linear(x, self.across).transpose(2, 3), self.down).transpose(2, 3)
-
-
-class Backbone(nn.Module):
-    """A timm model at one size, behind its own normalisation.
-
-    Args:
-        img_size: The size of the images, in 0..1, that it is given.
-        net: An architecture's name, or a model that may be cut.
-        args: Constructor arguments for that name.
-        mean: The model's normalisation, one value for each of its channels.
-        std: Likewise.
-        size: What the images are resized to.
-        depth: The last level that is kept. None keeps the whole model but its classifier.
-    """
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(
-        self,
-        img_size: Sequence[int],
-        net: Any,
-        args: Mapping[str, Any],
-        mean: Sequence[float],
-        std: Sequence[float],
-        size: Sequence[int],
-        depth: int | None,
-    ) -> None:
-        super().__init__()
-        net = timm.create_model(net, **args) if isinstance(net, str) else net
-        set_size(net, tuple(size))
-        if depth is None:
-            net.reset_classifier(0)
-        self.resize = nn.Identity() if tuple(size) == tuple(img_size) else Resize(img_size, size)
-        self.trunk: Any = net if depth is None else Trunk(net, depth, 1)
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
-
-    def forward(self, x: Tensor, levels: list[int]) -> Maps:
-        """Each level's map and class token. The whole model's features come as a map of one cell."""
-        x = (self.resize(x) - self.mean) / self.std  # Broadcasting repeats a grey channel.
-        if isinstance(self.trunk, Trunk):
-            return self.trunk.maps(x.contiguous(memory_format=torch.channels_last), levels)
-        return [(self.trunk(x)[..., None, None], None)]
+    backbone: int | None
+    channels: str
+    level: int
+    pool: Pool
 
 
 class Branched(Loadable):
-    """Backbones, and the views of an image in 0..1 that they are given."""
+    """Backbones, and the views of an image in 0..1 that they give."""
 
     opponents: Tensor
     middle: Tensor
@@ -96,47 +50,83 @@ class Branched(Loadable):
         self, backbones: Sequence[Mapping[str, Any]], img_size: int | Sequence[int], in_chans: int
     ) -> None:
         super().__init__()
-        self.in_chans, self.img_size = in_chans, tuple(to_2tuple(img_size))
+        self.in_chans = in_chans
+        self.img_size = tuple(to_2tuple(img_size))
         self.guard = InputGuard(in_chans, 1, clips=True)
         self.backbones: Any = nn.ModuleList(
             Backbone(self.img_size, **settings) for settings in backbones
         )
         self.register_buffer("opponents", torch.tensor(_OPPONENTS)[..., None, None])
+        # The two colour differences lie about mid grey.
         self.register_buffer("middle", torch.tensor([0.0, 0.5, 0.5]))
 
     def checked(self, x: Tensor) -> Tensor:
         x = self.guard(x)
-        return (
-            x
-            if x.shape[2:] == self.img_size
-            else F.interpolate(x, self.img_size, mode="bicubic", antialias=True)
-        )
+        if x.shape[2:] == self.img_size:
+            return x
+        return F.interpolate(x, self.img_size, mode="bicubic", antialias=True)
 
-    def channels(self, x: Tensor, first: int, end: int) -> Tensor:
+    def opponent_channels(self, x: Tensor, first: int, end: int) -> Tensor:
         """Some of brightness and the two colour differences. A grey image has the first alone."""
-        return (
-            x
-            if self.in_chans == 1
-            else F.conv2d(x, self.opponents[first:end], self.middle[first:end])
-        )
+        if self.in_chans == 1:
+            return x
+        return F.conv2d(x, self.opponents[first:end], self.middle[first:end])
 
-    def maps(self, x: Tensor, backbone: int, view: str, levels: list[int]) -> list[Maps]:
-        """For each image of the view: one, or two for the colour differences, which are shown as grey images."""
+    def run_branch(
+        self, x: Tensor, backbone: int, channels: str, levels: list[int]
+    ) -> dict[int, list[FeatureMap]]:
+        """Each level's map; two for the colour differences, which are shown as grey images."""
         net = self.backbones[backbone]
-        if view == COLOURS:
-            return [net(self.channels(x, channel, channel + 1), levels) for channel in (1, 2)]
-        if view == BRIGHTNESS or len(net.mean) == 1:
-            x = self.channels(x, 0, 1)
-        return [net(1 - x if view == INVERTED else x, levels)]
+        if channels == COLOURS:
+            shown = [self.opponent_channels(x, first, first + 1) for first in (1, 2)]
+        else:
+            if channels == BRIGHTNESS or len(net.mean) == 1:
+                x = self.opponent_channels(x, 0, 1)
+            shown = [1 - x if channels == INVERTED else x]
+        passes = [net.maps(image, levels) for image in shown]
+        return {level: [maps[index] for maps in passes] for index, level in enumerate(levels)}
+
+    def read_view(self, x: Tensor, view: StoredView, maps: list[FeatureMap]) -> Tensor:
+        """One view's features, from the images and the maps of its level."""
+        raise NotImplementedError
+
+    def forward_views(self, x: Tensor, views: Sequence[StoredView]) -> dict[StoredView, Tensor]:
+        """The features of each view. Each branch runs once."""
+        x = self.checked(x)
+        features = {}
+        for backbone, channels in dict.fromkeys(view[:2] for view in views):
+            branch = [view for view in views if view[:2] == (backbone, channels)]
+            maps: dict[int, list[FeatureMap]] = {}
+            if backbone is not None:
+                levels = sorted({view.level for view in branch})
+                maps = self.run_branch(x, backbone, channels, levels)
+            for view in branch:
+                features[view] = self.read_view(x, view, maps.get(view.level, []))
+        return features
+
+    def views_for(self, layers: Sequence[str]) -> list[StoredView]:
+        """The views from which the output and these layers are worked out."""
+        raise NotImplementedError
+
+    def outputs_from_views(
+        self, features: Mapping[StoredView, Tensor], layers: Sequence[str]
+    ) -> ModelOutputs:
+        """The rest of the forward pass, which also runs on a table of features."""
+        raise NotImplementedError
+
+    def forward_outputs(self, x: Tensor, layers: Sequence[str] = ()) -> ModelOutputs:
+        return self.outputs_from_views(self.forward_views(x, self.views_for(layers)), layers)
 
 
 class BranchedClassifier(Branched, UnderLinearHead):
-    """A linear head on blocks of features. `fit` and `probe` build it.
+    """A linear head on several views of an image. `fit` and `probe` build it.
 
     Args:
         backbones: The arguments of each `Backbone`.
-        blocks: For each, the backbone's number or None, the view, the level and the pooling.
-        frozen: Whether training leaves the backbones' weights and BatchNorm statistics as they are.
+        blocks: For each view, the backbone's number or None, the channels, the level and the
+            pooling.
+        frozen: Whether training leaves the backbones' weights and BatchNorm statistics as they
+            are.
         img_size: The size of the input, which is in 0..1.
         in_chans: 1 or 3.
         num_classes: The head's outputs; 0 gives the features.
@@ -145,6 +135,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
 
     gains: Tensor
     steps: Tensor
+    extra_outputs: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -157,11 +148,12 @@ class BranchedClassifier(Branched, UnderLinearHead):
         drop_rate: float = 0.0,
     ) -> None:
         super().__init__(backbones, img_size, in_chans)
-        self.reads, self.frozen = [tuple(block) for block in blocks], frozen
+        self.views = [StoredView(*block) for block in blocks]
+        self.frozen = frozen
         self.backbones.requires_grad_(not frozen)
         self.register_buffer("gains", torch.ones(len(blocks)))
-        self.register_buffer("steps", torch.arange(_STEPS) / _STEPS)
-        sides = {pool for _, view, _, pool in blocks if view == PIXELS}
+        self.register_buffer("steps", torch.arange(_HISTOGRAM_STEPS) / _HISTOGRAM_STEPS)
+        sides = [view.pool for view in self.views if view.channels == PIXELS]
         self.thumbnails = nn.ModuleDict(
             {str(side): Resize(self.img_size, to_2tuple(side)) for side in sides}
         )
@@ -172,37 +164,49 @@ class BranchedClassifier(Branched, UnderLinearHead):
         self.backbones.train(mode and not self.frozen)
         return self
 
-    def _plain(self, x: Tensor, view: str, pool: Pool) -> Tensor:
-        if view == PIXELS:
-            return self.thumbnails[str(pool)](x).flatten(1)
-        # How far each channel lies above each step, on average: its histogram, in operators that all runtimes have.
-        return (
-            (self.channels(x, 0, 3).flatten(2)[..., None] - self.steps).relu_().mean(2).flatten(1)
-        )
+    def read_view(self, x: Tensor, view: StoredView, maps: list[FeatureMap]) -> Tensor:
+        """N×D. Features from a backbone have length 1, but for a summary."""
+        if view.channels == PIXELS:
+            return self.thumbnails[str(view.pool)](x).flatten(1)
+        if view.channels == STATISTICS:
+            # How far each channel lies above each step, on average: its histogram, in operators
+            # that all runtimes have.
+            values = self.opponent_channels(x, 0, 3).flatten(2)
+            return (values[..., None] - self.steps).relu_().mean(2).flatten(1)
+        pool = 1 if view.pool == "model" else view.pool
+        parts = [pool_features(grid, prefix, pool) for grid, prefix in maps]
+        pooled = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        return pooled if pool == SUMMARY else F.normalize(pooled, dim=1, eps=1e-6)
 
-    def forward_blocks(self, x: Tensor) -> list[Tensor]:
-        """The N×D features of each block. Those from a backbone have length 1."""
-        x, parts = self.checked(x), []
-        for (backbone, view), own in groupby(self.reads, lambda block: block[:2]):
-            taps: list[Any] = [block[2:] for block in own]
-            if backbone is None:
-                parts += [self._plain(x, view, pool) for _, pool in taps]
-                continue
-            levels = sorted({level for level, _ in taps})
-            images = self.maps(x, backbone, view, levels)
-            for level, pool in taps:
-                pooled = [
-                    pool_features(*maps[levels.index(level)], 1 if pool == "model" else pool)
-                    for maps in images
-                ]
-                parts.append(
-                    F.normalize(torch.cat(pooled, 1) if pooled[1:] else pooled[0], dim=1, eps=1e-6)
-                )
-        return parts
+    def _joined(self, features: Mapping[StoredView, Tensor]) -> Tensor:
+        parts = [features[view] * self.gains[index] for index, view in enumerate(self.views)]
+        return torch.cat(parts, dim=1)
 
     def forward_features(self, x: Tensor) -> Tensor:
-        return torch.cat(
-            [part * self.gains[index] for index, part in enumerate(self.forward_blocks(x))], dim=1
+        return self._joined(self.forward_views(x, self.views))
+
+    def _summaries(self) -> dict[str, StoredView]:
+        """A summary of each feature map that the head reads, by the name of that layer."""
+        views = [view._replace(pool=SUMMARY) for view in self.views if view.backbone is not None]
+        return {f"backbone {view.backbone}, {view.channels}, {view.level}": view for view in views}
+
+    def novelty_layers(self) -> list[str]:
+        return spread_layers(list(self._summaries()), self.num_features)
+
+    def views_for(self, layers: Sequence[str]) -> list[StoredView]:
+        summaries = self._summaries()
+        return [*self.views, *(summaries[name] for name in layers if name != HEAD_INPUT)]
+
+    def outputs_from_views(
+        self, features: Mapping[StoredView, Tensor], layers: Sequence[str]
+    ) -> ModelOutputs:
+        joined = self._joined(features)
+        summaries = self._summaries()
+        return ModelOutputs(
+            output=self.forward_head(joined),
+            layers={
+                name: joined if name == HEAD_INPUT else features[summaries[name]] for name in layers
+            },
         )
 
 

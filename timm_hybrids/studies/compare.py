@@ -15,21 +15,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.dataset import Dataset
-from ..data.preprocess import decode, to_floats
+from ..data.preprocess import to_floats
 from ..data.spec import measure_spec
-from ..data.splits import Splits, group_ids, make_splits
+from ..data.splits import Splits, given_splits
 from ..errors import HybridsError
-from ..features.copies import with_copies_grouped
+from ..features.training_data import Log, RunSettings, TrainingData, load_for_epochs
 from ..hub.choice import ModelChoice
 from ..hub.resolve import model_sources
-from ..inference.costs import count_macs
 from ..inference.run import Device, logits, pick_device
 from ..models.macs import count_parameters
 from ..output.files import staged_folder
-from ..training.loop import Log, Recipe, train
+from ..training.batches import Labelled
+from ..training.loop import train
+from ..training.recipe import Recipe, RecipeOptions
+from ..training.tuning import recipe_for
+from .costs import count_macs
 from .intervals import paired_difference, summarise, verdict
 from .journal import LAYOUT, claim, finished_runs, keep_runs
 from .report import limits, write_report
@@ -39,10 +41,10 @@ Parts = dict[str, tuple[Tensor, Tensor]]
 CORRUPTED = "test_corrupted"
 
 
-def _decode(splits: Splits, known: Preprocessing, seed: int) -> Parts:
+def _decode(data: TrainingData, seed: int) -> Parts:
+    splits = data.splits
     parts = {
-        name: (decode(splits.data, rows, known), splits.targets(rows))
-        for name, rows in splits.rows.items()
+        name: (data.images.pixels(rows), splits.targets(rows)) for name, rows in splits.rows.items()
     }
     if len(parts) == 3:
         parts[CORRUPTED] = corrupt(parts["test"][0], seed), parts["test"][1]
@@ -64,7 +66,15 @@ def _run(
     choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int
 ) -> SeedResult:
     known, (model, _) = choice.preprocessing(), choice.build(splits.classes, seed)
-    history = train(model, parts["train"], parts["val"], known, recipe, seed, device=device)
+    history = train(
+        model,
+        Labelled(*parts["train"]),
+        Labelled(*parts["val"]),
+        known,
+        recipe,
+        seed,
+        device=device,
+    )
     if history.interrupted:
         raise KeyboardInterrupt
     guesses = {
@@ -124,7 +134,7 @@ def _conditions(
 def compare(
     data: Dataset,
     specs: Sequence[tuple[str, ModelChoice]],
-    recipe: Recipe,
+    options: RecipeOptions,
     *,
     out: Path,
     seeds: Sequence[int],
@@ -147,7 +157,7 @@ def compare(
     weights = [path for _, choice in specs for path in model_sources(choice.name)]
     inputs = (*data.sources, *weights, *filter(None, [config]))
     with claim(out, force, inputs):
-        splits = make_splits(with_copies_grouped(data), split_seed, max_labels, need_test=True)
+        splits = given_splits(data)
         sizes = {
             choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()
         }
@@ -160,11 +170,12 @@ def compare(
         models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
         if budget := _budget_warning(models):
             warnings.warn(budget, stacklevel=2)
-        log(splits.describe())
-        parts = _decode(splits, known, split_seed)
-        recipe = recipe.for_job(
-            len(parts["train"][0]), min(known.size), max(models.values(), key=count_parameters)
-        )
+        settings = RunSettings(seed=split_seed, device=device, log=log, max_labels=max_labels)
+        loaded = load_for_epochs(splits, known, settings, need_test=True)
+        splits = loaded.splits
+        parts = _decode(loaded, split_seed)
+        largest = max(models.values(), key=count_parameters)
+        recipe = recipe_for(loaded, options, "any model", largest, len(splits.rows["train"]))
         protocol = Protocol(
             data=data.title,
             data_terms=data.terms,
@@ -192,7 +203,7 @@ def compare(
                 f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}"
             )
 
-        report = _report(protocol, splits, parts, models, runs)
+        report = _report(protocol, loaded, parts, models, runs)
         with staged_folder(out, True, LAYOUT, inputs=inputs) as folder:
             write_report(report, folder)
             (folder / "runs").mkdir()
@@ -203,13 +214,16 @@ def compare(
 
 def _report(
     protocol: Protocol,
-    splits: Splits,
+    data: TrainingData,
     parts: Parts,
     models: Mapping[str, nn.Module],
     runs: Mapping[str, list[SeedResult]],
 ) -> Report:
     groups = {
-        name: group_ids(splits.data, splits.rows.get(name, splits.rows["test"]))
+        name: np.unique(
+            data.images.groups(data.splits.rows.get(name, data.splits.rows["test"])),
+            return_inverse=True,
+        )[1]
         for name in _tests(parts)
     }
     guesses = {

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from ..training.loop import Epoch
+from ..tasks.trained import Epoch
 
 
 class Protocol(TypedDict):

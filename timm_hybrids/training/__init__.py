@@ -1,1 +1,1 @@
-"""The training loop and the jobs built on it: fit, prepare, adapt, probe and compare."""
+"""What goes beyond one head: training in epochs, `probe`'s trials, and advice on labels."""

@@ -4,120 +4,49 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, TypedDict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.optim import create_optimizer_v2, param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..contracts import Preprocessing
+from ..data.preprocess import batch_size
 from ..errors import HybridsError, option
-from ..inference.run import Device, pick_device
-from ..models.macs import count_parameters
+from ..features.training_data import Log, silent
+from ..inference.run import Device, logits, pick_device
 from ..models.seeding import seeded, written_out_attention
+from ..output.interrupts import finishing
 from ..output.progress import progress
+from ..tasks.classes.outcomes import ClassOutcomes
+from ..tasks.trained import Epoch, History
 from .batches import Batches, Labelled
-from .interrupts import finishing
-from .muon import Muon
-from .outputs import run_model
+from .optimizers import make_optimizers
+from .recipe import Recipe
 
-Log = Callable[[str], object]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """An optimiser with warm-up and a cosine schedule. What is 0 or None is settled by `for_job`."""
-
-    epochs: int = 0
-    batch_size: int = 0
-    lr: float = 0.0
-    shift: int | None = None
-    flip: bool = False
-    precision: str = "fp32"
-    optimizer: str = "adamw"
-    weight_decay: float = 0.05
-    label_smoothing: float = 0.1
-
-    def for_job(self, images: int, side: int, model: nn.Module) -> Self:
-        return replace(
-            self,
-            epochs=self.epochs or max(5, min(30, 300_000 // images)),
-            batch_size=min(images, self.batch_size or (32 if side > 64 or images < 500 else 64)),
-            lr=self.lr or (3e-3 if count_parameters(model) < 1_000_000 else 3e-4),
-            shift=side // 12 if self.shift is None else self.shift,
-        )
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class Epoch(TypedDict):
-    """The validation figures are None where no image was held out."""
-
-    epoch: int
-    train_loss: float
-    val_loss: float | None
-    val_accuracy: float | None
-    val_balanced_accuracy: float | None
-    seconds: float
-
-
-@dataclass
-class History:
-    epochs: list[Epoch] = field(default_factory=list)
-    best_epoch: int = 0
-    interrupted: bool = False
-
-
-def _optimizers(model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    if recipe.optimizer == "adamw":
-        return [
-            create_optimizer_v2(
-                model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
-            )
-        ]
-    exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()
-    matrices: list[Any] = []
-    groups = param_groups_weight_decay(model, recipe.weight_decay, no_weight_decay_list=exempt)
-    for group in groups:
-        weights, group["params"] = group["params"], []
-        for weight in weights:
-            if weight.ndim > 1 and min(weight.shape[:2]) > 1:
-                # A kernel's step shrinks with its area, as in timm's Muon, so that the same rate suits both.
-                matrices.append(
-                    {
-                        **group,
-                        "params": [weight],
-                        "lr": recipe.lr / math.prod(weight.shape[2:]) ** 0.5,
-                    }
-                )
-            else:
-                group["params"].append(weight)
-    others = torch.optim.AdamW(groups, recipe.lr, betas=(0.9, 0.95), fused=True)
-    return [Muon(matrices, recipe.lr), others] if matrices else [others]
-
-
-def _norms(model: nn.Module) -> list[Any]:
-    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-    return [module for module in model.modules() if isinstance(module, kinds)]
+def _batch_norms(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
 
 
 @contextmanager
 def _settling_norms(model: nn.Module) -> Iterator[None]:
-    """New BatchNorms forget their initial statistics at once, or after a short run those would spoil the answers."""
+    """New BatchNorms forget their initial statistics at once, which would spoil a short run."""
 
     def set_momentum(norm: Any, _: Any, usual: float) -> None:
         if norm.training and norm.momentum != usual:
             norm.momentum = max(usual, 2 / (2 + int(norm.num_batches_tracked)))
 
     with ExitStack() as hooks:
-        for norm in _norms(model):
+        for norm in _batch_norms(model):
             if norm.momentum and norm.num_batches_tracked == 0 and not norm.running_mean.any():
-                hooks.enter_context(
-                    norm.register_forward_pre_hook(partial(set_momentum, usual=norm.momentum))
-                )
+                hook = partial(set_momentum, usual=norm.momentum)
+                hooks.enter_context(norm.register_forward_pre_hook(hook))
                 hooks.callback(setattr, norm, "momentum", norm.momentum)
                 norm.momentum = 1.0
         yield
@@ -125,20 +54,19 @@ def _settling_norms(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def contiguous_norms(model: nn.Module) -> Iterator[None]:
-    """For MPS, where BatchNorm's backward pass crashes or is silently wrong on channels-last input (pytorch#175189).
+    """On MPS, BatchNorm's backward pass is wrong on channels-last input (pytorch#175189).
 
     Models choose that layout in `forward`, so leaving the weights contiguous is not enough.
     """
     with ExitStack() as hooks:
-        for norm in _norms(model):
-            hooks.enter_context(
-                norm.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-            )
+        for norm in _batch_norms(model):
+            hook = norm.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+            hooks.enter_context(hook)
         yield
 
 
 class _PlainAttention(TorchFunctionMode):
-    """The fused backward pass is several times slower in bfloat16 on a CPU, and not repeatable on a GPU.
+    """The fused backward pass is slow in bfloat16 on a CPU, and not repeatable on a GPU.
 
     torch's own switch, `sdpa_kernel`, would hold for every thread.
     """
@@ -146,24 +74,100 @@ class _PlainAttention(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (written_out_attention if func is F.scaled_dot_product_attention else func)(
-            *args, **kwargs or {}
-        )
+        if func is F.scaled_dot_product_attention:
+            func = written_out_attention
+        return func(*args, **kwargs or {})
 
 
-def _loss(scores: Tensor, targets: Tensor, smoothing: float, prior: Tensor | None) -> Tensor:
+def _loss(scores: Tensor, classes: Tensor, smoothing: float, prior: Tensor | None) -> Tensor:
     if prior is None:
-        return F.cross_entropy(scores, targets, label_smoothing=smoothing)
-    # Logit adjustment (Menon et al., 2021). Smoothing follows the prior, or it would outweigh a rare class's labels.
+        return F.cross_entropy(scores, classes, label_smoothing=smoothing)
+    # Logit adjustment (Menon et al., 2021). Smoothing follows the prior, or it would outweigh a
+    # rare class's labels.
     chances = (scores.float() + prior.log()).log_softmax(1)
-    return (1 - smoothing) * F.nll_loss(chances, targets) - smoothing * (chances @ prior).mean()
+    return (1 - smoothing) * F.nll_loss(chances, classes) - smoothing * (chances @ prior).mean()
+
+
+class _Steps:
+    """Takes optimisation steps. With `prior`, each class's share, classes are balanced."""
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, total: int, seed: int, prior: Tensor | None
+    ) -> None:
+        self.model = model
+        self.recipe = recipe
+        self.device = next(model.parameters()).device
+        self.prior = None if prior is None else prior.to(self.device)
+        self.optimizers = make_optimizers(model, recipe)
+        self.schedules = [
+            CosineLRScheduler(
+                optimizer,
+                t_initial=max(2, total),  # timm logs a warning about a schedule of one step.
+                warmup_t=math.ceil(total / 20),
+                warmup_lr_init=recipe.lr / 100,
+                t_in_epochs=False,
+            )
+            for optimizer in self.optimizers
+        ]
+        self.randomness = seeded(seed)
+        self.in_bfloat16 = recipe.precision == "bf16"
+        is_fused_safe = self.device.type == "cpu" and not self.in_bfloat16
+        self.attention = nullcontext() if is_fused_safe else _PlainAttention()
+        self.taken = 0
+
+    def take(self, inputs: Tensor, classes: Tensor) -> Tensor:
+        """Returns the loss."""
+        precision = torch.autocast(self.device.type, torch.bfloat16, self.in_bfloat16)
+        with precision, self.randomness, self.attention:
+            scores = self.model(inputs.to(self.device))
+        smoothing = self.recipe.label_smoothing
+        loss = _loss(scores.float(), classes.to(self.device), smoothing, self.prior)
+        self.model.zero_grad()
+        loss.backward()
+        self.taken += 1
+        for optimizer, schedule in zip(self.optimizers, self.schedules, strict=True):
+            optimizer.step()
+            schedule.step_update(self.taken)
+        return loss.detach()
+
+
+class _BestEpoch:
+    """Scores each epoch on the validation images, and keeps the weights of the best."""
+
+    def __init__(self, validation: Labelled, preprocessing: Preprocessing, balanced: bool) -> None:
+        self.validation = validation
+        self.preprocessing = preprocessing
+        self.balanced = balanced
+        self.key = (-1.0, 0.0)
+        self.number = 0
+        self.state: dict[str, Tensor] = {}
+
+    def score(self, model: nn.Module, epoch: Epoch) -> None:
+        """Fills in the epoch's validation figures."""
+        images, classes, weights = self.validation
+        step = 8 * batch_size(images.shape[1:])
+        outcomes = ClassOutcomes.join(
+            ClassOutcomes.of(logits(model, batch, self.preprocessing), truth)
+            for batch, truth in zip(images.split(step), classes.split(step), strict=True)
+        )
+        epoch["val_loss"] = float(outcomes.losses.mean())
+        epoch["val_accuracy"] = outcomes.accuracy(balanced=False)
+        epoch["val_balanced_accuracy"] = outcomes.accuracy(balanced=True)
+        key = outcomes.ranking_key(self.balanced, weights)
+        if key > self.key:
+            self.state = {name: value.clone() for name, value in model.state_dict().items()}
+            self.key = key
+            self.number = epoch["epoch"]
 
 
 def _describe(epoch: Epoch, count: int) -> str:
     line = f"epoch {epoch['epoch']}/{count}: loss {epoch['train_loss']:.3f}"
     if epoch["val_accuracy"] is None:
         return line
-    return f"{line}, validation accuracy {epoch['val_accuracy']:.2%}, balanced {epoch['val_balanced_accuracy']:.2%}"
+    return (
+        f"{line}, validation accuracy {epoch['val_accuracy']:.2%}, "
+        f"balanced {epoch['val_balanced_accuracy']:.2%}"
+    )
 
 
 def train(
@@ -175,106 +179,77 @@ def train(
     seed: int,
     *,
     balanced: bool = False,
-    weights: Tensor | None = None,
-    validation_weights: Tensor | None = None,
     warp: float = 0.0,
     fixed_statistics: bool = False,
     device: Device = "auto",
-    log: Log | None = None,
+    log: Log = silent,
 ) -> History:
-    """Trains in place, and leaves the model on the CPU in eval mode. After one epoch, Ctrl-C ends it early.
+    """Trains in place, and leaves the model on the CPU in eval mode.
 
-    The epoch that is best on `validation` is kept, or without it the last. Every class needs training images.
-    `fixed_statistics` keeps BatchNorm's running statistics, which a few images would only spoil.
+    The epoch that is best on `validation` is kept, or without it the last. After one epoch, Ctrl-C
+    ends training early. Every class needs training images. `fixed_statistics` keeps BatchNorm's
+    running statistics, which a few images would only spoil.
     """
-    order, totals = torch.Generator().manual_seed(int(seed)), training[1].bincount(weights).float()
-    batches = Batches(
-        *training,
-        preprocessing,
-        recipe.batch_size,
-        order,
-        recipe.shift or 0,
-        recipe.flip,
-        warp,
-        weights,
-    )
-    place, low_precision = pick_device(device), recipe.precision == "bf16"
+    place = pick_device(device)
     layout = torch.contiguous_format if place.type == "mps" else torch.channels_last
     model.to(place, memory_format=layout)  # type: ignore[call-overload]
-    prior = (totals / totals.sum()).to(place) if balanced else None
-    optimizers, total = _optimizers(model, recipe), len(batches) * recipe.epochs
-    warmup: dict[str, Any] = {"warmup_t": math.ceil(total / 20), "warmup_lr_init": recipe.lr / 100}
-    # timm logs a warning about a schedule of one step.
-    schedules = [
-        CosineLRScheduler(one, max(2, total), **warmup, t_in_epochs=False) for one in optimizers
-    ]
-    randomness, attention = (
-        seeded(seed),
-        _PlainAttention() if low_precision or place.type != "cpu" else nullcontext(),
+    batches = Batches(
+        labelled=training,
+        preprocessing=preprocessing,
+        recipe=recipe,
+        generator=torch.Generator().manual_seed(int(seed)),
+        warp=warp,
     )
+    totals = training.classes.bincount(training.weights).float()
+    total_steps = len(batches) * recipe.epochs
+    steps = _Steps(model, recipe, total_steps, seed, totals / totals.sum() if balanced else None)
+    best = _BestEpoch(validation, preprocessing, balanced) if validation else None
+    history = History()
 
-    def step(inputs: Tensor, targets: Tensor, number: int) -> Tensor:
-        with torch.autocast(place.type, torch.bfloat16, low_precision), randomness, attention:
-            scores = model(inputs.to(place))
-        loss = _loss(scores.float(), targets.to(place), recipe.label_smoothing, prior)
-        model.zero_grad()
-        loss.backward()
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            schedule.step_update(number + 1)
-        return loss.detach()
+    def run_epoch(number: int, advance: Callable[[int], object]) -> None:
+        start = time.perf_counter()
+        model.train()
+        for norm in _batch_norms(model) if fixed_statistics else ():
+            norm.eval()
+        loss = torch.zeros((), device=place)
+        for inputs, classes in batches:
+            loss += steps.take(inputs, classes) / len(batches)
+            advance(1)
+        if not loss.isfinite():
+            remedy = f"lower {option('lr', recipe.lr)}"
+            raise HybridsError(f"Training diverged in epoch {number}; {remedy}.")
+        epoch = Epoch(
+            epoch=number,
+            train_loss=loss.item(),
+            val_loss=None,
+            val_accuracy=None,
+            val_balanced_accuracy=None,
+            seconds=0.0,
+        )
+        history.epochs.append(epoch)
+        if best:
+            best.score(model, epoch)
+        epoch["seconds"] = time.perf_counter() - start
+        log(_describe(epoch, recipe.epochs))
 
-    history, best_score, best_state = History(), (-1.0, 0.0), None
     try:
         with (
             torch.enable_grad(),
             _settling_norms(model),
             contiguous_norms(model) if place.type == "mps" else nullcontext(),
-            progress("training", total) as advance,
+            progress("training", total_steps) as advance,
         ):
-            for epoch in range(1, recipe.epochs + 1):
-                start, loss = time.perf_counter(), torch.zeros((), device=place)
-                model.train()
-                for norm in _norms(model) if fixed_statistics else ():
-                    norm.eval()
-                for number, (inputs, targets) in enumerate(batches, (epoch - 1) * len(batches)):
-                    loss += step(inputs, targets, number) / len(batches)
-                    advance(1)
-                if not loss.isfinite():
-                    raise HybridsError(
-                        f"Training diverged in epoch {epoch}; lower {option('lr', recipe.lr)}."
-                    )
-                row = Epoch(
-                    epoch=epoch,
-                    train_loss=loss.item(),
-                    val_loss=None,
-                    val_accuracy=None,
-                    val_balanced_accuracy=None,
-                    seconds=0.0,
-                )
-                history.epochs.append(row)
-                if validation:
-                    outputs = run_model(model, *validation, preprocessing)
-                    row["val_loss"], row["val_accuracy"] = (
-                        float(outputs.losses.mean()),
-                        outputs.accuracy(False),
-                    )
-                    row["val_balanced_accuracy"] = outputs.accuracy(True)
-                    if (score := outputs.merit(balanced, validation_weights)) > best_score:
-                        state = {key: value.clone() for key, value in model.state_dict().items()}
-                        best_score, best_state, history.best_epoch = score, state, epoch
-                row["seconds"] = time.perf_counter() - start
-                if log:
-                    log(_describe(row, recipe.epochs))
+            for number in range(1, recipe.epochs + 1):
+                run_epoch(number, advance)
     except KeyboardInterrupt:
         if not history.epochs:
             raise
         history.interrupted = True
     with finishing() as pressed:
-        if best_state:
-            model.load_state_dict(best_state)
-        else:
-            history.best_epoch = len(history.epochs)
+        history.best_epoch = len(history.epochs)
+        if best and best.state:
+            model.load_state_dict(best.state)
+            history.best_epoch = best.number
         model.zero_grad()
         model.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     history.interrupted |= pressed.is_set()

@@ -1,36 +1,39 @@
-"""`probe`'s search: each size, depth, pooling and polarity of one backbone, scored alone."""
+"""`probe`'s trials: each size, depth, pooling and polarity of one backbone, under a head alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ..data.preprocess import to_floats
+from ..errors import HybridsError
 from ..features.branches import cost
 from ..features.candidates import (
     LARGEST_INPUT,
     SMALLEST_INPUT,
-    WIDEST_BLOCK,
+    WIDEST_VIEW,
     is_for_small_images,
     spread_levels,
     takes_any_size,
 )
-from ..features.extraction import extract
-from ..features.views import Block, Pretrained, Source
+from ..features.training_data import TrainingData
+from ..features.views import Pretrained, SizedBackbone, View, with_summaries
+from ..heads.mixing import Mix
+from ..heads.search import even_sample
+from ..heads.solver import Solver
 from ..inference.scores import score
-from ..models.adapter import has_tokens
+from ..models.backbone import has_tokens
 from ..models.branched import IMAGE, INVERTED, PIXELS
-from ..models.pooling import Pool, average_to
-from .frozen import as_trained, held_out_by_folds
-from .heads import Solver, cross_validate, searched_rows
-from .job import Job
-from .mixing import Mix
-from .outputs import Outputs
-from .trained import Trained
+from ..models.pooling import Pool
+from ..tasks.classes.outcomes import ClassOutcomes
+from ..tasks.classes.task import Classes
+from ..tasks.head_task import Folds
+from ..tasks.trained import HeldOut, Trained
 
-MOST_SEARCHED, PENALTIES = 3000, (0.1, 1.0)
+MOST_SEARCHED = 3000
+_TASK = Classes()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +54,8 @@ class Trial:
     Example:
         >>> from sklearn.datasets import load_digits
         >>> digits = load_digits(n_class=3)
-        >>> probe(digits.images[:3] / 16, digits.target[:3], model="hybrid_vit_nano_24").pixels.features
+        >>> result = probe(digits.images[:3] / 16, digits.target[:3], model="hybrid_vit_nano_24")
+        >>> result.pixels.features
         576
     """
 
@@ -65,11 +69,12 @@ class Trial:
     macs: int
     features: int
 
-    def merit(self, balanced: bool) -> float:
+    def score(self, balanced: bool) -> float:
+        """The one that chooses; 0 if there is none."""
         return (self.cv_balanced_accuracy if balanced else self.cv_accuracy) or 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Probed:
     trained: Trained
     chosen: Trial
@@ -78,136 +83,159 @@ class Probed:
     candidates: list[Trial]
 
 
+class Cut(NamedTuple):
+    """The size at which a backbone runs, and the level that is read."""
+
+    size: tuple[int, int]
+    depth: int
+
+
+def usual_cut(pretrained: Pretrained, side: int) -> Cut:
+    """What did well in linear probes: a small enlargement, and a level near the middle."""
+    strides = [level["reduction"] for level in pretrained.levels]
+    if not strides:
+        kind = type(pretrained.model).__name__
+        raise HybridsError(f"A {kind} lists no feature levels to cut at; pass a whole timm model.")
+    if is_for_small_images(pretrained):
+        return Cut(pretrained.contract.preprocessing.size, depth=len(strides) - 1)
+    if has_tokens(pretrained.model):
+        return Cut((6 * strides[-1], 6 * strides[-1]), depth=len(strides) // 2)
+    return Cut((2 * side, 2 * side), depth=int(np.abs(np.array(strides) - 8).argmin()))
+
+
+class _Tried(NamedTuple):
+    trial: Trial
+    mix: Mix
+    held_out: HeldOut | None
+
+
 def cheapest_near_best(trials: Sequence[Trial], balanced: bool = False) -> Trial:
     """The one-standard-error rule; among equally cheap settings, the most accurate."""
-    best = max(trials, key=lambda trial: trial.merit(balanced))
-    near = [
-        trial
-        for trial in trials
-        if trial.merit(balanced) >= best.merit(balanced) - (best.standard_error or 0)
-    ]
-    return min(near, key=lambda trial: (trial.macs, -trial.merit(balanced)))
+    best = max(trials, key=lambda trial: trial.score(balanced))
+    good_enough = best.score(balanced) - (best.standard_error or 0)
+    near = [trial for trial in trials if trial.score(balanced) >= good_enough]
+    return min(near, key=lambda trial: (trial.macs, -trial.score(balanced)))
 
 
-def _sizes(backbone: Pretrained, side: int) -> list[int]:
-    if is_for_small_images(backbone) or not takes_any_size(backbone):
-        return [backbone.contract.preprocessing.size[0]]
-    if has_tokens(backbone.model):
-        return [cells * backbone.levels[-1]["reduction"] for cells in (3, 6)]
+def _sizes(pretrained: Pretrained, side: int) -> list[int]:
+    if is_for_small_images(pretrained) or not takes_any_size(pretrained):
+        return [pretrained.contract.preprocessing.size[0]]
+    if has_tokens(pretrained.model):
+        return [cells * pretrained.levels[-1]["reduction"] for cells in (3, 6)]
     return sorted({min(LARGEST_INPUT, factor * max(side, SMALLEST_INPUT)) for factor in (1, 2, 3)})
 
 
-def _blocks(backbone: Pretrained, size: int, view: str) -> list[Block]:
-    source, blocks = Source(backbone, (size, size)), []
-    for level in spread_levels(backbone) if backbone.levels else ():
-        info = backbone.levels[level]
-        pools: list[Pool] = [side for side in (2, 3) if side * info["reduction"] <= size]
-        pools = [1, *(side for side in pools if info["num_chs"] * int(side) ** 2 <= WIDEST_BLOCK)]
-        pools += ["token"] if getattr(backbone.model, "num_prefix_tokens", 0) else []
-        blocks += [Block(source, view, level, pool) for pool in pools]
-    return blocks
+def _views(pretrained: Pretrained, size: int, channels: str) -> list[View]:
+    backbone = SizedBackbone(pretrained, (size, size))
+    views = []
+    for level in spread_levels(pretrained) if pretrained.levels else ():
+        info = pretrained.levels[level]
+        pools: list[Pool] = [1]
+        for side in (2, 3):
+            if side * info["reduction"] <= size and info["num_chs"] * side**2 <= WIDEST_VIEW:
+                pools.append(side)
+        if getattr(pretrained.model, "num_prefix_tokens", 0):
+            pools.append("token")
+        views += [View(backbone, channels, level, pool) for pool in pools]
+    return views
 
 
 class _Trials:
-    def __init__(self, job: Job, rows: np.ndarray, folds: np.ndarray) -> None:
-        self.job, self.images, self.labels, self.folds = (
-            job,
-            job.images(rows),
-            job.labels(rows),
-            folds,
-        )
-        self.cost = cache(cost)
-        self.tried: dict[Block, tuple[Trial, Mix, Outputs | None]] = {}
+    """Scores views one by one, on a sample of the images."""
 
-    def score(self, block: Block, values: Tensor) -> Trial:
-        trial, mix, outputs = Trial(macs=0, features=values.shape[1]), Mix({block: 1.0}), None
-        if source := block.source:
-            trial = replace(trial, size=source.size[0], depth=block.level, pool=block.pool)
+    def __init__(self, data: TrainingData) -> None:
+        self.data = data
+        self.all_folds = _TASK.folds(data)
+        strata = _TASK.targets(data, self.all_folds.rows).strata()
+        sample = even_sample(strata, data.settings.seed, MOST_SEARCHED)
+        self.folds = Folds(self.all_folds.rows[sample], self.all_folds.numbers[sample])
+        self.targets = _TASK.targets(data, self.folds.rows)
+        self.can_score = self.folds.numbers.max() >= 0
+        self._cost = cache(cost)
+
+    def _tried(self, view: View, values: Tensor) -> _Tried:
+        trial = Trial(macs=0, features=values.shape[1])
+        if view.backbone:
             trial = replace(
-                trial, invert=block.view == INVERTED, macs=self.cost(source, block.level)[1]
+                trial,
+                size=view.backbone.size[0],
+                depth=view.level,
+                pool=view.pool,
+                invert=view.channels == INVERTED,
+                macs=self._cost(view.backbone, view.level).macs,
             )
-        if self.folds.max() >= 0:
-            # More images bear a firmer penalty, and in a narrow block they need it.
-            mix = replace(mix, penalty=PENALTIES[len(values) > 300])
-            _, outputs = cross_validate(
-                Solver({block: values}, self.labels, mix), self.labels.targets, self.folds
-            )
-            accuracy, balanced = outputs.accuracy(False), outputs.accuracy(True)
-            error = outputs.standard_error(self.labels.balanced)
-            trial = replace(
-                trial, cv_accuracy=accuracy, cv_balanced_accuracy=balanced, standard_error=error
-            )
-        self.tried[block] = trial, mix, outputs
-        return trial
-
-    def run(self, blocks: Sequence[Block]) -> list[Trial]:
-        features = extract(blocks, self.images, self.job.conditions.device) if blocks else {}
-        return [self.score(block, values) for block, values in features.items()]
-
-    def blind_floor(self) -> float:
-        """The interval's lower end if each fold is guessed by the trial that did best on the others."""
-        scored = [
-            outputs for block, (_, _, outputs) in self.tried.items() if block.source and outputs
-        ]
-        targets, folds = scored[0].targets.numpy(), np.sort(self.folds[self.folds >= 0])
-        guesses = np.array([outputs.predicted.numpy() for outputs in scored])
-        credit = (guesses == targets) / (
-            np.bincount(targets)[targets] if self.labels.balanced else 1
+        if not self.can_score:
+            return _Tried(trial, Mix({view: 1.0}), held_out=None)
+        # More images bear a firmer penalty, and a narrow view needs it.
+        mix = Mix({view: 1.0}, penalty=1.0 if len(values) > 300 else 0.1)
+        solver = Solver({view: values}, self.targets, mix)
+        _, held_out = _TASK.cross_validate(self.data, solver, self.folds)
+        assert held_out and isinstance(held_out.outcomes, ClassOutcomes)
+        trial = replace(
+            trial,
+            cv_accuracy=held_out.outcomes.accuracy(balanced=False),
+            cv_balanced_accuracy=held_out.outcomes.accuracy(balanced=True),
+            standard_error=held_out.outcomes.standard_error(self.targets.balanced),
         )
-        best = np.array(
-            [credit[:, folds != fold].sum(1).argmax() for fold in range(folds.max() + 1)]
-        )
-        return score(
-            targets, guesses[best[folds], range(len(folds))], self.job.splits.classes
-        ).interval[0]
+        return _Tried(trial, mix, held_out)
+
+    def run(self, views: Sequence[View]) -> list[_Tried]:
+        columns = self.data.features.read(views, self.folds.rows, keep=False) if views else {}
+        return [self._tried(view, values) for view, values in columns.items()]
+
+    def blind_floor(self, tried: Sequence[_Tried]) -> float:
+        """The interval's lower end if each fold is guessed by the trial that won on the others."""
+        outcomes = [one.held_out.outcomes for one in tried if one.held_out]
+        truth = outcomes[0].truth.numpy()
+        folds = np.sort(self.folds.numbers[self.folds.numbers >= 0])
+        guesses = np.array([one.answers.numpy() for one in outcomes])
+        credit = (guesses == truth) / (np.bincount(truth)[truth] if self.targets.balanced else 1)
+        winners = np.array([credit[:, folds != fold].sum(1).argmax() for fold in np.unique(folds)])
+        blind = guesses[winners[folds], range(len(folds))]
+        return score(truth, blind, self.data.splits.classes).interval[0]
 
 
-def search(job: Job, backbone: Pretrained, usual_cut: tuple[int, int]) -> Probed:
-    """`usual_cut` is the size and depth to take where no image can be held out to choose by."""
-    rows, folds = job.folds()
-    labels, balanced = job.labels(rows), job.balanced
-    sample = searched_rows(labels.targets.numpy(), job.conditions.seed, MOST_SEARCHED)
-    trials = _Trials(job, rows[sample], folds[sample])
-    thumbnails = average_to(to_floats(trials.images), min(32, *trials.images.shape[2:])).flatten(1)
-    pixels = trials.score(Block(None, PIXELS), thumbnails)
-    side = min(LARGEST_INPUT, *backbone.contract.preprocessing.size)
-    (usual,) = trials.run([Block(Source(backbone, (side, side), whole=True), IMAGE, -1, "model")])
-    if folds.max() < 0:
-        candidates = trials.run(
-            [Block(Source(backbone, (usual_cut[0],) * 2), IMAGE, usual_cut[1], 3)]
-        )
-    else:
-        sizes = _sizes(backbone, max(job.preprocessing.size))
-        candidates = [
-            trial for size in sizes for trial in trials.run(_blocks(backbone, size, IMAGE))
-        ]
-        best = max(
-            [*candidates, usual], key=lambda trial: (trial is not usual, trial.merit(balanced))
-        )
-        candidates += trials.run(_blocks(backbone, best.size or side, INVERTED))
-    chosen = (
-        cheapest_near_best([*candidates, usual], balanced) if folds.max() >= 0 else candidates[0]
-    )
-    mix, outputs = next(
-        (mix, outputs) for trial, mix, outputs in trials.tried.values() if trial is chosen
-    )
-    held_out = (
-        held_out_by_folds(job, rows[sample], folds[sample], trials.labels, outputs)
-        if outputs
-        else None
-    )
-    reason = f"Size {chosen.size}, depth {chosen.depth}, pool {chosen.pool}{', inverted' if chosen.invert else ''}."
+def _candidates(trials: _Trials, pretrained: Pretrained, fallback: Cut) -> list[_Tried]:
+    if not trials.can_score:
+        side = fallback.size[0]
+        return trials.run([View(SizedBackbone(pretrained, (side, side)), IMAGE, fallback.depth, 3)])
+    sizes = _sizes(pretrained, max(trials.data.preprocessing.size))
+    tried = [one for size in sizes for one in trials.run(_views(pretrained, size, IMAGE))]
+    if not tried:
+        return []
+    best = max((one.trial for one in tried), key=lambda trial: trial.score(trials.targets.balanced))
+    assert best.size is not None
+    return tried + trials.run(_views(pretrained, best.size, INVERTED))
+
+
+def try_views(data: TrainingData, pretrained: Pretrained, fallback: Cut) -> Probed:
+    """`fallback` is taken where no image can be held out to choose by."""
+    trials = _Trials(data)
+    [pixels] = trials.run([View(None, PIXELS, pool=min(32, *data.preprocessing.size))])
+    side = min(LARGEST_INPUT, *pretrained.contract.preprocessing.size)
+    whole = SizedBackbone(pretrained, (side, side), whole=True)
+    [usual] = trials.run([View(whole, IMAGE, -1, "model")])
+    tried = [*_candidates(trials, pretrained, fallback), usual]
+    candidates = [one.trial for one in tried]
+    chosen = candidates[0]
+    if trials.can_score:
+        chosen = cheapest_near_best(candidates, trials.targets.balanced)
+    _, mix, held_out = next(one for one in tried if one.trial is chosen)
+
+    inverted = ", inverted" if chosen.invert else ""
+    reason = f"Size {chosen.size}, depth {chosen.depth}, pool {chosen.pool}{inverted}."
     if held_out:
-        held_out = replace(held_out, floor=trials.blind_floor())
+        held_out = replace(held_out, floor=trials.blind_floor(tried))
         reason += " The cross-validated score chose this setting, so it is a little optimistic;"
-        reason += f" raw pixels scored {pixels.cv_accuracy:.1%}."
-    head = Solver(
-        extract(list(mix.weights), job.images(rows), job.conditions.device), labels, mix
-    ).head()
+        reason += f" raw pixels scored {pixels.trial.cv_accuracy:.1%}."
+    rows = trials.all_folds.rows
+    columns = data.features.read(with_summaries(list(mix.weights)), rows)
+    head = Solver(columns, _TASK.targets(data, rows), mix).head()
+    trained = _TASK.with_head(data, head, rows, frozen=True)
     return Probed(
-        as_trained(job, head, reason, rows, held_out, frozen=True),
-        chosen,
-        pixels,
-        usual,
-        [*candidates, usual],
+        trained=replace(trained, reason=reason, held_out=held_out),
+        chosen=chosen,
+        pixels=pixels.trial,
+        usual_recipe=usual.trial,
+        candidates=candidates,
     )

@@ -11,7 +11,7 @@ from ...data.reader import as_dataset
 from ...errors import HybridsError, option
 from ...inference.run import Device, on_device, pick_device
 from ...inference.shift.statistics import FEWEST_IMAGES
-from ...inference.shift.threshold import Threshold
+from ...inference.shift.threshold import Calibration
 from ...models.first_use import check_first_use
 from ...output.files import Inputs, check_output
 from ...weights.fetch import store
@@ -85,7 +85,7 @@ def as_published(opened: Opened) -> Contract:
 
 def flags_images(reference: Tensors | None) -> bool:
     """Whether `predict` can flag single images with it. Some references serve only `check`."""
-    return Threshold.stored_in(reference or {}) is not None
+    return Calibration.stored_in(reference or {}) is not None
 
 
 def _new_reference(opened: Opened, contract: Contract, data: Dataset, device: Device) -> Tensors:

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,189 +12,270 @@ from torch import Tensor, nn
 
 from ...contracts import Preprocessing
 from ...data.dataset import Dataset
-from ...data.preprocess import batch_size, decode
+from ...data.preprocess import batch_size, normalize
 from ...data.splits import make_folds
-from ...features.copies import copy_numbers, copy_radius, sketch, with_groups
+from ...features.copies import with_groups
+from ...features.images import DecodedImages
+from ...models.branched import BranchedClassifier
+from ...models.outputs import ModelOutputs
 from ...output.progress import progress
-from ..learnt import image_hashes, learnt_record
+from ..hooked import with_named_outputs
+from ..learnt import learnt_record
 from ..run import eval_view
 from .density import Density, fit_density
-from .levels import choose_levels, forward_levels
-from .novelty import PIXELS, Novelty, distances, pixel_level
-from .statistics import FEWEST_IMAGES, MOST_IMAGES, blurred, output_statistics, pixel_statistics
-from .threshold import Threshold
+from .novelty import PIXELS, Novelty, distances, pixel_layer
+from .statistics import (
+    FEWEST_IMAGES,
+    MOST_IMAGES,
+    Statistics,
+    blurred,
+    output_statistics,
+    pixel_statistics,
+)
+from .threshold import Calibration
 
-MOST_SMALL_IMAGES, MOST_CENTRES, FEWEST_A_CENTRE = 5000, 256, 5
+MOST_SMALL_IMAGES = 5000
+MOST_CENTRES = 256
+FEWEST_A_CENTRE = 5
 SIZE = "image size"
+NO_ROWS = np.zeros(0, int)
+
+Reference = dict[str, Tensor]
+# Gives what a model makes of some rows, with its novelty layers, a few rows at a time.
+Look = Callable[[np.ndarray], Iterable[ModelOutputs]]
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """What one model makes of some images."""
+class FoldModel(NamedTuple):
+    """A model that was trained like the final one, and the rows that it never saw."""
 
-    outputs: Tensor
-    levels: dict[str, Tensor]
+    model: BranchedClassifier
+    unseen: np.ndarray
 
 
-def _look(
-    model: nn.Module, images: Tensor, preprocessing: Preprocessing, names: list[str], pixels: Tensor
-) -> _Sample:
-    parts, ready = [], eval_view(model)
-    with progress("making the reference", len(images)) as advance:
-        for batch in images.split(batch_size(preprocessing.input_size)):
-            parts.append(forward_levels(ready, batch, preprocessing, names))
-            advance(len(batch))
-    levels = {name: torch.cat([own[name] for _, own in parts]) for name in parts[0][1]}
-    return _Sample(
-        torch.cat([outputs.flatten(1) for outputs, _ in parts]), levels | {PIXELS: pixels}
+def _in_batches(images: DecodedImages, rows: np.ndarray) -> Iterable[Tensor]:
+    step = batch_size(images.preprocessing.input_size)
+    return (images.pixels(rows[start : start + step]) for start in range(0, len(rows), step))
+
+
+def looking_with(model: nn.Module, images: DecodedImages, with_layers: bool = True) -> Look:
+    """By running the whole model."""
+    named = with_named_outputs(eval_view(model), images.preprocessing.input_size)
+    layers = named.novelty_layers() if with_layers else []
+    like = next(model.parameters())
+
+    @torch.no_grad()
+    def look(rows: np.ndarray) -> Iterable[ModelOutputs]:
+        for pixels in _in_batches(images, rows):
+            yield named.forward_outputs(normalize(pixels, images.preprocessing).to(like), layers)
+
+    return look
+
+
+def statistics_of(images: DecodedImages, rows: np.ndarray) -> dict[str, Tensor]:
+    parts = [pixel_statistics(pixels) for pixels in _in_batches(images, rows)]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat([part.float().cpu() for part in parts])
+
+
+def _all_outputs(look: Look, rows: np.ndarray, statistics: Statistics) -> ModelOutputs:
+    parts = []
+    with progress("making the reference", len(rows)) as advance:
+        for part in look(rows):
+            parts.append(replace(part, map=None))
+            advance(len(part.output))
+    layers = {name: _joined(part.layers[name] for part in parts) for name in parts[0].layers}
+    novelty = [part.novelty for part in parts if part.novelty is not None]
+    return ModelOutputs(
+        output=_joined(part.output.flatten(1) for part in parts),
+        layers=layers | {PIXELS: pixel_layer(statistics)},
+        novelty=_joined(novelty) if novelty else None,
     )
 
 
-def _at_most(rows: np.ndarray | None, most: int) -> np.ndarray:
-    return np.sort(
-        np.random.RandomState(0).permutation([] if rows is None else rows)[:most]
-    ).astype(int)
+@dataclass(frozen=True, kw_only=True)
+class _Sample:
+    """The images that a reference is made of.
 
-
-def _units(images: Tensor, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's independent unit, and which images count at all: an exact copy would be its own neighbour.
-
-    A picture that makes up much of the data, as an empty belt may, will come again, so each such image counts.
+    Args:
+        rows: Their rows in the data. The other fields run parallel to these.
+        groups: Their independent groups.
+        counted: Which count at all: an exact copy would be its own neighbour.
+        new: Which the model never saw.
     """
-    sketches, distinct = sketch(images), np.zeros(len(rows), bool)
-    copies = copy_numbers(sketches, copy_radius(sketches))
+
+    rows: np.ndarray
+    groups: np.ndarray
+    counted: np.ndarray
+    new: np.ndarray
+
+    def independent(self, chosen: np.ndarray) -> int:
+        return len(np.unique(self.groups[chosen & self.counted]))
+
+
+def _sample(images: DecodedImages, learnt: np.ndarray, held_out: np.ndarray) -> _Sample:
+    rows = np.union1d(learnt, held_out)
+    copies = np.unique(images.copies(rows), return_inverse=True)[1]
     sizes = np.bincount(copies)
+    # A picture that makes up much of the data, as an empty belt may, will come again. So each
+    # such image counts.
     recurring = (sizes >= max(FEWEST_A_CENTRE, len(rows) / 20, 5 * np.median(sizes)))[copies]
-    distinct[np.unique(image_hashes(images).numpy(), return_index=True)[1]] = True
-    return with_groups(
-        np.where(recurring, len(rows) + np.arange(len(rows)), copies), data, rows
-    ), distinct | recurring
+    copies = np.where(recurring, len(rows) + np.arange(len(rows)), copies)
+    distinct = np.zeros(len(rows), bool)
+    distinct[np.unique(images.digests(rows), axis=0, return_index=True)[1]] = True
+    return _Sample(
+        rows=rows,
+        groups=with_groups(copies, images.data, rows),
+        counted=distinct | recurring,
+        new=np.isin(rows, held_out),
+    )
 
 
-def _classes(model: nn.Module, sample: _Sample, units: np.ndarray, usable: np.ndarray) -> Tensor:
-    """The predicted classes; -1 for one with so few units that its mean would be close to one image."""
-    if not getattr(model, "num_classes", 0):
-        return torch.full((len(units),), -1)
-    predicted = sample.outputs.argmax(1)
-    pairs = np.unique(np.stack([predicted.numpy(), units])[:, usable], axis=1)
-    sizes = np.bincount(pairs[0], minlength=sample.outputs.shape[1])
+def _at_most(rows: np.ndarray, most: int) -> np.ndarray:
+    return np.sort(np.random.RandomState(0).permutation(rows)[:most])
+
+
+def _most_images(preprocessing: Preprocessing) -> int:
+    return MOST_SMALL_IMAGES if math.prod(preprocessing.size) <= 32 * 32 else MOST_IMAGES
+
+
+def _centres(output: Tensor, sample: _Sample) -> Tensor:
+    """The predicted classes; -1 for one so small that its mean would be close to one image."""
+    predicted = output.argmax(1)
+    pairs = np.unique(np.stack([predicted.numpy(), sample.groups])[:, sample.counted], axis=1)
+    sizes = np.bincount(pairs[0], minlength=output.shape[1])
     sizes[np.argsort(-sizes, kind="stable")[MOST_CENTRES:]] = 0
     return torch.where(torch.from_numpy(sizes >= FEWEST_A_CENTRE)[predicted], predicted, -1)
 
 
-def _fit(sample: _Sample, classes: Tensor, chosen: np.ndarray) -> dict[str, Density]:
+def _fit(outputs: ModelOutputs, centres: Tensor, chosen: np.ndarray) -> dict[str, Density]:
     # The pixel statistics have units of their own, so they share no scale.
     return {
-        name: fit_density(features[chosen], classes[chosen], floor=2e-3 if name == PIXELS else None)
-        for name, features in sample.levels.items()
+        name: fit_density(values[chosen], centres[chosen], floor=2e-3 if name == PIXELS else None)
+        for name, values in outputs.layers.items()
     }
 
 
 def _out_of_fold(
-    sample: _Sample, classes: Tensor, fitted: np.ndarray, scored: np.ndarray
+    outputs: ModelOutputs, centres: Tensor, fitted: np.ndarray, scored: np.ndarray
 ) -> Tensor:
-    return distances(
-        _fit(sample, classes, fitted), {name: own[scored] for name, own in sample.levels.items()}
-    )
+    layers = {name: values[scored] for name, values in outputs.layers.items()}
+    return distances(_fit(outputs, centres, fitted), layers)
 
 
-def batch_reference(
-    statistics: dict[str, Tensor], units: np.ndarray, usable: np.ndarray
-) -> dict[str, Tensor]:
-    """For the test of a batch: the statistics of one usable image of each unit."""
+def _cross_validated(outputs: ModelOutputs, centres: Tensor, sample: _Sample) -> list[Tensor]:
+    # Few images get more folds, so that each fit is like the final one.
+    count = 10 if len(sample.rows) < 1000 else 5
+    strata = centres.unique(return_inverse=True)[1].numpy()
+    folds = make_folds(strata, sample.groups, count, seed=0, every_image=True)
+    return [
+        _out_of_fold(
+            outputs, centres, sample.counted & (folds != fold), sample.counted & (folds == fold)
+        )
+        for fold in np.unique(folds)
+    ]
+
+
+def batch_reference(statistics: Statistics, groups: np.ndarray, usable: np.ndarray) -> Reference:
+    """For the test of a batch: the statistics of one usable image of each group."""
     order = np.random.RandomState(0).permutation(np.flatnonzero(usable))
-    chosen = order[np.sort(np.unique(units[order], return_index=True)[1])][:MOST_IMAGES]
+    firsts = np.sort(np.unique(groups[order], return_index=True)[1])
+    chosen = order[firsts][:MOST_IMAGES]
     return {name: blurred(values[chosen]) for name, values in statistics.items()}
 
 
 def make_reference(
+    images: DecodedImages,
+    look: Look,
+    *,
+    has_classes: bool,
+    learnt: np.ndarray = NO_ROWS,
+    held_out: np.ndarray = NO_ROWS,
+    folds: Sequence[FoldModel] = (),
+    frozen: bool = False,
+) -> Reference:
+    """With too few images to set a threshold, single images are not judged.
+
+    Args:
+        images: The images, and their groups.
+        look: Gives what the final model makes of them.
+        has_classes: Whether the largest output names a class.
+        learnt: Rows that the model learnt from.
+        held_out: Rows that it never saw.
+        folds: Where nothing is held out, the models of cross-validation.
+        frozen: Whether only a head learnt from `learnt`, so that their features are as good as new.
+    """
+    most = _most_images(images.preprocessing)
+    learnt = _at_most(learnt, MOST_IMAGES if frozen else most)
+    sample = _sample(images, learnt, _at_most(held_out, most))
+    statistics = statistics_of(images, sample.rows)
+    outputs = _all_outputs(look, sample.rows, statistics)
+
+    # Logits count only of images that the model never saw.
+    if sample.independent(sample.new) >= FEWEST_IMAGES or not len(learnt):
+        logits = output_statistics(outputs.output) if outputs.output.shape[1] > 1 else {}
+        reference = batch_reference(statistics | logits, sample.groups, sample.new)
+    else:
+        reference = batch_reference(statistics, sample.groups, sample.counted)
+
+    if outputs.novelty is not None:  # The model judges novelty itself, and needs only a threshold.
+        scored = sample.counted & sample.new
+        if sample.independent(scored) < FEWEST_IMAGES:
+            return reference
+        calibration = Calibration.of(outputs.novelty[scored], sample.independent(scored))
+        return reference | calibration.to_tensors()
+
+    all_as_new = frozen or not len(learnt)
+    fitted = sample.counted if all_as_new else sample.counted & ~sample.new
+    unseen_by_folds = np.concatenate([NO_ROWS, *(fold.unseen for fold in folds)])
+    scored = sample.counted & (all_as_new | sample.new | np.isin(sample.rows, unseen_by_folds))
+    if min(sample.independent(fitted), sample.independent(scored)) < FEWEST_IMAGES:
+        return reference
+
+    centres = _centres(outputs.output, sample) if has_classes else torch.full((len(fitted),), -1)
+    densities = _fit(outputs, centres, fitted)
+    if all_as_new:
+        parts = _cross_validated(outputs, centres, sample)
+    else:
+        parts = [distances(densities, outputs.layers)[np.flatnonzero(scored & sample.new)]]
+        for fold in folds:
+            unseen = np.isin(sample.rows, fold.unseen)
+            theirs = _all_outputs(looking_with(fold.model, images), sample.rows, statistics)
+            parts.append(_out_of_fold(theirs, centres, fitted & ~unseen, fitted & unseen))
+    by_layer = torch.cat(parts)
+    novelty = Novelty.calibrated(densities, by_layer)
+    calibration = Calibration.of(novelty.of_distances(by_layer), sample.independent(scored))
+    return reference | novelty.to_tensors() | calibration.to_tensors()
+
+
+def reference_for_model(
     model: nn.Module,
     data: Dataset,
     preprocessing: Preprocessing,
     *,
-    learnt: np.ndarray | None = None,
-    held_out: np.ndarray | None = None,
-    folds: Sequence[tuple[nn.Module, np.ndarray]] = (),
-    frozen: bool = False,
-    decoded: Callable[[np.ndarray], Tensor] | None = None,
-) -> dict[str, Tensor]:
-    """The tensors of a reference. With too few images to set a threshold, single images are not judged.
-
-    Args:
-        model: The final model.
-        data: The images, and their groups.
-        preprocessing: The model's.
-        learnt: Rows that the model learnt from.
-        held_out: Rows that it never saw.
-        folds: Where nothing is held out: models that were trained alike, each with the rows that it never saw.
-        frozen: Whether only the head learnt from `learnt`, so that the features of those rows are as good as new.
-        decoded: Gives the images of some rows, if they are in memory already.
-    """
-    most = MOST_SMALL_IMAGES if math.prod(preprocessing.size) <= 32 * 32 else MOST_IMAGES
-    learnt, held_out = _at_most(learnt, MOST_IMAGES if frozen else most), _at_most(held_out, most)
-    rows = np.union1d(learnt, held_out)
-    images = decoded(rows) if decoded else decode(data, rows, preprocessing, warn=False)
-    statistics, names, is_new = (
-        pixel_statistics(images),
-        choose_levels(model, preprocessing),
-        np.isin(rows, held_out),
+    held_out: np.ndarray,
+    learnt: np.ndarray = NO_ROWS,
+) -> Reference:
+    """For weights that were trained elsewhere, from rows that they never saw and any they did."""
+    learnt = _at_most(learnt, _most_images(preprocessing))
+    held_out = _at_most(held_out, _most_images(preprocessing))
+    typical = learnt if len(learnt) else held_out
+    images = DecodedImages(data, np.union1d(learnt, held_out), preprocessing, typical)
+    reference = make_reference(
+        images,
+        looking_with(model, images),
+        has_classes=getattr(model, "num_classes", 0) > 1,
+        learnt=learnt,
+        held_out=held_out,
     )
-    sample, (units, counted) = (
-        _look(model, images, preprocessing, names, pixel_level(statistics)),
-        _units(images, data, rows),
-    )
-
-    def independent(chosen: np.ndarray) -> int:
-        return len(np.unique(units[chosen & counted]))
-
-    # Logits count only of images that the model never saw.
-    if independent(is_new) >= FEWEST_IMAGES or not len(learnt):
-        reference = batch_reference(statistics | output_statistics(sample.outputs), units, is_new)
-    else:
-        reference = batch_reference(statistics, units, counted)
     if len(learnt):
-        sketches = sketch(images[np.flatnonzero(~is_new)])
-        reference |= learnt_record(
-            data,
-            learnt,
-            sketches,
-            copy_radius(sketches, np.array([str(data.labels[row]) for row in learnt])),
+        return reference | learnt_record(images, learnt)
+    if Calibration.stored_in(reference) is None:
+        warnings.warn(
+            f"A reference needs {FEWEST_IMAGES} independent images to judge any, "
+            f"and {data.title} has {len(reference['brightness'])}.",
+            stacklevel=2,
         )
-    by_folds = frozen or not len(learnt)
-    fitted = counted if by_folds else counted & ~is_new
-    scored = (
-        counted
-        if by_folds
-        else counted & np.isin(rows, np.concatenate([held_out, *(own for _, own in folds)]))
-    )
-    if min(independent(fitted), independent(scored)) < FEWEST_IMAGES:
-        if not len(learnt):
-            message = f"A reference needs {FEWEST_IMAGES} independent images to judge any, and {data.title} has"
-            warnings.warn(f"{message} {independent(counted)}.", stacklevel=2)
-        return reference
-    classes = _classes(model, sample, units, counted)
-    densities = _fit(sample, classes, fitted)
-    if by_folds:
-        # Few images get more folds, so that each fit is like the final one.
-        own = make_folds(
-            classes.unique(return_inverse=True)[1].numpy(),
-            units,
-            10 if len(rows) < 1000 else 5,
-            0,
-            True,
-        )
-        parts = [
-            _out_of_fold(sample, classes, fitted & (own != fold), scored & (own == fold))
-            for fold in np.unique(own)
-        ]
-    else:
-        parts = [distances(densities, sample.levels)[np.flatnonzero(scored & is_new)]]
-        for other, unseen in folds:
-            own, theirs = (
-                np.isin(rows, unseen),
-                _look(other, images, preprocessing, names, sample.levels[PIXELS]),
-            )
-            parts.append(_out_of_fold(theirs, classes, fitted & ~own, fitted & own))
-    novelty = Novelty.calibrated(densities, found := torch.cat(parts))
-    threshold = Threshold(novelty.of_distances(found).sort().values, independent(scored))
-    return reference | novelty.to_tensors() | threshold.to_tensors()
+    return reference

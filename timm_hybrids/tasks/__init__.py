@@ -1,0 +1,1 @@
+"""Tasks: all that differs between classes, numbers, tags and a detector."""

@@ -1,0 +1,61 @@
+"""Classes as the solver's matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...heads.targets import OutputScaling, Targets
+
+# This turns scores near 0..1 into fair logits.
+USUAL_SCALE = 8.0
+# Even with equal weight, a class with fewer images scores lower on new ones, less so from about
+# PLENTY. Its scores are stretched by a power of that shortfall, and raised by the logarithm of
+# its count.
+PLENTY = 100
+STRETCH = 0.45
+TILT = 0.04
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassTargets(Targets):
+    """`values` are the classes' numbers. If `balanced`, every class has the same weight."""
+
+    classes: int
+    balanced: bool
+
+    def weights(self) -> Tensor:
+        if not self.balanced:
+            return super().weights()
+        totals = self.values.bincount(self.sample_weights, self.classes).float()
+        weights = self.sample_weights / totals[self.values]
+        return weights / weights.mean()
+
+    def shares(self) -> Tensor:
+        """Each class's share of the weight."""
+        return self.values.bincount(self.weights(), self.classes).float() / len(self)
+
+    def matrix(self) -> Tensor:
+        return F.one_hot(self.values, self.classes) - self.shares()
+
+    def output_scaling(self) -> OutputScaling:
+        counts = torch.ones(self.classes)
+        if self.balanced:
+            counts = self.values.bincount(minlength=self.classes).clamp(min=1)
+        reach = counts / (counts + PLENTY)
+        stretch = (reach.max() / reach) ** STRETCH
+        tilt = TILT * (counts.log().mean() - counts.log())
+        return OutputScaling(USUAL_SCALE * stretch, USUAL_SCALE * (self.shares() * stretch + tilt))
+
+    def strata(self) -> np.ndarray:
+        return self.values.numpy()
+
+    def groups_in_class(self) -> np.ndarray:
+        pairs = np.unique(np.stack([self.strata(), self.groups]), axis=1)
+        return np.bincount(pairs[0], minlength=self.classes)
+
+    def can_be_scored(self) -> np.ndarray:
+        """An image whose class has no other group is wrong whatever the head."""
+        return self.groups_in_class()[self.strata()] > 1

@@ -1,0 +1,1 @@
+"""The task of finding faults, having learnt from good images alone."""
