@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .deploy.export import ExportResult
     from .deploy.optimize import optimize
     from .errors import DomainShiftWarning, HybridsError
-    from .estimators import ImageClassifier, ImageEmbedder
+    from .estimators import ImageClassifier, ImageEmbedder, ImageRegressor
     from .hub.conversion.opening import load_checkpoint
     from .hub.folder import save
     from .hub.resolve import contract
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from .inference.shift.batch import ShiftReport
     from .tasks.good_only.detections import Detection
     from .tasks.good_only.regions import Region
+    from .tasks.numbers import NumberScores
     from .tasks.predictions import Guess, Prediction, Predictions
+    from .tasks.tags import OneTagScores, TagScores
     from .training.trials import Trial
 
 _HOMES = {
@@ -43,7 +45,10 @@ _HOMES = {
     "HybridsError": "errors",
     "ImageClassifier": "estimators",
     "ImageEmbedder": "estimators",
+    "ImageRegressor": "estimators",
     "Metric": "contracts",
+    "NumberScores": "tasks.numbers",
+    "OneTagScores": "tasks.tags",
     "Prediction": "tasks.predictions",
     "Predictions": "tasks.predictions",
     "Preprocessing": "contracts",
@@ -52,6 +57,7 @@ _HOMES = {
     "Scores": "inference.scores",
     "ShiftReport": "inference.shift.batch",
     "Suggestions": "api.suggest",
+    "TagScores": "tasks.tags",
     "Tap": "contracts",
     "TrainingResult": "api.results",
     "Trial": "training.trials",
@@ -80,7 +86,10 @@ __all__ = [
     "HybridsError",
     "ImageClassifier",
     "ImageEmbedder",
+    "ImageRegressor",
     "Metric",
+    "NumberScores",
+    "OneTagScores",
     "Prediction",
     "Predictions",
     "Preprocessing",
@@ -89,6 +98,7 @@ __all__ = [
     "Scores",
     "ShiftReport",
     "Suggestions",
+    "TagScores",
     "Tap",
     "TrainingResult",
     "Trial",

@@ -18,8 +18,9 @@ from timm_hybrids.contracts import Preprocessing
 from timm_hybrids.data.corruptions import jitter
 from timm_hybrids.data.dataset import Dataset, folder_name, label_name, natural_order
 from timm_hybrids.data.preprocess import decode, normalize
-from timm_hybrids.data.reader import read_data
-from timm_hybrids.data.splits import given_splits, hold_out, make_splits
+from timm_hybrids.data.reader import as_dataset, read_data
+from timm_hybrids.data.splits import given_splits, hold_out
+from timm_hybrids.features.training_data import RunSettings, load_for_epochs
 from timm_hybrids.weights.registry import GREY_24
 
 GREY = np.random.RandomState(0).randint(0, 256, (24, 24), np.uint8)
@@ -90,11 +91,11 @@ def test_classes_are_the_top_level_folders(tmp_path):
 def test_a_split_without_one_class_shifts_no_label(tmp_path):
     write_folders(tmp_path / "train", [GREY] * 3, "abc")
     write_folders(tmp_path / "Validation", [GREY] * 2, "bc")
-    splits = make_splits(read_data(str(tmp_path)), 0)
+    splits = given_splits(read_data(str(tmp_path)))
     assert splits.targets(splits.rows["val"]).tolist() == [1, 2] and splits.made == ()
     write_folders(tmp_path / "test", [GREY], "z")
     with pytest.raises(HybridsError, match="test split has classes that train lacks: z"):
-        make_splits(read_data(str(tmp_path)), 0)
+        given_splits(read_data(str(tmp_path)))
 
 
 def test_one_natural_order_in_nfc(tmp_path):
@@ -259,10 +260,14 @@ def test_whole_numbers_lose_their_point_and_codes_keep_their_zeros(tmp_path):
     assert data.splits == ["train", "train", "val", "val"]
 
 
-def test_a_group_in_two_splits_is_reported(tmp_path):
-    data = with_table(tmp_path, "label,split,scene_id\na,train,1\nb,train,2\na,val,3\nb,test,2\n")
-    with pytest.warns(UserWarning, match="both train and test.*: 2"):
-        make_splits(data, 0)
+def test_a_group_that_is_learnt_is_not_scored_in_epochs():
+    images = np.random.RandomState(0).randint(0, 256, (5, 24, 24), np.uint8)
+    data = as_dataset(images, list("ababa"), groups=[1, 2, 3, 2, 4])
+    data = replace(data, splits=["train", "train", "val", "test", "test"])
+    lines = []
+    settings = RunSettings(seed=0, device=torch.device("cpu"), log=lines.append)
+    loaded = load_for_epochs(given_splits(data), GREY_24, settings, need_test=True)
+    assert loaded.splits.rows["test"].tolist() == [4] and "left out 1 test" in lines[-1]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -274,7 +279,11 @@ def test_made_splits_are_seeded_stratified_and_keep_groups_whole(seed):
         strict=True,
     )
     data = Dataset("scenes", labels, None, labels, [None] * len(labels), groups)
-    rows = make_splits(data, seed).rows
+
+    def made(seed):
+        return hold_out(given_splits(data), seed, ["val", "test"]).rows
+
+    rows = made(seed)
     assert (
         rows["test"].tolist() == hold_out(given_splits(data), seed, ["test"]).rows["test"].tolist()
     )
@@ -286,11 +295,7 @@ def test_made_splits_are_seeded_stratified_and_keep_groups_whole(seed):
                 abs(sum(labels[row] == label for row in rows[name]) - 0.15 * labels.count(label))
                 <= 5
             )
-    assert (
-        rows["val"].tolist()
-        == make_splits(data, seed).rows["val"].tolist()
-        != make_splits(data, 99).rows["val"].tolist()
-    )
+    assert rows["val"].tolist() == made(seed)["val"].tolist() != made(99)["val"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -338,7 +343,7 @@ def test_glyphs_are_seeded_split_by_scene_and_round_trip(tmp_path, cli, monkeypa
     assert torch.equal(
         *(decode(data, range(0, len(data), 50), GREY_24) for data in (written, built_in))
     )
-    splits = make_splits(written, 0)
+    splits = given_splits(written)
     scenes = {name: {written.groups[row] for row in rows} for name, rows in splits.rows.items()}
     assert scenes["test"] == scenes["test_corrupted"] and not scenes["train"] & (
         scenes["val"] | scenes["test"]

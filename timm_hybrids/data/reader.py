@@ -239,7 +239,6 @@ def as_dataset(
     group: str | None = None,
     label_column: str | None = None,
     task: str | None = None,
-    every_image: bool = False,
 ) -> Dataset:
     """Any form of images as a Dataset, with a row for each, labelled or not.
 
@@ -251,7 +250,6 @@ def as_dataset(
         group: The column or array of a file that holds the groups.
         label_column: The column or array of a file that holds the labels.
         task: "classes", "numbers" or "tags". By default the labels show which they are.
-        every_image: As `with_unlisted_images`.
     """
     _check_choice(images, "labels", labels, "label_column", label_column)
     _check_choice(images, "groups", groups, "group", group)
@@ -276,7 +274,7 @@ def as_dataset(
         data = with_task(data, wanted, _heading_of(labels))
     if groups is not None:
         data = replace(data, groups=as_groups(groups, len(data), "The groups"))
-    return with_unlisted_images(data) if every_image else data
+    return data
 
 
 def read_data(source: str) -> Dataset:

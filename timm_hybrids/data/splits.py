@@ -113,23 +113,6 @@ def draw(
     return np.array(sorted(taken), dtype=int)
 
 
-def _report_shared_groups(data: Dataset, rows: dict[str, np.ndarray]) -> None:
-    if not data.groups:
-        return
-    groups = {name: {data.groups[row] for row in part} for name, part in rows.items()}
-    # Test splits may share scenes with one another: a corrupted one is made from the clean one.
-    for first in ("train", "val"):
-        learnt = groups.pop(first, set())
-        for second, scored in groups.items():
-            shared = sorted(learnt & scored)
-            if shared:
-                warnings.warn(
-                    f"{len(shared)} group(s) are in both {first} and {second}, which inflates "
-                    f"the scores: {some(shared)}.",
-                    stacklevel=3,
-                )
-
-
 def _refuse_objection(data: Dataset) -> None:
     if data.objection:
         raise HybridsError(data.objection)
@@ -377,21 +360,6 @@ def drop_unneeded_images(splits: Splits, max_labels: int | None, seed: int) -> S
     """Without the training images that neither `max_labels` nor a split that is made could use."""
     most = max_labels and max(2 * max_labels, MOST_DRAWN_FROM, len(splits.classes))
     return limit_labels(splits, most, seed)
-
-
-def make_splits(
-    data: Dataset, seed: int, max_labels: int | None = None, need_test: bool = False
-) -> Splits:
-    """The splits of classes, with a validation split and, if needed, a test split."""
-    _require_classes(data, "this command")
-    given = given_splits(data)
-    _report_shared_groups(data, given.rows)
-    splits = hold_out(given, seed, ("val", "test") if need_test else for_epochs(given))
-    if "val" not in splits.rows or (need_test and "test" not in splits.rows):
-        raise HybridsError(
-            f"{data.title} has too few images or groups to hold any out; add some, or a val split."
-        )
-    return limit_labels(splits, max_labels, seed)
 
 
 def make_folds(

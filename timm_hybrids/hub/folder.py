@@ -22,6 +22,7 @@ from ..data.reader import as_dataset
 from ..errors import HybridsError, quiet_loading
 from ..inference.process import torch_defaults
 from ..inference.run import logits, relative_error, sample_images
+from ..inference.shift.threshold import without_listed_images
 from ..models.builder import TAKES_RGB
 from ..models.folding import is_fused
 from ..output.files import Inputs, check_output, staged_folder
@@ -122,6 +123,7 @@ def _write_config(path: Path, model: Any, contract: Contract) -> None:
 
 def _write_reference(folder: Path, reference: Mapping[str, Tensor]) -> None:
     """What can confirm a training image goes into a file of its own."""
+    reference = without_listed_images(reference)
     public = {key: tensor for key, tensor in reference.items() if not key.startswith(LEARNT)}
     private = {key: tensor for key, tensor in reference.items() if key.startswith(LEARNT)}
     if public:

@@ -18,6 +18,7 @@ from ..errors import HybridsError, option
 from ..features.training_data import TrainingData
 from ..features.views import Pretrained
 from ..inference.model_run import ModelRun
+from ..inference.scores import Scores
 from .predictions import Predictions
 from .trained import Assessment, Trained
 
@@ -81,6 +82,8 @@ class Task(ABC):
     reads_labels_as: ClassVar[TaskName] = "classes"
     # The keywords that only some tasks use, and this one does. The others are refused.
     options: ClassVar[frozenset[str]]
+    # The record of one split's scores.
+    scores_type: ClassVar[type] = Scores
     # Whether the flag for unfamiliar images is the answer itself, and not a doubt about it.
     answers_by_flag: ClassVar[bool] = False
 

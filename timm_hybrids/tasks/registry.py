@@ -7,8 +7,10 @@ from ..errors import HybridsError
 from .base import Task
 from .classes.task import Classes
 from .good_only.task import GoodOnly
+from .numbers import Numbers
+from .tags import Tags
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classes(), GoodOnly())}
+TASKS: dict[str, Task] = {task.name: task for task in (Classes(), GoodOnly(), Numbers(), Tags())}
 
 
 def task_named(name: str) -> Task:

@@ -1,4 +1,4 @@
-"""The files of a Hub folder. No other module spells their names."""
+"""The files of a Hub folder."""
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -6,7 +6,7 @@ CARD = "README.md"
 CONTRACT = "contract.json"
 REFERENCE = "reference.safetensors"
 PROBE_REPORT = "probe.json"
-PICTURES = ("learning_curve.png", "confusion_matrix.png")
+PICTURES = ("learning_curve.png", "confusion_matrix.png", "predicted_against_true.png")
 GITIGNORE = ".gitignore"
 
 # The reference's keys that begin with LEARNT can confirm a training image, so they lie in a file of

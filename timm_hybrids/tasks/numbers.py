@@ -1,0 +1,301 @@
+"""Each image has a number: a reading, a count or an angle."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ..contracts import Contract, Metric
+from ..data.dataset import Dataset
+from ..data.splits import Splits
+from ..features.training_data import TrainingData
+from ..heads.targets import OutputScaling, Targets
+from ..inference.model_run import ModelRun
+from ..output import plots
+from .base import CardText, PredictOptions
+from .head_task import Calibrated, Doubts, HeadTask, Label
+from .predictions import Predictions, predictions_of
+from .scoring import bootstrap_interval, captioned_sheet, labelled_positions, score_splits
+from .trained import HeldOut, Trained
+
+COVERAGE = 0.9
+# A label is doubted when its error is this many times the usual one.
+DOUBTED_ERROR = 5.0
+FEWEST_TO_DOUBT = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberScores:
+    """How close the predicted numbers of one split were. Errors are in the units of the labels.
+
+    Args:
+        mean_absolute_error: The mean distance between the predicted and the true number.
+        error_interval: Its 95% confidence interval; None for fewer than five groups of images.
+        r2: The share of the variance that is explained; None if the true numbers are all equal.
+        r2_interval: Its 95% confidence interval, or None likewise.
+        median_guess_error: The mean absolute error of always guessing these images' median.
+        median_guess_r2: The R² of that guess.
+        images: How many images were scored.
+
+    Example:
+        >>> from sklearn.datasets import load_digits
+        >>> images = load_digits().images[:40] / 16
+        >>> scores = fit(images, images.mean((1, 2))).scores["cross-validation"]
+        >>> scores.mean_absolute_error < scores.median_guess_error
+        True
+    """
+
+    mean_absolute_error: float
+    error_interval: tuple[float, float] | None
+    r2: float | None
+    r2_interval: tuple[float, float] | None
+    median_guess_error: float
+    median_guess_r2: float | None
+    images: int
+
+    @property
+    def accuracy(self) -> None:
+        """Numbers have none."""
+        return None
+
+    def headline(self) -> str:
+        """The scores in one line."""
+        line = f"mean absolute error {self.mean_absolute_error:.3g}"
+        if self.error_interval:
+            line += " (95% interval {:.3g} to {:.3g})".format(*self.error_interval)
+        line += f" on {self.images} images"
+        guess = f"always guessing the median errs by {self.median_guess_error:.3g}"
+        if self.r2 is None:
+            return f"{line}; {guess}"
+        line += f"; R² {self.r2:.3f}"
+        if self.r2_interval:
+            line += " ({:.3f} to {:.3f})".format(*self.r2_interval)
+        return f"{line}; {guess}, with an R² of {self.median_guess_r2:.3f}"
+
+    def details(self) -> list[str]:
+        """Further lines of a report: none."""
+        return []
+
+    def metrics(self, data: str) -> list[Metric]:
+        """As a contract stores them. `data` names the images."""
+        figures = [
+            ("mean absolute error", self.mean_absolute_error, self.error_interval),
+            ("mean absolute error of always guessing the median", self.median_guess_error, None),
+            ("R²", self.r2, self.r2_interval),
+            ("R² of always guessing the median", self.median_guess_r2, None),
+        ]
+        error, *others = (
+            Metric(name, value, data, "measured", interval, images=self.images, is_fraction=False)
+            for name, value, interval in figures
+            if value is not None
+        )
+        return [replace(error, details=tuple(others))]
+
+    def cautions(self, split: str) -> list[str]:
+        """Why these scores say less than they seem to: one sentence each."""
+        if self.error_interval is None:
+            return [f"Too few {split} images or groups to tell how large the error is."]
+        if self.r2 is None or self.error_interval[1] < self.median_guess_error:
+            return []
+        return [
+            f"The model is not clearly better than always guessing the median: its {split} error "
+            f"may be as large as {self.error_interval[1]:.3g}, and that guess errs by "
+            f"{self.median_guess_error:.3g}. Check the labels, or add more."
+        ]
+
+
+def _r2(truth: np.ndarray, answers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row of `weights`, which sums to 1."""
+    centred = truth - truth.mean()
+    variance = weights @ centred**2 - (weights @ centred) ** 2
+    return 1 - weights @ (answers - truth) ** 2 / variance.clip(min=1e-6 * truth.var())
+
+
+def score_numbers(truth: np.ndarray, answers: np.ndarray, groups: np.ndarray) -> NumberScores:
+    truth = truth.astype(float)
+    errors = np.abs(answers - truth)
+    median = np.full_like(truth, np.median(truth))
+    evenly = np.full((1, len(truth)), 1 / len(truth))
+    scores = NumberScores(
+        mean_absolute_error=float(errors.mean()),
+        error_interval=bootstrap_interval(lambda weights: weights @ errors, groups, low=0),
+        r2=None,
+        r2_interval=None,
+        median_guess_error=float(np.abs(median - truth).mean()),
+        median_guess_r2=None,
+        images=len(truth),
+    )
+    if not np.ptp(truth):
+        return scores
+    return replace(
+        scores,
+        r2=float(_r2(truth, answers, evenly)[0]),
+        r2_interval=bootstrap_interval(
+            lambda weights: _r2(truth, answers, weights), groups, high=1
+        ),
+        median_guess_r2=float(_r2(truth, median, evenly)[0]),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberTargets(Targets):
+    """`values` are N×1. The solver gets them standardised."""
+
+    def output_scaling(self) -> OutputScaling:
+        shares = self.weights().double() / len(self)
+        mean = shares @ self.values.double()
+        deviation = (shares @ (self.values - mean).square()).sqrt()
+        return OutputScaling(scale=deviation.where(deviation > 0, 1).float(), offset=mean.float())
+
+    def matrix(self) -> Tensor:
+        scale, offset = self.output_scaling()
+        return (self.values - offset) / scale
+
+    def strata(self) -> np.ndarray:
+        """The lower and the upper half, or with more images up to five such parts."""
+        parts = min(5, max(2, len(self) // 10))
+        return self.values[:, 0].argsort(stable=True).argsort().numpy() * parts // len(self)
+
+
+def _error_bound(errors: np.ndarray) -> float | None:
+    """What a new error stays within with the chance COVERAGE, as in conformal prediction."""
+    rank = math.ceil(COVERAGE * (len(errors) + 1))
+    return float(np.sort(errors)[rank - 1]) if rank <= len(errors) else None
+
+
+def _predicted_against_true(truth: np.ndarray, answers: np.ndarray, title: str) -> Figure:
+    canvas, (axes,) = plots.figure(size=(5.5, 5.5))
+    shown = np.random.RandomState(0).permutation(len(truth))[:5000]
+    axes.scatter(truth[shown], answers[shown], s=14, alpha=0.6)
+    ends = [min(truth.min(), answers.min()), max(truth.max(), answers.max())]
+    axes.plot(ends, ends, color="grey", linestyle=":")
+    axes.set(xlabel="true", ylabel="predicted", title=title)
+    return canvas
+
+
+def _as_text(value: float, error_bound: float | None) -> str:
+    """With no more digits than the error warrants."""
+    if not error_bound:
+        return f"{value:.6g}"
+    decimals = max(0, 1 - math.floor(math.log10(error_bound)))
+    return f"{value:.{decimals}f}"
+
+
+class Numbers(HeadTask):
+    name = "numbers"
+    noun = "a model of numbers"
+    reads_labels_as = "numbers"
+    # Mirroring would change a reading or an angle, so `flip` is not among them.
+    options = frozenset({"sample_weight", "maps"})
+    scores_type = NumberScores
+    score_needs = "four images that are no copies and share no group"
+
+    def targets(self, data: TrainingData, rows: np.ndarray) -> NumberTargets:
+        return NumberTargets(
+            values=data.splits.targets(rows),
+            groups=data.images.groups(rows),
+            sample_weights=data.sample_weights(rows),
+        )
+
+    def calibrate(
+        self, data: TrainingData, trained: Trained, validation: HeldOut | None
+    ) -> Calibrated:
+        bound = None
+        if validation:
+            errors = (validation.outcomes.answers - validation.outcomes.truth).abs()
+            bound = _error_bound(errors[:, 0].numpy())
+        if bound is None:
+            return Calibrated(notes=["Too few images could be held out to give intervals."])
+        note = (
+            f"The output is in the units of the labels. {COVERAGE:.0%} of the predictions for "
+            f"held-out images were within {bound:.3g} of the truth."
+        )
+        return Calibrated(notes=[note], error_bound=bound)
+
+    def score(self, data: TrainingData, held_out: HeldOut, calibrated: Calibrated) -> NumberScores:
+        truth = held_out.outcomes.truth[:, 0].numpy()
+        answers = held_out.outcomes.answers[:, 0].numpy()
+        return score_numbers(truth, answers, data.images.groups(held_out.rows))
+
+    def splits_for_advice(self, data: Dataset, rows: np.ndarray) -> Splits | None:
+        assert data.targets is not None
+        if len(np.unique(data.targets[rows])) < 2:
+            return None
+        return Splits(data=data, classes=data.target_names, rows={"train": rows}, made=())
+
+    def uncertainty(self, output: Tensor) -> Tensor:
+        """A number says nothing of how sure it is, so only the likeness of images counts."""
+        return torch.ones(len(output))
+
+    def contradicted(
+        self, data: TrainingData, targets: Targets, output: Tensor, held_out: np.ndarray
+    ) -> Doubts[Label]:
+        positions = np.flatnonzero(held_out)
+        if len(positions) < FEWEST_TO_DOUBT:
+            return Doubts(positions[:0], [])
+        answers = output[positions, 0].double().numpy()
+        errors = np.abs(answers - targets.values[positions, 0].numpy())
+        usual = 1.4826 * float(np.median(errors))  # The standard deviation, but for outliers.
+        order = np.argsort(-errors, kind="stable")
+        listed = order[errors[order] > DOUBTED_ERROR * usual]
+        return Doubts(positions[listed], [float(_as_text(one, usual)) for one in answers[listed]])
+
+    def answer(self, contract: Contract, run: ModelRun, options: PredictOptions) -> Predictions:
+        values = run.kept[0][:, 0].astype(float)
+        bound = contract.error_bound
+        predictions = predictions_of(
+            run,
+            self.name,
+            labels=np.array([_as_text(value, bound) for value in values.tolist()]),
+            classes=np.array(contract.labels or ("value",)),
+            true_labels=[run.data.labels[row] for row in run.rows],
+            values=values,
+            intervals=None if bound is None else values[:, None] + [-bound, bound],
+        )
+        if run.data.targets is None or not len(labelled_positions(run)):
+            return predictions
+        truth = run.data.targets[run.rows, 0]
+        scores = score_splits(
+            run, lambda chosen: score_numbers(truth[chosen], values[chosen], run.groups[chosen])
+        )
+        return replace(predictions, scores=scores)
+
+    def summary(self, labels: Sequence[str]) -> str:
+        return "numbers"
+
+    def card_text(self, contract: Contract, images: str) -> CardText:
+        name = contract.labels[0] if contract.labels else "value"
+        return CardText(
+            title=f"Model that reads a number ({name}) from {images}",
+            pipeline=None,  # The Hub has no such task.
+            tags=("image-regression",),
+            shown="found.values[0], found.predictions[0].interval",
+            shown_in_timm="output.item()",
+            outputs_heading=None,
+            purpose="For reading a number from images",
+            limits=(
+                "It is unreliable outside the range of its labels, and its intervals hold only on "
+                "average over such images; `timm-hybrids check` looks for other ones."
+            ),
+        )
+
+    def training_pictures(
+        self, truth: np.ndarray, answers: np.ndarray, labels: Sequence[str], split: str
+    ) -> dict[str, Figure]:
+        picture = _predicted_against_true(truth[:, 0], answers[:, 0], split)
+        return {"predicted_against_true.png": picture}
+
+    def picture(self, predictions: Predictions, run: ModelRun) -> Figure:
+        """Predicted against true; or without labels, images from the lowest number to the highest."""
+        assert predictions.values is not None
+        labelled = labelled_positions(run)
+        if run.data.targets is not None and len(labelled):
+            truth = run.data.targets[run.rows[labelled], 0]
+            return _predicted_against_true(truth, predictions.values[labelled], run.data.title)
+        order = np.argsort(predictions.values, kind="stable")
+        steps = np.unique(np.linspace(0, len(order) - 1, 32).round().astype(int))
+        return captioned_sheet(predictions, run, order[steps], "from the lowest to the highest")
