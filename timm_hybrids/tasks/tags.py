@@ -405,9 +405,15 @@ class Tags(HeadTask):
             return Doubts(positions, [])
         probabilities = _calibration(output[positions], truth).probabilities(output[positions])
         of_label = probabilities.where(truth > 0, 1 - probabilities)
-        doubted = of_label < DOUBTED_BELOW
-        likelier = (truth.bool() ^ doubted).numpy()
-        order = of_label.amin(1).argsort(stable=True)
+        has_tag = truth.bool()
+        # A tag that one or two images have may be a slip of the finger for one that they lack.
+        is_rare = targets.values.sum(0) <= 2
+        mistyped = (has_tag & is_rare).any(1, keepdim=True)
+        lacking = ~has_tag & ~is_rare & (of_label < torch.where(mistyped, 0.5, DOUBTED_BELOW))
+        spare = has_tag & (of_label < DOUBTED_BELOW).where(~is_rare, lacking.any(1, keepdim=True))
+        doubted = lacking | spare
+        likelier = (has_tag ^ doubted).numpy()
+        order = of_label.where(doubted, 1).amin(1).argsort(stable=True)
         listed = order[doubted.any(1)[order]].numpy()
         names = np.array(data.splits.classes)
         return Doubts(positions[listed], [names[likelier[index]].tolist() for index in listed])
