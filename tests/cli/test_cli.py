@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -172,6 +173,12 @@ def test_no_network(tmp_path):
         ("fit digits --model ceit_nano_24 --out x --group writer", "no column"),
         ("fit digits --model plain_cnn_24 --out x --img-size 4", "too small"),
         ("sheet edgevit_xs --input 3 8 8", "too small"),
+        ("sheet --input 1 24 24 --patch 8 8 32 --latency", "--latency"),
+        ("sheet --input 1 24 24 --plot x.png --format csv", "--format"),
+        ("sheet plain_cnn_24 --format csv --json", "--format"),
+        ("sheet plain_cnn_24 --force", "--force"),
+        ("sheet plain_cnn_24 --patch 8 8 32", "--input"),
+        ("inspect ceit_nano_24 digits --out x --group writer", "--group"),
     ],
 )
 def test_mistakes_get_one_line(words, named, cli, tmp_path, monkeypatch):
@@ -240,3 +247,11 @@ def test_the_help_gives_the_device_that_is_used(words, capsys):
     with pytest.raises(SystemExit):
         make_parser().parse_args([*words.split(), "--help"])
     assert "there is (default: auto)" in " ".join(capsys.readouterr().out.split())
+
+
+def test_embed_writes_the_groups_that_it_is_given(digits, tmp_path, cli):
+    writers = ["ann", "bob", "ann", "eve"]
+    np.savez(tmp_path / "data.npz", images=digits[0][:4], labels=digits[1][:4], writer=writers)
+    out = tmp_path / "vectors.npz"
+    cli.json("embed", "ceit_nano_24", tmp_path / "data.npz", "--group", "writer", "--out", out)
+    assert np.load(out)["groups"].tolist() == writers

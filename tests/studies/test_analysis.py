@@ -9,9 +9,10 @@ from helpers import NANOS
 from timm.layers import set_fused_attn
 
 from timm_hybrids import save
+from timm_hybrids.output.marks import is_our_picture
 from timm_hybrids.studies import compare, intervals
-from timm_hybrids.studies.costs import count_macs, model_sheet
-from timm_hybrids.studies.inside import attention_weights
+from timm_hybrids.studies.costs import count_macs, model_costs
+from timm_hybrids.studies.inside import record_attention
 from timm_hybrids.studies.intervals import bootstrap_interval, paired_difference
 from timm_hybrids.weights.registry import GREY_24
 
@@ -97,10 +98,10 @@ def test_tokens_pairs_and_stages(cli):
 
 
 def test_fused_and_written_out_attention_cost_the_same():
-    fused = model_sheet("", timm.create_model("ceit_nano_24"), (1, 24, 24))
+    fused = model_costs("", timm.create_model("ceit_nano_24"), (1, 24, 24))
     set_fused_attn(False)
     try:
-        plain = model_sheet("", timm.create_model("ceit_nano_24"), (1, 24, 24))
+        plain = model_costs("", timm.create_model("ceit_nano_24"), (1, 24, 24))
     finally:
         set_fused_attn(True)
     assert all(fused[key] == plain[key] for key in ("macs", "tokens", "attention_pairs"))
@@ -268,7 +269,7 @@ def test_plotted_attention_is_the_models():
     model.blocks[1].attn.attn_drop.register_forward_hook(
         lambda module, inputs, weights: seen.append(weights)
     )
-    weights, _ = attention_weights(
+    weights, _ = record_attention(
         model, torch.randint(256, (1, 24, 24), dtype=torch.uint8), GREY_24
     )
     torch.testing.assert_close(weights["blocks.1.attn"], seen[0][0].mean(0))
@@ -284,6 +285,9 @@ def test_plotted_attention_is_the_models():
         ("seeds: [0, --force]", "seeds must be"),
         ("max_labels: 5\nmax-labels: 6", "more than once"),
         ("config: other.yaml", "no meaning"),
+        ("out: elsewhere", "give --out on the command line"),
+        ("json: true", "give --json on the command line"),
+        ("models: [plain_cnn_24, -h]", "models must be"),
     ],
 )
 def test_config_values_are_checked_as_flags_are(config, cause, tmp_path, cli):
@@ -334,3 +338,22 @@ def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli
     cli.json(*command, "--force")
     assert len(calls) == 4 and (out / "runs/notes.txt").read_text() == "mine"
     assert not (out / "unfinished.json").exists()
+
+
+def test_no_scored_image_shares_a_group_with_a_training_image(digits, tmp_path, cli):
+    images, labels = digits
+    scored = np.r_[0:5, 100:130]  # The first five are learnt too.
+    np.savez(
+        tmp_path / "data.npz",
+        x_train=images[:100],
+        y_train=labels[:100] % 2,
+        x_test=images[scored],
+        y_test=labels[scored] % 2,
+    )
+    flags = ["--models", "plain_cnn_24", "plain_cnn_24", "--epochs", 1, "--seeds", 0]
+    report = cli.json("compare", tmp_path / "data.npz", *flags, "--out", tmp_path / "out")
+    left_out = report["protocol"]["left_out"]["test"]
+    assert left_out == 5
+    assert report["protocol"]["images_by_split"]["test"] == 35 - left_out
+    assert "sharing a group" in (tmp_path / "out/report.md").read_text()
+    assert all(is_our_picture(path) for path in (tmp_path / "out").glob("*.png"))

@@ -1,10 +1,16 @@
 """The check command."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import flags, options
 from .output import Result, result
+
+if TYPE_CHECKING:
+    from ..api.check import ShiftReport
 
 SUMMARY = "contract and domain-shift report"
 
@@ -27,11 +33,19 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.device(parser)
 
 
+def _exit_status(report: ShiftReport) -> int:
+    """1 for a shift, 3 if nothing could be tested, and otherwise 0."""
+    if report.shifted is not None:
+        return 1 if report.shifted else 0
+    # The batch is too small for a test, so each image's own verdict decides.
+    if report.unfamiliar is not None:
+        return 1 if report.unfamiliar else 0
+    return 3
+
+
 def run(args: Namespace) -> Result:
     from ..api.check import check
 
     report = options.call(check, args, args.model, args.data)
-    # Where the batch is too small for a test, each image's own verdict decides.
-    failed = report.shifted or (report.shifted is None and report.unfamiliar)
-    status = 1 if failed else 3 if report.shifted is None and report.unfamiliar is None else 0
-    return result(report, str(report), status=status if args.fail_on_shift else 0)
+    status = _exit_status(report) if args.fail_on_shift else 0
+    return result(report, str(report), status=status)

@@ -8,20 +8,26 @@ from typing import Any
 
 DATA = "class folders, images, a table, .npz, .npy, IDX files, or digits, fashion-mnist or glyphs"
 MODEL = "a registry name, a Hub folder or hf-hub:REPO"
+_GROUP = "the column whose groups stay together (default: scene_id etc.)"
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not low <= (value := kind(text)) < high:
-            limit = f" and under {high:g}" if high < math.inf else ""
-            raise ArgumentTypeError(f"{text} must be at least {low:g}{limit}")
-        return value
+    """A `type` for argparse that takes an int or a float from `low` up to, but not, `high`."""
 
-    parse.__name__ = kind.__name__
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if low <= value < high:
+            return value
+        upper_limit = f" and under {high:g}" if high < math.inf else ""
+        raise ArgumentTypeError(f"{text} must be at least {low:g}{upper_limit}")
+
+    parse.__name__ = kind.__name__  # argparse's message names it: "invalid int value".
     return parse
 
 
-COUNT, SEED, SIDE = number(int, 1), number(int, 0, 2**32), number(int, 1, 4097)
+COUNT = number(int, 1)
+SEED = number(int, 0, 2**32)
+SIDE = number(int, 1, 4097)
 
 
 def output(parser: ArgumentParser, what: str, required: bool = True) -> None:
@@ -43,12 +49,10 @@ def device(parser: ArgumentParser, default: str = "cpu") -> None:
     )
 
 
-def reading(parser: ArgumentParser, background: str) -> None:
-    parser.add_argument(
-        "--group",
-        metavar="COLUMN",
-        help="the column whose groups stay together (default: scene_id etc.)",
-    )
+def reading(parser: ArgumentParser, background: str, group_help: str | None = _GROUP) -> None:
+    """How DATA is read. `background` describes the default; without its help, --group is absent."""
+    if group_help:
+        parser.add_argument("--group", metavar="COLUMN", help=group_help)
     parser.add_argument(
         "--label", metavar="COLUMN", help="the table's column of labels (default: label etc.)"
     )
@@ -57,13 +61,16 @@ def reading(parser: ArgumentParser, background: str) -> None:
     )
 
 
-def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
+def learning(
+    parser: ArgumentParser,
+    data_nargs: str | None = None,
+    seed_is_for: str = "the splits and for training",
+) -> None:
+    """DATA, --out, and what every command that learns from labels takes."""
     parser.add_argument("data", metavar="DATA", nargs=data_nargs, help=DATA)
     output(parser, "DIR")
     reading(parser, "white, unless that erases the images")
-    parser.add_argument(
-        "--seed", type=SEED, default=0, help="for the splits and for training (default: 0)"
-    )
+    parser.add_argument("--seed", type=SEED, default=0, help=f"for {seed_is_for} (default: 0)")
     parser.add_argument(
         "--max-labels", type=COUNT, metavar="N", help="learn from at most N training images"
     )
@@ -73,6 +80,7 @@ def learning(parser: ArgumentParser, data_nargs: str | None = None) -> None:
 
 
 def recipe(parser: ArgumentParser) -> None:
+    """The settings of training that timm's train.py shares with our loop."""
     parser.add_argument(
         "--pretrained",
         action=BooleanOptionalAction,
@@ -97,6 +105,7 @@ def recipe(parser: ArgumentParser) -> None:
 
 
 def loop(parser: ArgumentParser) -> None:
+    """The flags of `recipe`, and those that only our own loop has."""
     recipe(parser)
     parser.add_argument(
         "--shift",
@@ -129,11 +138,11 @@ def false_alarm_rate(parser: ArgumentParser, what: str) -> None:
     )
 
 
-def model_and_data(parser: ArgumentParser) -> None:
+def model_and_data(parser: ArgumentParser, group_help: str | None = _GROUP) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("data", metavar="DATA", help=DATA)
     parser.add_argument("--split", help="only this split of DATA")
-    reading(parser, "the model's")
+    reading(parser, "the model's", group_help)
 
 
 def model_kwargs(parser: ArgumentParser) -> None:

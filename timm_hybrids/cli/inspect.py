@@ -9,7 +9,7 @@ SUMMARY = "plot position embeddings and attention"
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    flags.model_and_data(parser)
+    flags.model_and_data(parser, group_help=None)
     flags.output(parser, "DIR")
     parser.add_argument(
         "--index", type=flags.number(int, 0), default=0, help="which image of DATA (default: 0)"
@@ -20,5 +20,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..studies.inside import write_pictures
 
-    files = options.call(write_pictures, args, args.model, options.data(args), args.out)
+    data = options.data(args)
+    files = options.call(write_pictures, args, args.model, data, args.out)
     return result({"files": files}, *(f"wrote {file}" for file in files))

@@ -31,10 +31,10 @@ def add_flags(parser: ArgumentParser, device: str) -> None:
 def learn(
     function: Callable[..., options.Outcome], args: Namespace, **more: object
 ) -> options.Outcome:
+    """Calls `fit` or `probe` with the flags, and with the command line for the model's card."""
     options.check_push(args)
-    command = shlex.join(
-        ["timm-hybrids", *(word for word in args.argv if word not in ("--json", "--force"))]
-    )
+    words = [word for word in args.argv if word not in ("--json", "--force")]
+    command = shlex.join(["timm-hybrids", *words])
     return options.call(function, args, args.data, command=command, log=say, **more)
 
 
@@ -42,7 +42,9 @@ def score_lines(trained: TrainingResult) -> list[str]:
     from ..tasks.classes.task import BALANCED
     from ..tasks.trained import main_split
 
-    lines = [f"{BALANCED} --no-balance turns that off."] if trained.balanced else []
+    lines = []
+    if trained.balanced:
+        lines.append(f"{BALANCED} --no-balance turns that off.")
     for split, scores in trained.scores.items():
         lines.append(f"{split}: {scores.headline()}")
         if split == main_split(trained.scores):
@@ -51,6 +53,8 @@ def score_lines(trained: TrainingResult) -> list[str]:
 
 
 def conclude(args: Namespace, trained: TrainingResult, *lines: str | Table) -> Result:
+    """Pushes the folder if asked to, unless training was interrupted."""
     if trained.interrupted:
         return result(trained, *lines, status=130)
-    return result(trained, *lines, *options.push(args, args.out))
+    pushed = options.push(args, args.out)
+    return result(trained, *lines, *pushed)

@@ -20,7 +20,6 @@ def run(args: Namespace) -> Result:
     from ..api.prepare import prepare
 
     choice = options.choice(args, args.model, options.keywords(args.model_kwargs))
-    done = options.call(
-        prepare, args, options.data(args), choice, args.out, options.recipe(args), log=say
-    )
-    return result(done, f"wrote {done.config}; next:", *done.commands)
+    data = options.data(args)
+    prepared = options.call(prepare, args, data, choice, args.out, options.recipe(args), log=say)
+    return result(prepared, f"wrote {prepared.config}; next:", *prepared.commands)

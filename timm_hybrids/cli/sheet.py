@@ -2,7 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -27,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
         help="default: each model's own",
     )
     parser.add_argument("--latency", action="store_true", help="also time batch 1 on this machine")
-    parser.add_argument("--format", choices=("table", "markdown", "csv"), default="table")
+    parser.add_argument("--format", choices=("table", "markdown", "csv"), help="default: table")
     parser.add_argument(
         "--patch",
         type=flags.COUNT,
@@ -41,68 +41,100 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.force(parser)
 
 
+def _require_usable_flags(args: Namespace) -> None:
+    if not (args.models or args.patch or args.plot):
+        raise HybridsError("Name a model, or give --patch or --plot together with --input C H W.")
+    if (args.patch or args.plot) and not args.input:
+        raise HybridsError("--patch and --plot need the image's size; give --input C H W.")
+    if args.latency and not args.models:
+        raise HybridsError("--latency times models; name one, or leave the flag out.")
+    if args.force and not args.plot:
+        raise HybridsError("--force replaces the file of --plot; give that, or leave --force out.")
+    if args.format and args.json:
+        raise HybridsError("--format and --json both choose what is printed; give one of them.")
+    if args.format and not (args.models or args.patch):
+        raise HybridsError("--format is for the table; name a model, or give --patch.")
+
+
 def _model_row(spec: str, args: Namespace) -> Mapping[str, Any]:
     from ..hub.choice import ModelChoice
     from ..hub.resolve import contract, open_model
-    from ..studies.costs import model_sheet
+    from ..studies.costs import model_costs
 
-    name, keywords = options.name_and_keywords(spec)
-    choice = ModelChoice(name, args=keywords)
+    name, model_args = options.name_and_keywords(spec)
+    choice = ModelChoice(name=name, args=model_args)
     if args.input:
-        choice = replace(choice, channels=args.input[0], size=tuple(args.input[1:]))
-    model = open_model(name, False, **choice.constructor_args())
-    return model_sheet(
-        spec, model, args.input or contract(model).preprocessing.input_size, args.latency
-    )
+        channels, height, width = args.input
+        choice = replace(choice, channels=channels, size=(height, width))
+    model = open_model(name, pretrained=False, **choice.constructor_args())
+    input_size = args.input or contract(model).preprocessing.input_size
+    return model_costs(spec, model, input_size, args.latency)
 
 
-def _cell(value: Any, plain: bool) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        runs = [
-            (shape, len(list(same)))
-            for shape, same in groupby(_cell(stage["shape"], plain) for stage in value)
-        ]
-        return ", ".join(
-            shape if count == 1 else f"{shape} ({count} times)" for shape, count in runs
+def _shape(sides: Sequence[int]) -> str:
+    return "×".join(map(str, sides))
+
+
+def _stage_shapes(stages: Sequence[Mapping[str, Any]]) -> str:
+    """Such as `32×6×6 (4 times), 64×3×3`."""
+    entries = []
+    for shape, repeats in groupby(_shape(stage["shape"]) for stage in stages):
+        count = len(list(repeats))
+        entries.append(shape if count == 1 else f"{shape} ({count} times)")
+    return ", ".join(entries)
+
+
+def _cell(field: str, value: Any, bare_numbers: bool) -> object:
+    if value is None:
+        return ""
+    if field == "stages":
+        return _stage_shapes(value)
+    if field == "input":
+        return _shape(value)
+    if bare_numbers or isinstance(value, str):
+        return value
+    return f"{round(value, 2):,}"
+
+
+def _as_result(rows: Sequence[Mapping[str, Any]], form: str | None) -> Result:
+    from ..output import markup
+
+    # A patch embedding comes last, and has one field more than a model.
+    fields = [field for field in rows[-1] if any(row.get(field) is not None for row in rows)]
+    cells = []
+    for row in rows:
+        cells.append([_cell(field, row.get(field), form == "csv") for field in fields])
+    if form == "csv":
+        return Result(
+            document=lambda: rows, show=lambda: markup.write_csv(sys.stdout, [fields, *cells])
         )
-    if isinstance(value, list):
-        return "×".join(map(str, value))
-    return (
-        ""
-        if value is None
-        else value
-        if plain or isinstance(value, str)
-        else f"{round(value, 2):,}"
-    )
+    if form == "markdown":
+        return result(rows, markup.table(fields, cells))
+    # A terminal is narrow, so there each model gets a column.
+    names, *lines = zip(fields, *cells, strict=True)
+    return result(rows, table(("", *names[1:]), lines))
 
 
 def run(args: Namespace) -> Result:
     from ..hub.resolve import model_sources
-    from ..output import markup, plots
     from ..output.files import check_file, staged_file
-    from ..studies.costs import patch_plot, patch_sheet
+    from ..output.marks import write_picture
+    from ..studies.costs import patch_costs, patch_plot
 
-    if not (args.models or args.patch or args.plot) or (
-        (args.patch or args.plot) and not args.input
-    ):
-        raise HybridsError("Name a model, or give --patch or --plot together with --input C H W.")
-    inputs = [
-        path for spec in args.models for path in model_sources(options.name_and_keywords(spec)[0])
-    ]
+    _require_usable_flags(args)
+    inputs: list[Path] = []
+    for spec in args.models:
+        name, _ = options.name_and_keywords(spec)
+        inputs += model_sources(name)
     if args.plot:
         check_file(args.plot, args.force, inputs=inputs)
+
     rows = [_model_row(spec, args) for spec in args.models]
-    rows += [patch_sheet(args.input, *args.patch)] if args.patch else []
+    if args.patch:
+        rows.append(patch_costs(args.input, *args.patch))
     if args.plot:
         with staged_file(args.plot, args.force, inputs=inputs) as draft:
-            plots.write(patch_plot(args.input), draft)
+            write_picture(patch_plot(args.input), draft)
     if not rows:
         return result(rows, f"wrote {args.plot}")
-    keys = [key for key in rows[-1] if any(row.get(key) is not None for row in rows)]
-    cells = [[_cell(row.get(key), args.format == "csv") for key in keys] for row in rows]
-    if args.format == "csv":
-        return Result(lambda: rows, lambda: markup.write_csv(sys.stdout, [keys, *cells]))
-    if args.format == "markdown":
-        return result(rows, markup.table(keys, cells))
-    headings, *columns = zip(keys, *cells, strict=True)
-    return result(rows, table(("", *headings[1:]), columns))
+    return _as_result(rows, args.format)

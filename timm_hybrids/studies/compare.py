@@ -3,137 +3,166 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from itertools import chain, combinations, product
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from torch import Tensor, nn
+from torch import nn
 
-from ..data.corruptions import corrupt
+from ..contracts import Preprocessing
 from ..data.dataset import Dataset
-from ..data.preprocess import to_floats
 from ..data.spec import measure_spec
 from ..data.splits import Splits, given_splits
 from ..errors import HybridsError
-from ..features.training_data import Log, RunSettings, TrainingData, load_for_epochs
+from ..features.training_data import Log, RunSettings
 from ..hub.choice import ModelChoice
 from ..hub.resolve import model_sources
 from ..inference.run import Device, logits, pick_device
 from ..models.macs import count_parameters
 from ..output.files import staged_folder
-from ..training.batches import Labelled
 from ..training.loop import train
-from ..training.recipe import Recipe, RecipeOptions
-from ..training.tuning import recipe_for
+from ..training.recipe import Recipe, RecipeOptions, settle_recipe
 from .costs import count_macs
-from .intervals import paired_difference, summarise, verdict
-from .journal import LAYOUT, claim, finished_runs, keep_runs
+from .journal import LAYOUT, Journal, claim
 from .report import limits, write_report
-from .results import Baseline, Candidate, Difference, Protocol, Report, SeedResult, Training
-
-Parts = dict[str, tuple[Tensor, Tensor]]
-CORRUPTED = "test_corrupted"
-
-
-def _decode(data: TrainingData, seed: int) -> Parts:
-    splits = data.splits
-    parts = {
-        name: (data.images.pixels(rows), splits.targets(rows)) for name, rows in splits.rows.items()
-    }
-    if len(parts) == 3:
-        parts[CORRUPTED] = corrupt(parts["test"][0], seed), parts["test"][1]
-    return parts
+from .results import ModelResult, Protocol, Report, Run, ScoredRun
+from .scoring import accuracies, baselines, differences, hits_of
+from .study_data import StudyData, load_study_data, sha256_of
 
 
-def _tests(parts: Parts) -> Parts:
-    return {name: part for name, part in parts.items() if name not in ("train", "val")}
+@dataclass(frozen=True, kw_only=True)
+class _Contender:
+    """`model` is built under seed 0, to be measured. Each run builds another."""
+
+    name: str
+    choice: ModelChoice
+    model: nn.Module
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self.model)
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.flatten().contiguous().numpy().data)
-    return digest.hexdigest()
+def _with_distinct_names(choices: Sequence[tuple[str, ModelChoice]]) -> dict[str, ModelChoice]:
+    """A name that is given again gets its position added."""
+    named: dict[str, ModelChoice] = {}
+    for position, (name, choice) in enumerate(choices, start=1):
+        if name in named:
+            name = f"{name} ({position})"
+        named[name] = choice
+    return named
 
 
-def _run(
-    choice: ModelChoice, splits: Splits, parts: Parts, recipe: Recipe, device: Device, seed: int
-) -> SeedResult:
-    known, (model, _) = choice.preprocessing(), choice.build(splits.classes, seed)
-    history = train(
-        model,
-        Labelled(*parts["train"]),
-        Labelled(*parts["val"]),
-        known,
-        recipe,
-        seed,
-        device=device,
-    )
-    if history.interrupted:
-        raise KeyboardInterrupt
-    guesses = {
-        name: logits(model, images, known).argmax(1).tolist()
-        for name, (images, _) in _tests(parts).items()
-    }
-    weights = _digest(model.state_dict().values())
-    return SeedResult(
-        best_epoch=history.best_epoch, weights=weights, epochs=history.epochs, guesses=guesses
-    )
+def _shared_preprocessing(splits: Splits, choices: Sequence[ModelChoice]) -> Preprocessing:
+    """How the images are decoded, once for all models. Each model normalises them its own way."""
+    by_size = {}
+    for choice in choices:
+        preprocessing = choice.preprocessing()
+        by_size[preprocessing.input_size] = preprocessing
+    if len(by_size) > 1:
+        raise HybridsError(
+            f"The models take different inputs, {list(by_size)}; give --img-size and --in-chans."
+        )
+    spec = measure_spec(splits.data, splits.rows["train"], choices[0].background)
+    return spec.onto(preprocessing)
 
 
-def _baselines(parts: Parts) -> dict[str, dict[str, np.ndarray]]:
-    def pixels(images: Tensor) -> np.ndarray:
-        size = (min(32, images.shape[2]), min(32, images.shape[3]))
-        return torch.nn.functional.adaptive_avg_pool2d(to_floats(images), size).flatten(1).numpy()
-
-    features, targets = pixels(parts["train"][0]), parts["train"][1].numpy()
-    logistic = LogisticRegression(C=20 / features.shape[1], max_iter=2000, tol=1e-3)
-    linear, majority = (
-        make_pipeline(StandardScaler(), logistic).fit(features, targets),
-        np.bincount(targets).argmax(),
-    )
-    tests = {name: images for name, (images, _) in _tests(parts).items()}
-    return {
-        "majority class": {
-            name: np.full((1, len(images)), majority) for name, images in tests.items()
-        },
-        "linear on pixels": {
-            name: linear.predict(pixels(images))[None] for name, images in tests.items()
-        },
-    }
-
-
-def _budget_warning(models: Mapping[str, nn.Module]) -> str | None:
-    parameters = {name: count_parameters(model) for name, model in models.items()}
-    small, large = (
-        min(parameters, key=parameters.__getitem__),
-        max(parameters, key=parameters.__getitem__),
-    )
-    if parameters[large] <= 1.1 * parameters[small]:
-        return None
-    sizes = f"{large} has {parameters[large]:,}, {small} {parameters[small]:,}"
-    return f"Parameter budgets differ by more than 10%: {sizes}."
-
-
-def _conditions(
-    protocol: Protocol, choices: Mapping[str, ModelChoice], models: Mapping[str, nn.Module]
-) -> str:
-    starts = [
-        (repr(choices[name].preprocessing()), _digest(models[name].state_dict().values()))
-        for name in models
+def _budget_warnings(contenders: Sequence[_Contender]) -> list[str]:
+    smallest = min(contenders, key=lambda contender: contender.parameters)
+    largest = max(contenders, key=lambda contender: contender.parameters)
+    if largest.parameters <= 1.1 * smallest.parameters:
+        return []
+    return [
+        f"Parameter budgets differ by more than 10%: {largest.name} has {largest.parameters:,}, "
+        f"{smallest.name} {smallest.parameters:,}."
     ]
+
+
+def _conditions(protocol: Protocol, contenders: Sequence[_Contender]) -> str:
+    """A hash of everything that decides what a run gives."""
+    starts = []
+    for contender in contenders:
+        weights = sha256_of(contender.model.state_dict().values())
+        starts.append((repr(contender.choice.preprocessing()), weights))
     return hashlib.sha256(json.dumps([protocol, starts]).encode()).hexdigest()
 
 
+def _run(
+    choice: ModelChoice, data: StudyData, recipe: Recipe, device: torch.device, seed: int
+) -> ScoredRun:
+    preprocessing = choice.preprocessing()
+    model, _ = choice.build(data.classes, seed)
+    history = train(model, data.train, data.validation, preprocessing, recipe, seed, device=device)
+    if history.interrupted:
+        raise KeyboardInterrupt  # A run that was cut short must not count as finished.
+    guesses = {}
+    for split, test in data.tests.items():
+        guesses[split] = logits(model, test.images, preprocessing).argmax(1).tolist()
+    return ScoredRun(
+        best_epoch=history.best_epoch,
+        weights=sha256_of(model.state_dict().values()),
+        epochs=history.epochs,
+        guesses=guesses,
+    )
+
+
+def _run_all(
+    contenders: Sequence[_Contender],
+    seeds: Sequence[int],
+    data: StudyData,
+    recipe: Recipe,
+    settings: RunSettings,
+    journal: Journal,
+) -> dict[str, list[ScoredRun]]:
+    """Each model's runs. Those in the journal are not made again."""
+    runs: dict[str, list[ScoredRun]] = {contender.name: [] for contender in contenders}
+    for index, contender in enumerate(contenders):
+        for seed in seeds:
+            key = f"model{index}-seed{seed}"
+            if key not in journal.runs:
+                journal.add(key, _run(contender.choice, data, recipe, settings.device, seed))
+            run = journal.runs[key]
+            runs[contender.name].append(run)
+            accuracy = run["epochs"][run["best_epoch"] - 1]["val_accuracy"]
+            settings.log(f"{contender.name}, seed {seed}: validation accuracy {accuracy:.2%}")
+    return runs
+
+
+def _without_guesses(run: ScoredRun) -> Run:
+    return Run(best_epoch=run["best_epoch"], weights=run["weights"], epochs=run["epochs"])
+
+
+def _report(
+    protocol: Protocol,
+    data: StudyData,
+    contenders: Sequence[_Contender],
+    runs: Mapping[str, list[ScoredRun]],
+) -> Report:
+    hits = {name: hits_of(model_runs, data) for name, model_runs in runs.items()}
+    models = [
+        ModelResult(
+            model=contender.name,
+            parameters=contender.parameters,
+            macs=count_macs(contender.model, protocol["input"]),
+            accuracy=accuracies(hits[contender.name], data),
+            runs=[_without_guesses(run) for run in runs[contender.name]],
+        )
+        for contender in contenders
+    ]
+    return Report(
+        protocol=protocol,
+        models=models,
+        baselines=baselines(data),
+        differences=differences(hits, data),
+        warnings=_budget_warnings(contenders),
+        limits=limits(protocol),
+    )
+
+
 def compare(
-    data: Dataset,
-    specs: Sequence[tuple[str, ModelChoice]],
+    dataset: Dataset,
+    choices: Sequence[tuple[str, ModelChoice]],
     options: RecipeOptions,
     *,
     out: Path,
@@ -145,136 +174,61 @@ def compare(
     device: Device,
     log: Log,
 ) -> Report:
-    """Trains every model under each of `seeds`, on the splits that `seed` makes, and writes the report to `out`."""
-    names = [name for name, _ in specs]
-    choices = {
-        f"{name} ({index + 1})" if name in names[:index] else name: one
-        for index, (name, one) in enumerate(specs)
-    }
+    """Trains every model under each of `seeds`, and writes the report to `out`.
+
+    `choices` has each model with its name in the report, and `seed` makes the splits.
+    """
     if len(choices) < 2 or len(set(seeds)) < len(seeds):
         raise HybridsError("compare needs two or more --models, and --seeds that differ.")
-    device, split_seed = pick_device(device), seed
-    weights = [path for _, choice in specs for path in model_sources(choice.name)]
-    inputs = (*data.sources, *weights, *filter(None, [config]))
+    named = _with_distinct_names(choices)
+    settings = RunSettings(seed=seed, device=pick_device(device), log=log, max_labels=max_labels)
+    inputs = list(dataset.sources)
+    for choice in named.values():
+        inputs += model_sources(choice.name)
+    if config:
+        inputs.append(config)
+
     with claim(out, force, inputs):
-        splits = given_splits(data)
-        sizes = {
-            choice.preprocessing().input_size: choice.preprocessing() for choice in choices.values()
-        }
-        if len(sizes) > 1:
-            raise HybridsError(
-                f"The models take different inputs, {list(sizes)}; give --img-size and --in-chans."
-            )
-        background = next(iter(choices.values())).background
-        known = measure_spec(data, splits.rows["train"], background).onto(*sizes.values())
-        models = {name: choice.build(splits.classes, 0)[0] for name, choice in choices.items()}
-        if budget := _budget_warning(models):
-            warnings.warn(budget, stacklevel=2)
-        settings = RunSettings(seed=split_seed, device=device, log=log, max_labels=max_labels)
-        loaded = load_for_epochs(splits, known, settings, need_test=True)
-        splits = loaded.splits
-        parts = _decode(loaded, split_seed)
-        largest = max(models.values(), key=count_parameters)
-        recipe = recipe_for(loaded, options, "any model", largest, len(splits.rows["train"]))
+        splits = given_splits(dataset)
+        preprocessing = _shared_preprocessing(splits, list(named.values()))
+        data = load_study_data(splits, preprocessing, settings)
+        contenders = []
+        for name, choice in named.items():
+            model, _ = choice.build(data.classes, seed=0)
+            contenders.append(_Contender(name=name, choice=choice, model=model))
+        for warning in _budget_warnings(contenders):
+            warnings.warn(warning, stacklevel=2)
+
+        largest = max(contenders, key=lambda contender: contender.parameters)
+        recipe = settle_recipe(
+            options,
+            "any model",
+            images=len(data.train.images),
+            side=min(preprocessing.size),
+            model=largest.model,
+            device=settings.device,
+        )
         protocol = Protocol(
-            data=data.title,
-            data_terms=data.terms,
-            data_sha256=_digest(chain(*parts.values())),
-            images_by_split={name: len(images) for name, (images, _) in parts.items()},
-            made_splits=[*splits.made, *(name for name in parts if name not in splits.rows)],
-            resampled="groups" if data.groups else "images",
-            input=list(known.input_size),
-            models=list(choices),
-            pretrained=specs[0][1].starts_from_weights(),
+            data=dataset.title,
+            data_terms=dataset.terms,
+            data_sha256=data.sha256(),
+            images_by_split=data.sizes(),
+            made_splits=data.made,
+            left_out=data.left_out,
+            resampled="groups" if data.has_groups() else "images",
+            input=list(preprocessing.input_size),
+            models=list(named),
+            pretrained=contenders[0].choice.starts_from_weights(),
             seeds=list(seeds),
-            split_seed=split_seed,
+            split_seed=seed,
             recipe=asdict(recipe),
         )
-        conditions = _conditions(protocol, choices, models)
-        finished = finished_runs(out, conditions, force)
 
-        runs: dict[str, list[SeedResult]] = {name: [] for name in choices}
-        for (index, name), seed in product(enumerate(choices), seeds):
-            if (key := f"model{index}-seed{seed}") not in finished:
-                finished[key] = _run(choices[name], splits, parts, recipe, device, seed)
-                keep_runs(out, conditions, finished)
-            runs[name].append(run := finished[key])
-            log(
-                f"{name}, seed {seed}: validation accuracy {run['epochs'][run['best_epoch'] - 1]['val_accuracy']:.2%}"
-            )
-
-        report = _report(protocol, loaded, parts, models, runs)
+        journal = Journal(out, _conditions(protocol, contenders), force)
+        runs = _run_all(contenders, seeds, data, recipe, settings, journal)
+        report = _report(protocol, data, contenders, runs)
+        # `claim` has settled that the folder may be replaced.
         with staged_folder(out, True, LAYOUT, inputs=inputs) as folder:
             write_report(report, folder)
-            (folder / "runs").mkdir()
-            for key, run in finished.items():
-                (folder / "runs" / f"{key}.json").write_text(json.dumps(run), encoding="utf-8")
+            journal.write_runs(folder)
     return report
-
-
-def _report(
-    protocol: Protocol,
-    data: TrainingData,
-    parts: Parts,
-    models: Mapping[str, nn.Module],
-    runs: Mapping[str, list[SeedResult]],
-) -> Report:
-    groups = {
-        name: np.unique(
-            data.images.groups(data.splits.rows.get(name, data.splits.rows["test"])),
-            return_inverse=True,
-        )[1]
-        for name in _tests(parts)
-    }
-    guesses = {
-        name: {split: np.array([run["guesses"][split] for run in own]) for split in groups}
-        for name, own in runs.items()
-    }
-    right = {
-        name: {split: guess == parts[split][1].numpy() for split, guess in own.items()}
-        for name, own in (guesses | _baselines(parts)).items()
-    }
-    scores = {
-        name: {split: summarise(own[split], groups[split]) for split in own}
-        for name, own in right.items()
-    }
-
-    def candidate(name: str) -> Candidate:
-        return Candidate(
-            model=name,
-            parameters=count_parameters(models[name]),
-            macs=count_macs(models[name], protocol["input"]),
-            accuracy=scores[name],
-            runs=[
-                Training(best_epoch=run["best_epoch"], weights=run["weights"], epochs=run["epochs"])
-                for run in runs[name]
-            ],
-        )
-
-    def difference(name: str, control: str, split: str) -> Difference:
-        summary = paired_difference(right[name][split], right[control][split], groups[split])
-        return {
-            "model": name,
-            "against": control,
-            "split": split,
-            **summary,
-            "verdict": verdict(summary),
-        }
-
-    budget = _budget_warning(models)
-    return Report(
-        protocol=protocol,
-        models=[candidate(name) for name in runs],
-        baselines=[
-            Baseline(model=name, accuracy=score)
-            for name, score in scores.items()
-            if name not in runs
-        ],
-        differences=[
-            difference(name, control, split)
-            for split in groups
-            for control, name in combinations(runs, 2)
-        ],
-        warnings=[budget] if budget else [],
-        limits=limits(protocol),
-    )

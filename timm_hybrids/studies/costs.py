@@ -17,13 +17,17 @@ from ..inference.run import evaluating, require_input
 from ..models.macs import count_parameters, macs_of
 from ..output.plots import figure
 
+_MOST_INPUT_VALUES = 2**22
+_WARM_UP_CALLS = 3
+_TIMED_CALLS = 20
+
 
 class Stage(TypedDict):
     name: str
     shape: list[int]
 
 
-class Sheet(TypedDict):
+class Costs(TypedDict):
     """One row of the sheet command."""
 
     model: str
@@ -39,8 +43,9 @@ class Sheet(TypedDict):
 
 
 def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
+    image = next(model.parameters()).new_zeros(1, *input_size)
     with evaluating(model) as ready:
-        return macs_of(lambda: ready(next(model.parameters()).new_zeros(1, *input_size)))
+        return macs_of(lambda: ready(image))
 
 
 class _AttentionShapes(TorchFunctionMode):
@@ -55,104 +60,113 @@ class _AttentionShapes(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            self.shapes.append((args[0].shape[-2], args[1].shape[-2]))
+            queries, keys = args[:2]
+            self.shapes.append((queries.shape[-2], keys.shape[-2]))
         elif func in (Tensor.softmax, F.softmax, torch.softmax):
+            scores = args[0]
             axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
-            if args[0].ndim == 4 and axis in (-1, 3):
-                self.shapes.append(tuple(args[0].shape[-2:]))
+            if scores.ndim == 4 and axis in (-1, 3):
+                self.shapes.append(tuple(scores.shape[-2:]))
         return func(*args, **kwargs)
 
 
 def _activation_bytes(model: nn.Module, image: Tensor) -> int:
     """What autograd keeps for the backward pass, weights aside."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
-    kept = {}
+    bytes_by_address = {}
 
     def keep(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        bytes_by_address[storage.data_ptr()] = storage.nbytes()
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model(image)
-    return sum(size for address, size in kept.items() if address not in weights)
+    return sum(size for address, size in bytes_by_address.items() if address not in weights)
 
 
 def _stages(model: Any, image: Tensor) -> list[Stage]:
-    levels = list(getattr(model, "feature_info", ()))
     if not hasattr(model, "forward_intermediates"):
-        return [{"name": "features", "shape": list(model.forward_features(image).shape[1:])}]
+        features = model.forward_features(image)
+        return [Stage(name="features", shape=list(features.shape[1:]))]
     maps = model.forward_intermediates(image, intermediates_only=True)
-    names = [level["module"] for level in levels] if len(levels) == len(maps) else range(len(maps))
+    names = [info["module"] for info in getattr(model, "feature_info", ())]
+    if len(names) != len(maps):
+        names = list(range(len(maps)))
     return [
-        {"name": str(name), "shape": list(grid.shape[1:])}
-        for name, grid in zip(names, maps, strict=True)
+        Stage(name=str(name), shape=list(feature_map.shape[1:]))
+        for name, feature_map in zip(names, maps, strict=True)
     ]
 
 
-def _latency(model: nn.Module, image: Tensor) -> float:
-    """In milliseconds, after three runs to warm up."""
-    return 1000 * statistics.median(timeit.repeat(lambda: model(image), repeat=23, number=1)[3:])
+def _latency_ms(model: nn.Module, image: Tensor) -> float:
+    seconds = timeit.repeat(lambda: model(image), repeat=_WARM_UP_CALLS + _TIMED_CALLS, number=1)
+    return 1000 * statistics.median(seconds[_WARM_UP_CALLS:])
 
 
-def model_sheet(
+def model_costs(
     name: str, model: nn.Module, input_size: Sequence[int], latency: bool = False
-) -> Sheet:
-    if math.prod(input_size) > 2**22:
+) -> Costs:
+    if math.prod(input_size) > _MOST_INPUT_VALUES:
+        shape = "×".join(map(str, input_size))
         raise HybridsError(
-            f"An input of {'×'.join(map(str, input_size))} is over the limit of {2**22:,} values."
+            f"An input of {shape} is over the limit of {_MOST_INPUT_VALUES:,} values."
         )
-    image = torch.zeros(1, *input_size)
     require_input(name, model, input_size)
-    with evaluating(model) as model:
+    image = torch.zeros(1, *input_size)
+    with evaluating(model) as ready:
         with _AttentionShapes() as attention:
-            model(image)
+            ready(image)
         queries, keys = max(attention.shapes, default=(0, 0))
-        prefix = max(getattr(part, "num_prefix_tokens", 0) for part in model.modules())
-        return {
-            "model": name,
-            "input": list(input_size),
-            "parameters": count_parameters(model),
-            "macs": count_macs(model, input_size),
-            "tokens": max(0, queries - prefix),
-            "attention_pairs": queries * keys,
-            "activation_bytes": _activation_bytes(model, image),
-            "latency_ms": _latency(model, image) if latency else None,
-            "stages": _stages(model, image),
-        }
+        prefix_tokens = max(getattr(module, "num_prefix_tokens", 0) for module in ready.modules())
+        return Costs(
+            model=name,
+            input=list(input_size),
+            parameters=count_parameters(ready),
+            macs=count_macs(ready, input_size),
+            tokens=max(0, queries - prefix_tokens),
+            attention_pairs=queries * keys,
+            activation_bytes=_activation_bytes(ready, image),
+            latency_ms=_latency_ms(ready, image) if latency else None,
+            stages=_stages(ready, image),
+        )
 
 
-def patch_sheet(input_size: Sequence[int], kernel: int, stride: int, width: int) -> Sheet:
-    """A bare patch embedding, with the pairs that attention over its tokens and a class token would have."""
+def patch_costs(input_size: Sequence[int], kernel: int, stride: int, width: int) -> Costs:
+    """A bare patch embedding, with the pairs of attention over its tokens and a class token."""
     channels, *sides = input_size
     if kernel > min(sides):
         raise HybridsError(f"A kernel of {kernel} does not fit an image of {sides[0]}×{sides[1]}.")
     grid = [(side - kernel) // stride + 1 for side in sides]
-    tokens, values = math.prod(grid), channels * kernel**2
-    return {
-        "model": f"patch embedding (kernel {kernel}, stride {stride}, width {width})",
-        "input": list(input_size),
-        "parameters": width * (values + 1),
-        "macs": tokens * values * width,
-        "tokens": tokens,
-        "attention_pairs": (tokens + 1) ** 2,
-        "activation_bytes": None,
-        "latency_ms": None,
-        "stages": [{"name": "patch_embed", "shape": [width, *grid]}],
-        "values_per_patch": values,
-    }
+    tokens = math.prod(grid)
+    values_per_patch = channels * kernel**2
+    return Costs(
+        model=f"patch embedding (kernel {kernel}, stride {stride}, width {width})",
+        input=list(input_size),
+        parameters=width * (values_per_patch + 1),
+        macs=tokens * values_per_patch * width,
+        tokens=tokens,
+        attention_pairs=(tokens + 1) ** 2,
+        activation_bytes=None,
+        latency_ms=None,
+        stages=[Stage(name="patch_embed", shape=[width, *grid])],
+        values_per_patch=values_per_patch,
+    )
 
 
 def patch_plot(input_size: Sequence[int]) -> Figure:
-    side = min(input_size[1:])
+    """Tokens and attention pairs for each patch size that divides the shorter side."""
+    _, height, width = input_size
+    side = min(height, width)
     patches = [patch for patch in range(1, side + 1) if side % patch == 0]
-    rows = [patch_sheet(input_size, patch, patch, 1) for patch in patches]
+    costs = [patch_costs(input_size, kernel=patch, stride=patch, width=1) for patch in patches]
+    pairs = [row["attention_pairs"] for row in costs]
+    tokens = [row["tokens"] for row in costs]
     canvas, (axes,) = figure(size=(6, 4))
-    axes.loglog(
-        patches, [row["attention_pairs"] for row in rows], "o-", label="attention pairs per head"
-    )
-    axes.loglog(patches, [row["tokens"] for row in rows], "o-", label="tokens")
+    axes.loglog(patches, pairs, "o-", label="attention pairs per head")
+    axes.loglog(patches, tokens, "o-", label="tokens")
     axes.minorticks_off()
     axes.set_xticks(patches, map(str, patches))
-    axes.set(xlabel="patch size (pixels)", title="{1}×{2} input".format(*input_size))
+    axes.set(xlabel="patch size (pixels)", title=f"{height}×{width} input")
     axes.legend()
     return canvas

@@ -1,4 +1,4 @@
-"""A comparison's folder: one writer at a time, and finished runs kept so that an interrupted comparison resumes."""
+"""A comparison's folder: one writer at a time, and finished runs kept so that it can resume."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import HybridsError, option
 from ..output.files import Inputs, OutputFolder, check_output, json_with, staged_file
-from .results import SeedResult
+from .results import ScoredRun
 
 UNFINISHED = "unfinished.json"
 
@@ -32,7 +32,7 @@ def claim(out: Path, force: bool, inputs: Inputs) -> Iterator[None]:
     """Refuses a folder that must not be written, or that another comparison is using."""
     resumable = (out / UNFINISHED).is_file() and not (out / "report.md").exists()
     check_output(out, force or resumable, LAYOUT, inputs=inputs)
-    # Not beside the output, whose parent folders must not be made for a run that may yet be refused.
+    # Not beside the output, whose parents must not be made for a run that may yet be refused.
     digest = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:24]
     path = Path(tempfile.gettempdir(), f"timm-hybrids-{digest}.lock")
     lock = FileLock(path)
@@ -50,20 +50,36 @@ def claim(out: Path, force: bool, inputs: Inputs) -> Iterator[None]:
             path.unlink()
 
 
-def keep_runs(out: Path, conditions: str, runs: dict[str, SeedResult]) -> None:
-    """`conditions` is a hash of everything that decides what a run gives."""
-    with staged_file(out / UNFINISHED, force=True) as draft:
-        draft.write_text(json.dumps({"conditions": conditions, "runs": runs}), encoding="utf-8")
+class Journal:
+    """The finished runs of the comparison in `out`, by name.
 
+    `conditions` is a hash of everything that decides what a run gives. Runs that were kept under
+    other conditions are refused, or with `force` forgotten.
+    """
 
-def finished_runs(out: Path, conditions: str, force: bool) -> dict[str, SeedResult]:
-    """Those that were kept under these conditions, by name."""
-    if not (out / UNFINISHED).is_file():
-        return {}
-    stored = json.loads((out / UNFINISHED).read_bytes())
-    if stored["conditions"] != conditions and not force:
-        raise HybridsError(
-            f"{out} holds an unfinished comparison of other data, starting weights or settings; "
-            f"choose another output, or start afresh with {option('force', True)}."
-        )
-    return stored["runs"] if stored["conditions"] == conditions else {}
+    def __init__(self, out: Path, conditions: str, force: bool) -> None:
+        self.path = out / UNFINISHED
+        self.conditions = conditions
+        self.runs: dict[str, ScoredRun] = {}
+        if not self.path.is_file():
+            return
+        stored = json.loads(self.path.read_bytes())
+        if stored["conditions"] == conditions:
+            self.runs = stored["runs"]
+        elif not force:
+            raise HybridsError(
+                f"{out} holds an unfinished comparison of other data, starting weights or "
+                f"settings; choose another output, or start afresh with {option('force', True)}."
+            )
+
+    def add(self, name: str, run: ScoredRun) -> None:
+        self.runs[name] = run
+        content = json.dumps({"conditions": self.conditions, "runs": self.runs})
+        with staged_file(self.path, force=True) as draft:
+            draft.write_text(content, encoding="utf-8")
+
+    def write_runs(self, folder: Path) -> None:
+        """A file for each run, in the folder of the finished comparison."""
+        (folder / "runs").mkdir()
+        for name, run in self.runs.items():
+            (folder / "runs" / f"{name}.json").write_text(json.dumps(run), encoding="utf-8")

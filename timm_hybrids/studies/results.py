@@ -6,11 +6,14 @@ from ..tasks.trained import Epoch
 
 
 class Protocol(TypedDict):
+    """`left_out` counts, by split, the images that share a group with a training image."""
+
     data: str
     data_terms: str
     data_sha256: str
     images_by_split: dict[str, int]
     made_splits: list[str]
+    left_out: dict[str, int]
     resampled: str
     input: list[int]
     models: list[str]
@@ -36,33 +39,35 @@ class Difference(Summary):
     verdict: str
 
 
-class Training(TypedDict):
+class Run(TypedDict):
+    """One model under one seed. `weights` is the SHA-256 of those of the best epoch."""
+
     best_epoch: int
     weights: str
     epochs: list[Epoch]
 
 
-class SeedResult(Training):
-    """One model under one seed, with the class that it gave each test image."""
+class ScoredRun(Run):
+    """A run, with the class that it gave each test image."""
 
     guesses: dict[str, list[int]]
 
 
-class Baseline(TypedDict):
+class BaselineResult(TypedDict):
     model: str
     accuracy: dict[str, Summary]
 
 
-class Candidate(Baseline):
+class ModelResult(BaselineResult):
     parameters: int
     macs: int
-    runs: list[Training]
+    runs: list[Run]
 
 
 class Report(TypedDict):
     protocol: Protocol
-    models: list[Candidate]
-    baselines: list[Baseline]
+    models: list[ModelResult]
+    baselines: list[BaselineResult]
     differences: list[Difference]
     warnings: list[str]
     limits: list[str]
