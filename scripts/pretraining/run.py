@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 import yaml
-from torch import Tensor
+from torch import Tensor, nn
 
 from timm_hybrids.contracts import Tap
 from timm_hybrids.data.preprocess import normalize
@@ -46,66 +46,68 @@ class Stage:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            recipe: Any = cls(**yaml.safe_load(path.read_bytes()))
-            taps = {
-                name: tuple(Tap(**tap) for tap in getattr(recipe, name))
-                for name in ("trained", "embedding", "taught")
-            }
-            return replace(recipe, **taps, lr=float(recipe.lr))
+            fields = dict(yaml.safe_load(path.read_bytes()))
+            for name in ("trained", "embedding", "taught"):
+                if name in fields:
+                    fields[name] = tuple(Tap(**tap) for tap in fields[name])
+            if "lr" in fields:
+                fields["lr"] = float(fields["lr"])  # YAML reads 3e-3 as text.
+            return cls(**fields)
         except (TypeError, ValueError, yaml.YAMLError) as error:
             raise HybridsError(f"{path} is no pretraining recipe: {error}") from error
 
     def rate(self, step: int) -> float:
         """Warm up, hold, then fall in a line to zero."""
-        return self.lr * min(
-            (step + 1) / self.warmup_steps, 1, (1 - step / self.steps) / self.decay_share
-        )
+        rising = (step + 1) / self.warmup_steps
+        falling = (1 - step / self.steps) / self.decay_share
+        return self.lr * min(rising, 1, falling)
 
 
 def _similarities(features: Tensor, temperature: float) -> Tensor:
-    """Logits for which other image of the batch each one is like. Centred, as a linear head would see them."""
-    unit = F.normalize(features - features.mean(0), dim=1)
-    return (unit @ unit.T / temperature).masked_fill(
-        torch.eye(len(unit), dtype=torch.bool, device=unit.device), -1e4
-    )
+    """Logits for which other image of the batch each one is like.
+
+    The features are centred, as a linear head would see them.
+    """
+    directions = F.normalize(features - features.mean(0), dim=1)
+    logits = directions @ directions.T / temperature
+    itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
+    return logits.masked_fill(itself, -1e4)
+
+
+def _optimizers(model: nn.Module, recipe: Stage) -> list[torch.optim.Optimizer]:
+    """Muon for the maps between hidden features, and AdamW for the rest."""
+    hidden = []
+    others = []
+    for weight in model.parameters():
+        # This leaves out depthwise kernels, the first layer and the positions.
+        if weight.ndim in (2, 4) and weight.shape[1] > 1:
+            hidden.append(weight)
+        else:
+            others.append(weight)
+    return [
+        Muon(hidden, recipe.lr, recipe.weight_decay),
+        torch.optim.AdamW(others, recipe.lr, weight_decay=0),
+    ]
 
 
 class Pretraining:
-    """A run that continues from `checkpoint` if that file exists, exactly as if it had never stopped."""
+    """A run that continues from `checkpoint`, if that exists, as if it had never stopped."""
 
     def __init__(
         self, recipe: Stage, bank: GlyphBank, checkpoint: Path, device: torch.device
     ) -> None:
-        self.recipe, self.bank, self.checkpoint, self.device, self.step = (
-            recipe,
-            bank,
-            checkpoint,
-            device,
-            0,
-        )
+        self.recipe = recipe
+        self.bank = bank
+        self.checkpoint = checkpoint
+        self.device = device
+        self.step = 0
         with seeded(recipe.seed):
             self.model = open_model(
-                recipe.start or recipe.model, recipe.start is not None, num_classes=0
+                recipe.start or recipe.model, pretrained=recipe.start is not None, num_classes=0
             )
             self.teacher = open_model(recipe.teacher).to(device) if recipe.teacher else None
         self.model.to(device, memory_format=torch.channels_last)
-        weights = dict(self.model.named_parameters())
-        # Depthwise kernels, the first layer and the positions are no maps between hidden features.
-        hidden = {
-            name
-            for name, weight in weights.items()
-            if weight.ndim in (2, 4) and weight.shape[1] > 1
-        }
-        self.optimizers = [
-            Muon(
-                [weights[name] for name in weights if name in hidden],
-                recipe.lr,
-                recipe.weight_decay,
-            ),
-            torch.optim.AdamW(
-                [weights[name] for name in weights if name not in hidden], recipe.lr, weight_decay=0
-            ),
-        ]
+        self.optimizers = _optimizers(self.model, recipe)
         if checkpoint.is_file():
             self._resume()
 
@@ -124,28 +126,34 @@ class Pretraining:
             optimizer.load_state_dict(saved)
 
     def save(self) -> None:
-        state = {"recipe": self._settings(), "step": self.step, "weights": self.model.state_dict()}
+        state = {
+            "recipe": self._settings(),
+            "step": self.step,
+            "weights": self.model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+        }
         with staged_file(self.checkpoint, force=True) as draft:
-            torch.save(
-                state | {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]},
-                draft,
-            )
+            torch.save(state, draft)
+
+    def _targets(self, images: Tensor) -> Tensor:
+        """The position of each image's other view, or else the teacher's probabilities."""
+        if self.teacher is None:
+            return torch.arange(len(images), device=self.device).roll(len(images) // 2)
+        with torch.no_grad():
+            features = forward_embedding(self.teacher, images, self.recipe.taught)
+            return _similarities(features, self.recipe.temperature).softmax(1)
 
     def _loss(self, images: Tensor) -> Tensor:
-        """On the pooled maps themselves: behind a projection head, they serve a linear head less well."""
-        taps, temperature = self.recipe.trained, self.recipe.temperature
-        targets = torch.arange(len(images), device=self.device).roll(len(images) // 2)
-        if self.teacher is not None:
-            with torch.no_grad():
-                targets = _similarities(
-                    forward_embedding(self.teacher, images, self.recipe.taught), temperature
-                ).softmax(1)
+        """On the pooled maps themselves: behind a projection head, they serve a probe less well."""
+        taps = self.recipe.trained
+        targets = self._targets(images)
         widths = [self.model.feature_info[tap.level]["num_chs"] * tap.pool**2 for tap in taps]
-        parts = forward_embedding(self.model, images, taps).split(widths, 1)
-        losses = [F.cross_entropy(_similarities(part, temperature), targets) for part in parts]
-        return torch.stack(
-            [tap.weight * loss for tap, loss in zip(taps, losses, strict=True)]
-        ).sum()
+        features_by_tap = forward_embedding(self.model, images, taps).split(widths, 1)
+        losses = []
+        for tap, features in zip(taps, features_by_tap, strict=True):
+            logits = _similarities(features, self.recipe.temperature)
+            losses.append(tap.weight * F.cross_entropy(logits, targets))
+        return torch.stack(losses).sum()
 
     def train(self) -> Iterator[float]:
         """Takes the remaining steps, and yields the loss after each."""
