@@ -165,7 +165,7 @@ def test_no_network(tmp_path):
         ("prdict a b", "Did you mean predict"),
         ("predict ceit_nano_24 fashion_mnist", "Did you mean fashion-mnist"),
         ("predict ceit_nano_24.fashionmnist digits", "Did you mean ceit_nano_24.fashion_mnist"),
-        ("predict ceit_nano_24 digits --background blak", "no colour"),
+        ("predict ceit_nano_24 digits --background blak", "must be a colour"),
         ("predict ceit_nano_24 digits --split test", "no split test"),
         ("fit digits --model ceit_nano_24 --out x --epochs 0", "at least 1"),
         ("fit digits --model ceit_nano_24 --out . --force", "working directory"),

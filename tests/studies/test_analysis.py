@@ -342,7 +342,7 @@ def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli
 
 def test_no_scored_image_shares_a_group_with_a_training_image(digits, tmp_path, cli):
     images, labels = digits
-    scored = np.r_[0:5, 100:130]  # The first five are learnt too.
+    scored = np.r_[0:5, 100:130]  # The first five are in the training split too.
     np.savez(
         tmp_path / "data.npz",
         x_train=images[:100],

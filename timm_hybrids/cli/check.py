@@ -10,7 +10,7 @@ from . import flags, options
 from .output import Result, result
 
 if TYPE_CHECKING:
-    from ..api.check import ShiftReport
+    from ..inference.shift.batch import ShiftReport
 
 SUMMARY = "contract and domain-shift report"
 

@@ -11,7 +11,7 @@ from .output import Result, table
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from ..api.results import ProbeResult
+    from ..api.probe import ProbeResult
     from ..training.trials import Trial
 
 SUMMARY = "find the best adapter for the data and write a Hub folder"

@@ -126,7 +126,7 @@ def _describe_images(protocol: Protocol) -> str:
     description = ", ".join(sizes)
     if protocol["left_out"]:
         counts = ", ".join(f"{count} {split}" for split, count in protocol["left_out"].items())
-        description += f"; left out for sharing a group with a training image: {counts}"
+        description += f"; left out for sharing a group with train or val: {counts}"
     return description
 
 

@@ -6,7 +6,7 @@ from ..tasks.trained import Epoch
 
 
 class Protocol(TypedDict):
-    """`left_out` counts, by split, the images that share a group with a training image."""
+    """`left_out` counts, by split, the images that share a group with train or val."""
 
     data: str
     data_terms: str

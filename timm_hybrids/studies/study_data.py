@@ -10,6 +10,7 @@ from torch import Tensor
 from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.splits import Splits
+from ..errors import HybridsError
 from ..features.training_data import RunSettings, TrainingData, load_for_epochs
 from ..training.batches import Labelled
 
@@ -35,7 +36,8 @@ class StudyData:
         tests: Those that are scored, by the name of their split.
         classes: The names of the classes.
         made: The splits that the data did not give.
-        left_out: For each given split, how many images share a group with a training image.
+        left_out: For each given split, how many images share a group with one that is learnt
+            or that chooses the epoch.
     """
 
     train: Labelled
@@ -75,10 +77,18 @@ def _labelled(data: TrainingData, split: str) -> Labelled:
 
 
 def _scored_splits(data: TrainingData) -> dict[str, ScoredSplit]:
+    """Without what shares a group with a validation image, which helps to choose the weights."""
+    validation_groups = data.images.groups(data.splits.rows["val"])
     tests = {}
-    for name, rows in data.splits.rows.items():
+    for name, all_rows in data.splits.rows.items():
         if name in ("train", "val"):
             continue
+        rows = all_rows[~np.isin(data.images.groups(all_rows), validation_groups)]
+        if not len(rows):
+            raise HybridsError(
+                f"Every {name} image of {data.dataset.title} is a copy of a training or validation "
+                "image, or shares its group; add images of other groups."
+            )
         _, groups = np.unique(data.images.groups(rows), return_inverse=True)
         tests[name] = ScoredSplit(
             images=data.images.pixels(rows), classes=data.splits.targets(rows), groups=groups
@@ -86,13 +96,15 @@ def _scored_splits(data: TrainingData) -> dict[str, ScoredSplit]:
     return tests
 
 
-def _count_left_out(given: Splits, data: TrainingData) -> dict[str, int]:
-    training_groups = data.images.groups(data.splits.rows["train"])
+def _count_left_out(
+    given: Splits, data: TrainingData, tests: dict[str, ScoredSplit]
+) -> dict[str, int]:
+    kept = data.splits.sizes() | {name: len(test.images) for name, test in tests.items()}
     counts = {}
-    for name, rows in given.rows.items():
-        shared = np.isin(data.images.groups(rows), training_groups)
-        if name != "train" and shared.any():
-            counts[name] = int(shared.sum())
+    for name, size in given.sizes().items():
+        missing = size - kept.get(name, 0)
+        if name != "train" and missing:
+            counts[name] = missing
     return counts
 
 
@@ -115,5 +127,5 @@ def load_study_data(
         tests=tests,
         classes=data.splits.classes,
         made=made,
-        left_out=_count_left_out(given, data),
+        left_out=_count_left_out(given, data, tests),
     )
