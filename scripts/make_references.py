@@ -1,4 +1,7 @@
-"""Rewrites the references of the shipped Fashion-MNIST classifiers, from the images that `fit` trained and chose on."""
+"""Rewrites the references of the shipped Fashion-MNIST classifiers.
+
+They are made from the images that `fit` trained and chose on.
+"""
 
 import timm
 
@@ -11,17 +14,20 @@ from timm_hybrids.output.files import staged_file
 from timm_hybrids.weights.filenames import REFERENCE
 from timm_hybrids.weights.registry import SHIPPED
 
-if __name__ == "__main__":
+
+def main() -> None:
     data = read_data("fashion-mnist")
     rows = hold_out(given_splits(data), seed=0, wanted=["val"]).rows
     for folder in sorted(SHIPPED.glob("*.fashion_mnist")):
-        model, preprocessing = (
-            timm.create_model(folder.name, pretrained=True),
-            contract(folder.name).preprocessing,
-        )
+        model = timm.create_model(folder.name, pretrained=True)
+        preprocessing = contract(folder.name).preprocessing
         reference = reference_for_model(
             model, data, preprocessing, learnt=rows["train"], held_out=rows["val"]
         )
         with staged_file(folder / REFERENCE, force=True) as draft:
             write_tensors(draft, reference)
         print(f"{folder.name}: {(folder / REFERENCE).stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,7 @@
-"""What Python calls at start-up: through the .start file from 3.15 on (PEP 829), and through the .pth file before."""
+"""What Python calls at start-up.
+
+From 3.15 on it does so through the .start file (PEP 829), and before through the .pth file.
+"""
 
 import os
 

@@ -1,4 +1,7 @@
-"""`fit` against timm's train.py on Fashion-MNIST, and how its time and memory grow. Linux; needs TIMM_CHECKOUT."""
+"""`fit` against timm's train.py on Fashion-MNIST, and how its time and memory grow.
+
+It runs on Linux, and needs TIMM_CHECKOUT.
+"""
 
 import json
 import os
@@ -8,65 +11,95 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.output.markup import table
 
+MODELS = ("hybrid_vit_lab_24", "edgevit_nano_24", "hybrid_vit_nano_24")
+FEW = 6000
+MANY = 60_000
+BATCH_SIZE = 64  # The default for these images.
+# train.py's mean rate, in the last line of an epoch.
+EPOCH_RATE = r"Train:.*100%.*?\([\d.]+s, *([\d.]+)/s\)"
 
-def run(*argv: object, cwd: str) -> tuple[str, str, float, float]:
-    """Stdout, stderr, seconds and peak megabytes of a Python process."""
+
+class Finished(NamedTuple):
+    stdout: str
+    stderr: str
+    seconds: float
+    peak_megabytes: float
+
+
+def python(*argv: object, cwd: str) -> Finished:
     start = time.perf_counter()
     with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
-        process = subprocess.Popen(
-            [sys.executable, *map(str, argv)], cwd=cwd, stdout=out, stderr=err
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        out.seek(0), err.seek(0)
+        command = [sys.executable, *map(str, argv)]
+        process = subprocess.Popen(command, cwd=cwd, stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)  # Only this gives one child's peak memory.
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        err.seek(0)
         if status:
             sys.exit(err.read())
-        return out.read(), err.read(), time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
-def main(folder: str) -> None:
-    data = read_data("fashion-mnist")
-    images = np.stack([data.image(row, "white") for row in range(60_000)])
-    for count in (6000, 60_000):
-        np.savez(Path(folder, f"{count}.npz"), images=images[:count], labels=data.labels[:count])
-    rows = []
-    for model in ("hybrid_vit_lab_24", "edgevit_nano_24", "hybrid_vit_nano_24"):
-        job = ["6000.npz", "--model", model, "--epochs", 3, "--force", "--json"]
-        report = json.loads(run("-m", "timm_hybrids", "fit", *job, "--out", "fit", cwd=folder)[0])
-        ours = (
-            report["images_by_split"]["train"]
-            // 64
-            * 64
-            / min(epoch["seconds"] for epoch in report["epochs"])
+        return Finished(
+            stdout=out.read(),
+            stderr=err.read(),
+            seconds=seconds,
+            peak_megabytes=usage.ru_maxrss / 1024,
         )
-        run("-m", "timm_hybrids", "prepare", *job, "--out", "job", cwd=folder)
-        script = Path(os.environ["TIMM_CHECKOUT"], "train.py").resolve()
-        log = run(script, "-c", "job/train.yaml", "--experiment", model, cwd=folder)[1]
-        theirs = max(map(float, re.findall(r"Train:.*100%.*?\([\d.]+s, *([\d.]+)/s\)", log)))
-        rows.append([model, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}×"])
-    print(table(("Model", "fit, images/s", "train.py, images/s", "Ratio"), rows), end="\n\n")
+
+
+def timm_hybrids(command: str, images: int, model: str, epochs: int, folder: str) -> Finished:
+    """Runs `fit` or `prepare`, into a subfolder of that name."""
+    flags = ["--model", model, "--epochs", epochs, "--out", command, "--force", "--json"]
+    return python("-m", "timm_hybrids", command, f"{images}.npz", *flags, cwd=folder)
+
+
+def write_data(folder: str) -> None:
+    data = read_data("fashion-mnist")
+    images = np.stack([data.image(row, "white") for row in range(MANY)])
+    for count in (FEW, MANY):
+        np.savez(Path(folder, f"{count}.npz"), images=images[:count], labels=data.labels[:count])
+
+
+def fit_rate(model: str, folder: str) -> float:
+    """Images a second, in the fastest epoch."""
+    report = json.loads(timm_hybrids("fit", FEW, model, epochs=3, folder=folder).stdout)
+    batches = report["images_by_split"]["train"] // BATCH_SIZE
+    fastest = min(epoch["seconds"] for epoch in report["epochs"])
+    return batches * BATCH_SIZE / fastest
+
+
+def train_py_rate(model: str, folder: str) -> float:
+    """Images a second, in the fastest epoch."""
+    timm_hybrids("prepare", FEW, model, epochs=3, folder=folder)
+    script = Path(os.environ["TIMM_CHECKOUT"], "train.py").resolve()
+    log = python(script, "-c", "prepare/train.yaml", "--experiment", model, cwd=folder).stderr
+    return max(float(rate) for rate in re.findall(EPOCH_RATE, log))
+
+
+def speed_table(folder: str) -> str:
     rows = []
-    for count in (6000, 60_000):
-        job = [
-            f"{count}.npz",
-            "--model",
-            "hybrid_vit_nano_24",
-            "--epochs",
-            1,
-            "--out",
-            "fit",
-            "--force",
-        ]
-        _, _, seconds, megabytes = run("-m", "timm_hybrids", "fit", *job, cwd=folder)
-        rows.append([f"{count:,}", f"{seconds:.0f}", f"{megabytes:.0f}"])
-    print(table(("Images", "Seconds", "Peak MB"), rows))
+    for model in MODELS:
+        ours = fit_rate(model, folder)
+        theirs = train_py_rate(model, folder)
+        rows.append([model, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}×"])
+    return table(("Model", "fit, images/s", "train.py, images/s", "Ratio"), rows)
+
+
+def growth_table(folder: str) -> str:
+    rows = []
+    for count in (FEW, MANY):
+        run = timm_hybrids("fit", count, "hybrid_vit_nano_24", epochs=1, folder=folder)
+        rows.append([f"{count:,}", f"{run.seconds:.0f}", f"{run.peak_megabytes:.0f}"])
+    return table(("Images", "Seconds", "Peak MB"), rows)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        main(scratch)
+        write_data(scratch)
+        print(speed_table(scratch), end="\n\n")
+        print(growth_table(scratch))

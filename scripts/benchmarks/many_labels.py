@@ -1,4 +1,4 @@
-"""A head against fine-tuning on Fashion-MNIST, at the number of labels from which `fit` fine-tunes by itself."""
+"""A head against fine-tuning on Fashion-MNIST, at the fewest labels for which `fit` fine-tunes."""
 
 import time
 import warnings
@@ -12,7 +12,5 @@ if __name__ == "__main__":
         start = time.perf_counter()
         result = fit("fashion-mnist", method=method, max_labels=MANY_LABELS)
         minutes = (time.perf_counter() - start) / 60
-        print(
-            f"{result.method}: {result.test_accuracy:.1%} on the test set, in {minutes:.1f} minutes",
-            flush=True,
-        )
+        score = f"{result.test_accuracy:.1%} on the test set"
+        print(f"{result.method}: {score}, in {minutes:.1f} minutes", flush=True)

@@ -13,17 +13,38 @@ from timm_hybrids.data.preprocess import decode, normalize
 from timm_hybrids.data.reader import read_data
 from timm_hybrids.output.markup import table
 
+BATCH_SIZE = 256
+
 
 def contenders(name: str, images: torch.Tensor) -> dict[str, Callable[[], object]]:
     model = timm.create_model(name, pretrained=True).eval()
-    inputs, arrays = (
-        normalize(images, timm_hybrids.contract(model).preprocessing),
-        images[:, 0].numpy(),
-    )
-    return {
-        "eager": torch.no_grad()(lambda: [model(batch) for batch in inputs.split(256)]),
-        "predict": lambda: timm_hybrids.predict(model, arrays, progress=False),
-    }
+    inputs = normalize(images, timm_hybrids.contract(model).preprocessing)
+    arrays = images[:, 0].numpy()
+
+    @torch.no_grad()
+    def eager() -> object:
+        return [model(batch) for batch in inputs.split(BATCH_SIZE)]
+
+    def predict() -> object:
+        return timm_hybrids.predict(model, arrays, progress=False)
+
+    return {"eager": eager, "predict": predict}
+
+
+def images_a_second(
+    name: str, images: torch.Tensor, repeats: int, clock: Callable[[], float]
+) -> dict[str, float]:
+    """Each contender's best rate. They take turns, so that a drifting machine slows both."""
+    for warm_up in contenders(name, images[:BATCH_SIZE]).values():
+        warm_up()
+    runs = contenders(name, images)
+    best = dict.fromkeys(runs, 0.0)
+    for _ in range(repeats):
+        for contender, run in runs.items():
+            start = clock()
+            run()
+            best[contender] = max(best[contender], len(images) / (clock() - start))
+    return best
 
 
 def main() -> None:
@@ -39,18 +60,13 @@ def main() -> None:
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter
     warnings.simplefilter("ignore")
-    data, rows = read_data("fashion-mnist"), []
+    data = read_data("fashion-mnist")
+    rows = []
     for name in args.models:
         images = decode(data, range(args.images), timm_hybrids.contract(name).preprocessing)
-        for run in contenders(name, images[:256]).values():  # Imports and kernels.
-            run()
-        runs, seconds = contenders(name, images), {}
-        for what, run in list(runs.items()) * args.repeats:
-            start = clock()
-            run()
-            seconds[what] = min(seconds.get(what, float("inf")), clock() - start)
-        speeds = [f"{args.images / own:,.0f}" for own in seconds.values()]
-        rows.append([name, *speeds, f"{seconds['eager'] / seconds['predict']:.2f}"])
+        rates = images_a_second(name, images, args.repeats, clock)
+        ratio = rates["predict"] / rates["eager"]
+        rows.append([name, f"{rates['eager']:,.0f}", f"{rates['predict']:,.0f}", f"{ratio:.2f}"])
     print(table(("Model", "eager, batches of 256", "predict", "predict / eager"), rows))
 
 
