@@ -340,8 +340,9 @@ def test_a_comparison_never_mixes_runs_or_loses_its_report(digits, tmp_path, cli
     assert not (out / "unfinished.json").exists()
 
 
-def test_no_scored_image_shares_a_group_with_a_training_image(digits, tmp_path, cli):
-    images, labels = digits
+def test_no_scored_image_shares_a_group_with_a_training_image(tmp_path, cli):
+    images = np.random.RandomState(0).randint(256, size=(130, 24, 24), dtype=np.uint8)
+    labels = np.arange(130)
     scored = np.r_[0:5, 100:130]  # The first five are in the training split too.
     np.savez(
         tmp_path / "data.npz",
