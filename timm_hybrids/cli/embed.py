@@ -41,10 +41,9 @@ def run(args: Namespace) -> Result:
     from ..api.embed import embed
     from ..api.running import inputs_of
     from ..data.dataset import select_rows
-    from ..data.reader import as_dataset
     from ..output.files import check_file, staged_file
 
-    data = options.call(as_dataset, args, args.data, every_image=True)
+    data = options.data(args)
     rows = select_rows(data, args.split)
     inputs = inputs_of(args.model, data)
     check_file(args.out, args.force, inputs=inputs)
