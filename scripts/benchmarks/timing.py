@@ -8,22 +8,27 @@ import numpy as np
 from torch import Tensor
 
 Key = TypeVar("Key")
-Job = Callable[[Tensor], object]
+Runner = Callable[[Tensor], object]
+# The last runtime's threads spin for a while, and would take a core from the next one.
+_PAUSE_SECONDS = 0.03
 
 
 def interleave(
-    jobs: Mapping[Key, Job], x: Tensor, rounds: int, burst: int = 5
+    runners: Mapping[Key, Runner],
+    x: Tensor,
+    rounds: int,
+    burst: int = 5,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Key, np.ndarray]:
     """Quartiles in milliseconds. The first round, and the first call of a burst, only warm up."""
-    times: dict[Key, list[float]] = {key: [] for key in jobs}
+    times: dict[Key, list[float]] = {key: [] for key in runners}
     for number in range(rounds + 1):
-        for key, job in jobs.items():
-            time.sleep(
-                0.03
-            )  # The last runtime's threads spin for a while, and would take a core from this one.
+        for key, run in runners.items():
+            time.sleep(_PAUSE_SECONDS)
             for call in range(burst):
-                start = time.perf_counter()
-                job(x)
-                if number and (call or burst == 1):
-                    times[key].append(1000 * (time.perf_counter() - start))
+                start = clock()
+                run(x)
+                seconds = clock() - start
+                if number > 0 and (call > 0 or burst == 1):
+                    times[key].append(1000 * seconds)
     return {key: np.percentile(values, [25, 50, 75]) for key, values in times.items()}

@@ -18,14 +18,16 @@ from timm_hybrids import HybridsError, adapt, contract, export, optimize, save
 from timm_hybrids.cli.main import main
 from timm_hybrids.deploy import export as exporting
 from timm_hybrids.deploy import onnx_file
-from timm_hybrids.deploy.backend import Job
+from timm_hybrids.deploy.backend import Conversion
 from timm_hybrids.deploy.child import Child
 from timm_hybrids.deploy.equalize import equalize
 from timm_hybrids.deploy.fuse import fused_copy
-from timm_hybrids.deploy.graph import capture
+from timm_hybrids.deploy.graph import capture, nodes_of
 from timm_hybrids.deploy.int8 import candidates, graph_of, quantize
+from timm_hybrids.deploy.int8_layer import Int8Layer
 from timm_hybrids.deploy.onnx_file import Runtime
-from timm_hybrids.deploy.rounding import Inputs, round_ahead, round_weights
+from timm_hybrids.deploy.result import ExportResult, warn_of_costs
+from timm_hybrids.deploy.rounding import InputMoments, round_ahead, round_weights
 from timm_hybrids.deploy.skips import Int8Skip
 
 X = torch.rand(3, 1, 24, 24, generator=torch.Generator().manual_seed(0))
@@ -178,7 +180,7 @@ def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
 @pytest.mark.parametrize("name", NANOS)
 def test_the_layout_for_int8_is_exact(name):
     model = scrambled(timm.create_model(name))
-    graph = graph_of(Job(fused_copy(model), X, calibration=X))
+    graph = graph_of(Conversion(fused_copy(model), X, calibration=X))
     assert_close(graph(X)[0], model(X), atol=1e-4, rtol=1e-4)
 
 
@@ -204,28 +206,30 @@ class Ending(nn.Module):
     ],
 )
 def test_a_map_is_averaged_early_only_through_what_is_linear(between, cells):
-    graph, seen = graph_of(Job(model := Ending(between), X)), []
+    graph, seen = graph_of(Conversion(model := Ending(between), X)), []
     graph.linear.register_forward_hook(lambda _, __, y: seen.append(y[0].numel()))
     assert_close(graph(X)[0], model(X))
     assert seen == [cells]
 
 
 def test_a_costly_int8_warns():
-    result = exporting.ExportResult(
+    result = ExportResult(
         "a.onnx", "ONNX Runtime", "int8", 0.1, 9, 9, accuracy=0.9, accuracy_change=-0.02
     )
     with pytest.warns(UserWarning, match="costs 2.0 points"):
-        exporting.warn_of_costs(result)
+        warn_of_costs(result)
 
 
 def test_a_tighter_budget_keeps_more_layers_in_float(digits):
     x = torch.tensor(digits[0][:64, None]) / 127.5 - 1
     graph = capture(fused_copy(timm.create_model("ceit_nano_24", pretrained=True)), x[:2])
     equalize(graph, x)
-    tight, loose = (
-        quantize(copy.deepcopy(graph), x, budget, for_onnx=True) for budget in (1e-6, 1)
-    )
-    assert tight < loose == len(candidates(graph))
+
+    def int8_layers(budget):
+        quantized = quantize(copy.deepcopy(graph), x, budget, for_onnx=True)
+        return sum(layer.active for _, layer in nodes_of(quantized, Int8Layer))
+
+    assert int8_layers(1e-6) < int8_layers(1) == len(candidates(graph))
 
 
 @pytest.mark.parametrize(("budget", "skips"), [(None, 0), (0.1, 0), (1, 2)])
@@ -233,14 +237,10 @@ def test_a_residual_sum_is_in_bytes_only_within_a_budget(budget, skips):
     model = nn.Sequential(
         nn.Conv2d(1, 8, 3), Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 9, 1)
     )
-    (
-        nn.init.zeros_(model[-1].weight),
-        nn.init.zeros_(model[-1].bias),
-    )  # A tie, which any noise may change.
-    quantize(graph := capture(model.append(nn.Flatten()), X), X, budget, for_onnx=True)
-    assert (
-        sum(module.active for module in graph.children() if isinstance(module, Int8Skip)) == skips
-    )
+    for parameter in model[-1].parameters():  # A tie, which any noise may change.
+        nn.init.zeros_(parameter)
+    graph = quantize(capture(model.append(nn.Flatten()), X), X, budget, for_onnx=True)
+    assert sum(skip.active for _, skip in nodes_of(graph, Int8Skip)) == skips
 
 
 class Residual(nn.Conv2d):
@@ -254,8 +254,10 @@ class Residual(nn.Conv2d):
 def test_compensated_rounding_beats_the_nearest_step():
     x = torch.randn(512, 8) @ torch.randn(8, 200) + 3
     layer = nn.Linear(200, 16).requires_grad_(False)
-    (inputs := Inputs(layer)).add(x)
-    levels, steps, bias = round_weights(layer, 64, inputs, 0.1)
+    moments = InputMoments(layer)
+    moments.add(x)
+    rounded = round_weights(layer, 64, moments, 0.1)
+    levels, steps, bias = rounded.integers, rounded.steps, rounded.bias
     assert levels.dtype == torch.int8 and levels.abs().max() == 64
     error = nn.functional.linear(x, levels * steps[:, None], bias) - layer(x)
     nearest = (layer.weight / steps[:, None]).round() * steps[:, None]
@@ -276,7 +278,9 @@ def test_weights_rounded_ahead_survive_a_plain_quantiser():
 
 
 def int8_runtime(model, x, path):
-    written = onnx_file.write(Job(model.requires_grad_(False).eval(), x, calibration=x), path)
+    written = onnx_file.write(
+        Conversion(model.requires_grad_(False).eval(), x, calibration=x), path
+    )
     return Runtime(path), written.int8_layers
 
 
@@ -310,3 +314,31 @@ def test_int8_keeps_the_narrow_channels_of_a_residual_block(tmp_path):
     expected = model(x)
     runtime, count = int8_runtime(model, x, tmp_path / "model.onnx")
     assert count == 2 and (runtime(x)[0] - expected).std() < 0.05 * expected.std()
+
+
+def small_edgevit():
+    stages = dict(embed_dims=(8, 16), depths=(1, 1), num_heads=(1, 2), sample_rates=(2, 1))
+    model = timm.create_model("edgevit_xxs", num_classes=5, strides=(4, 2), **stages)
+    return scrambled(model).requires_grad_(False)
+
+
+def test_with_room_in_the_budget_edgevit_stays_in_bytes(tmp_path):
+    model = small_edgevit()
+    x = torch.randn(16, 3, 24, 32)
+    conversion = Conversion(fused_copy(model), x[:2], calibration=x, budget=1)
+    written = onnx_file.write(conversion, tmp_path / "a.onnx")
+    nodes = onnx.load(tmp_path / "a.onnx").graph.node
+    operators = [node.op_type for node in nodes]
+    assert operators.count("Clip") == 3 and "Sigmoid" not in operators
+    # The patch embedding is int8 too, so only the classifier is not.
+    assert operators.count("Conv") == written.int8_layers
+    expected = model(x)
+    assert (Runtime(tmp_path / "a.onnx")(x)[0] - expected).std() < 0.1 * expected.std()
+
+
+def test_without_room_in_the_budget_no_rough_operator_is_used():
+    x = torch.randn(16, 3, 24, 32)
+    conversion = Conversion(fused_copy(small_edgevit()), x[:2], calibration=x)
+    graph = quantize(graph_of(conversion), x, -1, for_onnx=True)
+    layers = [layer for _, layer in nodes_of(graph, Int8Layer)]
+    assert not any(layer.active or layer.ramp_bytes or layer.embeds_patches for layer in layers)

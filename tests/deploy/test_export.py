@@ -21,7 +21,7 @@ from timm_hybrids.contracts import Preprocessing, Tap
 from timm_hybrids.data.pixels import to_picture
 from timm_hybrids.data.preprocess import decode, normalize, to_pixels
 from timm_hybrids.data.reader import as_dataset
-from timm_hybrids.deploy import onnx_file, pte_file
+from timm_hybrids.deploy import onnx_file, pte_file, tflite_file
 from timm_hybrids.deploy.fuse import fused_copy
 from timm_hybrids.deploy.graph import capture
 from timm_hybrids.deploy.resize import Resize, pixel_dtype
@@ -86,11 +86,20 @@ def test_export_prints_nothing_and_leaves_no_trace(tmp_path, capfd, digits):
 
 def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkeypatch):
     out = tmp_path / "out" / "a.onnx"
+    embedder = small(num_classes=0, embedding=(Tap(0, 5),))
     for model, arguments, cause in [
         (small(), {"precision": "int8"}, "give data="),
         (small(), {"precision": "fp16"}, "precision='fp16'"),
         (small(), {"max_disagreement": float("nan")}, "max_disagreement=nan"),
         (small(), {"labels": [1]}, "give data="),
+        (small(), {"device": "cpu"}, "device=.*give data="),
+        (small(), {"max_disagreement": 0.1}, "max_disagreement= is for precision='int8'"),
+        (small(), {"false_alarm_rate": 0.01}, "false_alarm_rate=.*add novelty=True"),
+        (small(), {"false_alarm_rate": 0.1, "threshold": 2}, "not both"),
+        (small(), {"threshold": float("nan")}, "threshold"),
+        (embedder, {"precision": "int8", "data": X, "max_disagreement": 0.1}, "gives neither"),
+        (embedder, {"data": X, "labels": [1, 2, 3]}, "leave out labels="),
+        (embedder, {"data": X, "device": "cpu"}, "leave out device="),
         (small(), {"precision": "int8", "data": X}, "at least 16 images"),
         (timm.create_model("plain_cnn_24"), {}, "untrained=True"),
         (
@@ -107,6 +116,8 @@ def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkey
         ("a.tflite", ["--preprocess"], "--normalize"),
         ("a.tflite", ["--max-disagreement", 0.1], "leave out --max-disagreement"),
         ("a.onnx", ["--precision", "int8"], "--data"),
+        ("a.onnx", ["--false-alarm-rate", 0.01], "add --novelty"),
+        ("a.onnx", ["--device", "cpu"], "--data"),
         ("a.h", [], "--precision int8"),
         ("a.mlmodel", [], ".onnx, .tflite"),
         ("onnx", [], ".onnx, .tflite"),
@@ -121,6 +132,35 @@ def test_mistakes_name_the_keyword_or_the_flag(tmp_path, cli, digits_npz, monkey
     with pytest.raises(HybridsError, match="an ONNX file holds under 2 GiB"):
         export(small(), out)
     assert not out.exists()
+
+
+def test_a_missing_package_is_named_with_the_way_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("timm_hybrids.deploy.backend.find_spec", lambda _: None)
+    with pytest.raises(HybridsError, match=r'In a clone.*pip install "\.\[export\]".*a wheel'):
+        export(small(), tmp_path / "a.onnx")
+    monkeypatch.setattr("timm_hybrids.deploy.backend.find_spec", lambda _: True)
+    monkeypatch.setattr(tflite_file, "find_spec", lambda _: None)
+    with pytest.raises(HybridsError, match="converter is not installed.*x86-64 Linux"):
+        export(small(), tmp_path / "a.tflite")
+
+
+def test_export_imports_nothing_private_from_torch_ao():
+    code = "import sys, timm_hybrids.api.export; print(*sys.modules)"
+    modules = python(code).stdout.split()
+    assert "timm_hybrids.deploy.pte_file" in modules
+    assert "torch.ao.quantization.fx._decomposed" not in modules
+
+
+def test_a_file_that_changes_many_predictions_is_not_written(tmp_path, monkeypatch, digits):
+    """The outputs are so close together that the largest error alone would let it pass."""
+    model = small()
+    torch.nn.init.zeros_(model.head.fc.weight)
+    model.head.fc.bias.data = torch.tensor([1e-5, 0, 0])
+    other = copy.deepcopy(model)
+    other.head.fc.bias.data = torch.tensor([0, 1e-5, 0])
+    monkeypatch.setattr("timm_hybrids.deploy.export.fused_copy", lambda _: other)
+    with pytest.raises(HybridsError, match="Nothing was written.*100% of the predictions"):
+        export(model, tmp_path / "a.onnx", data=digits[0][:20])
 
 
 def test_a_damaged_image_is_found_before_the_model_is_exported(tmp_path, monkeypatch):
@@ -163,13 +203,22 @@ def test_accuracy_leaves_out_training_images_and_the_file_tells_nothing_of_them(
 
 
 @pytest.mark.parametrize("built_in", ["nothing", "normalization", "everything"])
-@pytest.mark.parametrize(("kind", "levels"), [(np.uint8, (40, 90)), (np.uint16, (30_000, 31_000))])
-def test_levels_are_applied_whatever_is_built_in(built_in, kind, levels):
+@pytest.mark.parametrize(
+    ("kind", "levels", "order"),
+    [
+        (np.uint8, (40, 90), {}),
+        (np.uint8, (40, 90), {"levels_last": True, "crop_mode": "border"}),
+        (np.uint8, (40, 90), {"levels_last": True, "clips": True}),
+        (np.uint16, (30_000, 31_000), {}),
+    ],
+)
+def test_levels_are_applied_whatever_is_built_in(built_in, kind, levels, order):
     model, draw = small(), np.random.RandomState(0)
     how = replace(
         contract(model).preprocessing,
         levels=levels,
         pixel_type="8-bit" if kind is np.uint8 else "integer",
+        **order,
     )
     known, given = replace(contract(model), preprocessing=how), left_to_the_caller(how, built_in)
     shape = (3, 24, 24, 1) if given else (3, 41, 30, 3)

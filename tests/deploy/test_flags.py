@@ -77,6 +77,23 @@ def test_a_classifiers_flag_is_predicts(classifier, mix, tmp_path):
     assert 0 < found["unfamiliar"][:100].mean() < 0.5
 
 
+def test_a_threshold_takes_the_place_of_the_rate(classifier, mix, tmp_path):
+    threshold = float(np.median(predict(classifier, mix).novelty)) + 1e-3
+    done = export(classifier, tmp_path / "a.onnx", threshold=threshold)
+    stored = onnxruntime.InferenceSession(done.out).get_modelmeta().custom_metadata_map["novelty"]
+    assert done.threshold == json.loads(stored)["threshold"] == threshold
+    expected = predict(classifier, mix, threshold=threshold).unfamiliar
+    assert np.array_equal(in_onnx(done.out, mix)["unfamiliar"], expected)
+
+
+def test_a_detector_refuses_what_it_cannot_use(detector, mix, tmp_path):
+    int8 = {"precision": "int8", "data": mix}
+    with pytest.raises(HybridsError, match="max_disagreement.*leave it out"):
+        export(detector, tmp_path / "a.onnx", max_disagreement=0.1, **int8)
+    with pytest.raises(HybridsError, match="leave out labels"):
+        export(detector, tmp_path / "a.onnx", labels=["good"] * len(mix), **int8)
+
+
 def test_the_flag_holds_in_int8(classifier, mix, digits, tmp_path):
     done = export(
         classifier, tmp_path / "a.onnx", novelty=True, precision="int8", data=wide(digits[0][:128])
@@ -150,7 +167,7 @@ def test_the_flag_runs_in_micro(classifier, mix, digits, tmp_path, capfd):
     )
     assert done.arena_bytes and done.micro_agreement >= 0.98 and done.flag_agreement >= 0.97
     assert capfd.readouterr() == ("", "")
-    assert tuple(one["name"] for one in tflite_file.Runtime(done.out).outputs) == done.outputs
+    assert tuple(one.name for one in tflite_file.Runtime(done.out).outputs) == done.outputs
 
 
 @pytest.mark.converters

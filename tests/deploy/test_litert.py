@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_a_float_file_is_exact_and_carries_its_contract(flatbuffers, tmp_path):
     stamp(model, replace(contract(model), status="trained", labels=("é", "no")))
     done, x = export(model, tmp_path / "a.tflite", normalize=True), torch.rand(2, 3, 21, 26)
     runtime = tflite_file.Runtime(done.out)
-    assert (done.runtime, done.arena_bytes, runtime.input["shape"].tolist()) == (
+    assert (done.runtime, done.arena_bytes, list(runtime.input.shape)) == (
         "LiteRT",
         None,
         [1, 21, 26, 3],
@@ -92,6 +93,9 @@ def test_a_float_file_is_exact_and_carries_its_contract(flatbuffers, tmp_path):
         1,
     ]
     assert json.loads(held["contract"])["architecture"] == "edgevit_nano_24"
+    # As Android's MetadataExtractor finds the labels.
+    assert held["TFLITE_METADATA"][4:8] == b"M001" and b"labels.txt" in held["TFLITE_METADATA"]
+    assert zipfile.ZipFile(done.out).read("labels.txt").decode() == "é\nno\n"
 
 
 @converts
@@ -111,6 +115,12 @@ def test_a_header_holds_a_model_that_runs_in_micro(flatbuffers, fashion, tmp_pat
         flatbuffers.type_to_name(tensor.type) for tensor in stored.subgraphs[0].tensors
     }
     assert json.loads(metadata(stored)["labels"]) == list(LABELS)
+    assert done.esp32s3_arena_bytes > 111_000 + 70_000
+    versions = {
+        flatbuffers.opcode_to_name(stored, index): code.version
+        for index, code in enumerate(stored.operatorCodes)
+    }
+    assert (versions["CONV_2D"], versions["FULLY_CONNECTED"], versions["SOFTMAX"]) == (3, 12, 2)
 
     (file := tmp_path / "a.tflite").write_bytes(content)
     expected = (
@@ -141,17 +151,6 @@ def test_a_header_holds_a_model_that_runs_in_micro(flatbuffers, fashion, tmp_pat
 
 
 @converts
-def test_a_map_is_pooled_before_the_next_is_made(flatbuffers):
-    from timm_hybrids.deploy.tflite_converter import _save_memory, schema
-
-    tensors = [schema.TensorT(shape=[size]) for size in (10, 900, 1000, 5, 5)]
-    wiring = [([0], [1]), ([1], [2]), ([1], [3]), ([2, 3], [4])]
-    graph = schema.SubGraphT(tensors, operators=[schema.OperatorT(0, *ends) for ends in wiring])
-    _save_memory(graph)
-    assert [operator.outputs for operator in graph.operators] == [[1], [3], [2], [4]]
-
-
-@converts
 def test_an_operator_that_micro_lacks_is_named(flatbuffers, tmp_path, digits):
     model = scrambled(timm.create_model("plain_cnn_24"))
     model.head.fc = torch.nn.Sequential(model.head.fc, Power())
@@ -174,3 +173,13 @@ def test_micro_runs_a_head_on_over_twenty_blocks(flatbuffers, tmp_path, digits):
     assert export(
         model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True
     ).arena_bytes
+
+
+@converts
+def test_a_header_that_breaks_a_kernels_rule_is_refused(flatbuffers, tmp_path, digits, monkeypatch):
+    monkeypatch.setattr("timm_hybrids.deploy.kernel_rules.mend", lambda graph: None)
+    one_stage = dict(embed_dims=(8,), depths=(1,), num_heads=(1,), sample_rates=(1,), strides=(6,))
+    model = scrambled(timm.create_model("edgevit_nano_24", **one_stage))
+    with pytest.raises(HybridsError, match="Nothing was written.*no zero point.*one scale"):
+        export(model, tmp_path / "a.h", precision="int8", data=digits[0][:32], untrained=True)
+    assert not list(tmp_path.iterdir())

@@ -1,1 +1,1 @@
-"""Faster copies of a model, and verified files for ONNX Runtime and ExecuTorch."""
+"""Faster copies of a model, and verified files for ONNX Runtime, LiteRT, boards and ExecuTorch."""

@@ -1,91 +1,121 @@
-"""Gives each channel a scale of its own at no cost in time, by moving it into the weights on either side.
+"""Gives each channel a scale of its own for free, by moving it into the weights on either side.
 
-A byte tensor has one step for all channels, so a few wide channels would leave the narrow ones only a few levels.
-Dividing a channel where it is written and multiplying it where it is read changes nothing in float, as long as only
-ReLU, sums and pooling lie between (arXiv 1906.04721; how the range is shared with the weights: arXiv 2211.10438).
+A byte tensor has one step for all channels, so a few wide channels would leave the narrow ones
+only a few levels. Dividing a channel where it is written and multiplying it where it is read
+changes nothing in float, as long as only ReLU, sums and pooling lie between (arXiv 1906.04721).
+How the range is shared with the weights is from arXiv 2211.10438.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx, nn
 
-from .graph import RELUS, aten, module_at, nodes_of, run_watched
+from .graph import (
+    RELUS,
+    WeightLayer,
+    aten,
+    by_channel,
+    groups_of,
+    module_at,
+    nodes_of,
+    readers,
+    run_watched,
+    weight_and_bias,
+)
 
 _SUMS = (aten.add.Tensor, aten.add_.Tensor)
-_HOMOGENEOUS = (*RELUS, *_SUMS, aten.max_pool2d.default, aten.avg_pool2d.default)
-_SHARE = 0.5
+_PASS_A_SCALE_ON = (*RELUS, *_SUMS, aten.max_pool2d.default, aten.avg_pool2d.default)
+_ACTIVATIONS_SHARE = 0.5
+_LEAST_PEAK = 0.02  # A channel that these images leave silent may not stay so.
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Stream:
-    """Tensors whose channels must be scaled together, such as all the sums of one ResNet stage."""
+    """The layers round tensors that must be scaled together, as the sums of a ResNet stage must."""
 
-    writers: list[Any] = field(default_factory=list)
-    readers: list[Any] = field(default_factory=list)
+    writers: list[WeightLayer | nn.LayerNorm]
+    readers: list[WeightLayer]
 
 
-def _stream_at(model: fx.GraphModule, start: fx.Node, seen: set[fx.Node]) -> _Stream | None:
-    stream, pending, scalable = _Stream(), [start], True
+def _stream_at(model: fx.GraphModule, start: fx.Node, visited: set[fx.Node]) -> _Stream | None:
+    """The stream that a layer writes to. None if it cannot be scaled, or was visited before."""
+    stream = _Stream(writers=[], readers=[])
+    adds_a_number = False
+    pending = [start]
     while pending:
-        if (node := pending.pop()) in seen:
+        node = pending.pop()
+        if node in visited:
             continue
-        seen.add(node)
-        if node.target in _HOMOGENEOUS:
+        visited.add(node)
+        if node.target in _PASS_A_SCALE_ON:
             pending += node.all_input_nodes
-            scalable &= node.target not in _SUMS or all(
-                isinstance(term, fx.Node) for term in node.args
-            )
         else:
             stream.writers.append(module_at(model, node))
-        for reader in node.users:
-            if reader.target in _HOMOGENEOUS:
+        if node.target in _SUMS and not all(isinstance(term, fx.Node) for term in node.args):
+            adds_a_number = True
+        for reader in readers(node):
+            if reader.target in _PASS_A_SCALE_ON:
                 pending.append(reader)
             else:
                 stream.readers.append(module_at(model, reader))
+    return stream if not adds_a_number and _shares_channels(stream) else None
+
+
+def _shares_channels(stream: _Stream) -> bool:
+    """Whether only layers touch the stream, and all of them take the same axis for its channels."""
+    if not stream.readers:
+        return False
     on_maps = all(isinstance(layer, nn.Conv2d) for layer in stream.writers + stream.readers)
-    on_tokens = all(
-        isinstance(layer, nn.LayerNorm | nn.Linear) for layer in stream.writers
-    ) and all(isinstance(layer, nn.Linear) for layer in stream.readers)
-    if scalable and stream.readers and (on_maps or on_tokens):
-        return stream if len({len(layer.weight) for layer in stream.writers}) == 1 else None
-    return None
+    writes_tokens = all(isinstance(layer, nn.LayerNorm | nn.Linear) for layer in stream.writers)
+    reads_tokens = all(isinstance(layer, nn.Linear) for layer in stream.readers)
+    if not on_maps and not (writes_tokens and reads_tokens):
+        return False
+    return len({len(layer.weight) for layer in stream.writers}) == 1
 
 
-def _by_input(layer: Any) -> Tensor:
+def _by_input(layer: WeightLayer) -> Tensor:
     """A view of the weights as groups × outputs × inputs × taps."""
-    groups = getattr(layer, "groups", 1)
+    groups = groups_of(layer)
     return layer.weight.view(groups, len(layer.weight) // groups, layer.weight.shape[1], -1)
 
 
-def _weight_peaks(layer: Any) -> Tensor:
+def _weight_peaks(layer: WeightLayer) -> Tensor:
     """How much of its rows' range each input channel uses."""
     weights = _by_input(layer).abs()
-    return (weights / weights.amax((2, 3), keepdim=True).clamp(min=1e-20)).amax((1, 3)).flatten()
+    row_peaks = weights.amax((2, 3), keepdim=True).clamp(min=1e-20)
+    return (weights / row_peaks).amax((1, 3)).flatten()
+
+
+def _rescale(stream: _Stream, input_peaks: dict[nn.Module, Tensor]) -> None:
+    activations = torch.stack([input_peaks[layer] for layer in stream.readers]).amax(0)
+    activations = activations / activations.max().clamp(min=1e-20)
+    activations = activations.clamp(min=_LEAST_PEAK)
+    weights = torch.stack([_weight_peaks(layer) for layer in stream.readers]).amax(0)
+    weights = weights.clamp(min=_LEAST_PEAK)
+    scale = activations**_ACTIVATIONS_SHARE / weights ** (1 - _ACTIVATIONS_SHARE)
+    for writer in stream.writers:
+        weight, bias = weight_and_bias(writer)
+        weight.div_(scale.view(-1, *[1] * (weight.ndim - 1)))
+        bias.div_(scale)
+    for reader in stream.readers:
+        _by_input(reader).mul_(scale.view(groups_of(reader), 1, -1, 1))
 
 
 @torch.no_grad()
 def equalize(model: fx.GraphModule, images: Tensor) -> None:
-    seen: set[fx.Node] = set()
-    layers = nodes_of(model, nn.Conv2d | nn.Linear | nn.LayerNorm)
-    streams = [stream for node, _ in layers if (stream := _stream_at(model, node, seen))]
-    peaks: dict[nn.Module, Tensor] = {}
+    visited: set[fx.Node] = set()
+    streams = []
+    for node, _ in nodes_of(model, WeightLayer | nn.LayerNorm):
+        stream = _stream_at(model, node, visited)
+        if stream is not None:
+            streams.append(stream)
+    input_peaks: dict[nn.Module, Tensor] = {}
 
     def observe(layer: nn.Module, x: Tensor, _: Tensor) -> None:
-        peak = x.movedim(1 if isinstance(layer, nn.Conv2d) else -1, -1).abs().flatten(0, -2).amax(0)
-        peaks[layer] = torch.maximum(peak, peaks.get(layer, peak))
+        peak = by_channel(layer, x).abs().amax(0)
+        input_peaks[layer] = torch.maximum(peak, input_peaks.get(layer, peak))
 
     run_watched(model, images, [layer for stream in streams for layer in stream.readers], observe)
     for stream in streams:
-        activations = torch.stack([peaks[layer] for layer in stream.readers]).amax(0)
-        weights = torch.stack([_weight_peaks(layer) for layer in stream.readers]).amax(0)
-        # A channel that these images leave silent may not stay so.
-        activations = (activations / activations.max().clamp(min=1e-20)).clamp(min=0.02)
-        scale = activations**_SHARE / weights.clamp(min=0.02) ** (1 - _SHARE)
-        for layer in stream.writers:
-            layer.weight /= scale.view(-1, *[1] * (layer.weight.ndim - 1))
-            layer.bias /= scale
-        for layer in stream.readers:
-            view = _by_input(layer)
-            view *= scale.view(len(view), 1, -1, 1)
+        _rescale(stream, input_peaks)

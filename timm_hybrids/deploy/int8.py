@@ -1,143 +1,200 @@
-"""Calibrated int8, decided and simulated in PyTorch. Each back end then spells these layers in its own operators."""
+"""Calibrated int8, decided and simulated in PyTorch. Each back end then spells it in its way."""
 
 from collections.abc import Callable
-from typing import Any
+from copy import deepcopy
 
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .backend import Job, Written
+from .attention import split_qkv
+from .backend import Conversion, Written
 from .equalize import equalize
-from .graph import aten, capture, module_at, nodes_of, only_reader, run_watched
-from .ranges import Grid, Ranges
-from .relayout import pool_early, unfold_skips
-from .rounding import Inputs, round_weights
-from .sensitivity import keep_within_budget
-from .skips import add_skips
+from .graph import (
+    RELUS,
+    WeightLayer,
+    aten,
+    capture,
+    module_at,
+    nodes_of,
+    only_reader,
+    run_watched,
+)
+from .int8_layer import Activation, Int8Layer, LayerStatistics
+from .relayout import fold_norm_shifts, folded_skips, pool_early, unfold_skips
+from .sensitivity import Budget, keep_within_budget
+from .skips import add_skips, sums_in_bytes
 
-GELU_SLOPE = 1.702  # x·sigmoid(1.702x) is within 0.02 of GELU (arXiv 1606.08415).
-GATE = Grid(1 / 256, 0)  # The sigmoid's bytes.
-
-
-def geometry(conv: Any) -> tuple[Any, ...]:
-    """What `F.conv2d` takes after the bias."""
-    return conv.stride, conv.padding, conv.dilation, conv.groups
-
-
-class Int8Layer(nn.Module):
-    """A convolution or linear layer from bytes to bytes, with the ReLU after it, or with `gated` the GELU."""
-
-    def __init__(
-        self, exact: Any, ranges: Ranges, inputs: Inputs, narrow_sums: bool, gated: bool
-    ) -> None:
-        super().__init__()
-        self.exact, self.relu = exact, ranges.relu is not None
-        self.gelu = gated and ranges.gelu is not None
-        self.grid_in, self.grid_out = ranges.grid_in(), ranges.grid_out()
-        peak = ranges.safe_peak() if narrow_sums and getattr(exact, "groups", 1) == 1 else 127
-        self.levels, self.steps, self.bias = round_weights(exact, peak, inputs, self.grid_in.step)
-        self.active = True
-        self.fed_bytes = (
-            False  # Whether the input comes straight from another int8 layer, on this grid already.
-        )
-
-    def in_float(self) -> nn.Module:
-        return nn.Sequential(
-            self.exact, nn.ReLU() if self.relu else nn.GELU() if self.gelu else nn.Identity()
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.active:
-            return self.in_float()(x)
-        x = self.grid_in.snap(x)
-        if isinstance(self.exact, nn.Conv2d):
-            x = F.conv2d(
-                x, self.levels * self.steps.view(-1, 1, 1, 1), self.bias, *geometry(self.exact)
-            )
-        else:
-            x = F.linear(x, self.levels * self.steps.view(-1, 1), self.bias)
-        x = self.grid_out.snap(x)  # After a ReLU the grid starts at zero, which does its work.
-        return x * GATE.snap((GELU_SLOPE * x).sigmoid()) if self.gelu else x
+_SHARE_FOR_SHORTCUTS = 0.05  # Of the budget.
 
 
-def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
-    """Every convolution and linear layer that lies between two others."""
-    layers = dict(nodes_of(model, nn.Conv2d | nn.Linear))
-    after: set[fx.Node] = set()
-    before: set[fx.Node] = set()
-    for node in model.graph.nodes:
-        if node.target is not aten.sym_size.int and (node in layers or node in after):
-            after.update(node.users)
-    for node in reversed(model.graph.nodes):
-        if node.target is not aten.sym_size.int and (node in layers or node in before):
-            before.update(node.all_input_nodes)
-    return [(node, layer) for node, layer in layers.items() if node in after and node in before]
-
-
-def quantize(
-    model: fx.GraphModule, images: Tensor, max_disagreement: float | None, *, for_onnx: bool
-) -> int:
-    """Make a captured model int8, in place, from normalised images. Returns the number of int8 layers.
-
-    With `max_disagreement` None every candidate becomes int8. In ONNX Runtime, GELU and residual sums are faster
-    on bytes; that is less exact, so it is used only under a budget.
-    """
-    gated = for_onnx and max_disagreement is not None
-    chosen = candidates(model)
-    ranges = {layer: Ranges(node, layer) for node, layer in chosen}
-    inputs = {layer: Inputs(layer) for layer in ranges}
-
-    def observe(layer: nn.Module, x: Tensor, output: Tensor) -> None:
-        ranges[layer].add(x, output)
-        inputs[layer].add(x)
-
-    scores = run_watched(model, images, ranges, observe)
-    work = {}
-    for node, layer in chosen:
-        rounded = Int8Layer(
-            layer, ranges[layer], inputs.pop(layer), narrow_sums=for_onnx, gated=gated
-        )
-        model.set_submodule(str(node.target), rounded)
-        work[rounded] = ranges[layer].work
-        if activation := ranges[layer].gelu if rounded.gelu else ranges[layer].relu:
-            activation.replace_all_uses_with(node)
-            model.graph.erase_node(activation)
-    model.recompile()
-    if max_disagreement is not None:
-        skips = add_skips(model, dict(nodes_of(model, Int8Layer)), images[:256]) if gated else []
-        keep_within_budget(model, work, skips, images, scores, max_disagreement)
-        for skip in skips:
-            if skip.active and skip.reader:
-                skip.reader.fed_bytes = True
-    for node, layer in nodes_of(model, Int8Layer):
-        after = module_at(model, only_reader(node))
-        if layer.active and not layer.gelu and isinstance(after, Int8Layer) and after.active:
-            after.fed_bytes = after.grid_in == layer.grid_out
-    return sum(layer.active for layer in work)
-
-
-def graph_of(job: Job) -> fx.GraphModule:
-    """The job's model, still exact. For int8 it is laid out so that bytes lose little."""
-    if job.calibration is not None:
-        unfold_skips(job.model)
-    pool_early(graph := capture(job.model, job.example))
-    if job.calibration is not None:
-        equalize(graph, job.calibration)
+def graph_of(conversion: Conversion) -> fx.GraphModule:
+    """The model, still exact. For int8 it is laid out so that bytes lose little."""
+    graph = capture(conversion.model, conversion.example)
+    pool_early(graph)
+    if conversion.calibration is not None:
+        split_qkv(graph)
+        fold_norm_shifts(graph)
+        equalize(graph, conversion.calibration)
     return graph
 
 
-def lowered(
-    job: Job, operators: Callable[[Int8Layer], nn.Module], *, for_onnx: bool
-) -> tuple[fx.GraphModule, Written]:
-    """The job's graph, with any int8 layers in a back end's operators."""
-    eligible = len(candidates(graph := graph_of(job)))
-    count = (
-        0
-        if job.calibration is None
-        else quantize(graph, job.calibration, job.budget, for_onnx=for_onnx)
-    )
-    for node, layer in nodes_of(graph, Int8Layer):
-        graph.set_submodule(
-            str(node.target), operators(layer) if layer.active else layer.in_float()
+def candidates(model: fx.GraphModule) -> list[tuple[fx.Node, WeightLayer]]:
+    """Every convolution and linear layer that lies between two others."""
+    layers = dict(nodes_of(model, WeightLayer))
+    nodes = [node for node in model.graph.nodes if node.target is not aten.sym_size.int]
+    after_a_layer: set[fx.Node] = set()
+    for node in nodes:
+        if node in layers or node in after_a_layer:
+            after_a_layer.update(node.users)
+    before_a_layer: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if node in layers or node in before_a_layer:
+            before_a_layer.update(node.all_input_nodes)
+    between = after_a_layer & before_a_layer
+    return [(node, layer) for node, layer in layers.items() if node in between]
+
+
+def _take_activation(node: fx.Node) -> Activation | None:
+    """Remove the activation that follows a layer, and return its name."""
+    reader = only_reader(node)
+    if reader is None:
+        return None
+    if reader.target in RELUS:
+        activation: Activation = "relu"
+    elif reader.target is aten.gelu.default:
+        activation = "gelu"
+    else:
+        return None
+    reader.replace_all_uses_with(node)
+    node.graph.erase_node(reader)
+    return activation
+
+
+def _round_layers(
+    model: fx.GraphModule,
+    layers: list[tuple[fx.Node, WeightLayer]],
+    images: Tensor,
+    *,
+    narrow_sums: bool,
+    gated: bool,
+) -> Tensor:
+    """Replace these layers by `Int8Layer`s. Returns the model's first output from before."""
+    statistics = {layer: LayerStatistics(layer) for _, layer in layers}
+    output = run_watched(model, images, statistics, lambda layer, x, y: statistics[layer].add(x, y))
+    for node, layer in layers:
+        measured = statistics.pop(layer)
+        rounded = Int8Layer(
+            measured,
+            activation=_take_activation(node),
+            peak=measured.safe_peak() if narrow_sums else 127,
+            gated=gated,
         )
-    return graph.eval(), Written(count, eligible)
+        model.set_submodule(str(node.target), rounded)
+    model.recompile()
+    return output
+
+
+def _with_ramps(model: fx.GraphModule, _: Tensor) -> fx.GraphModule:
+    """A copy with the faster and rougher gate in each GELU."""
+    model = deepcopy(model)
+    for _node, layer in nodes_of(model, Int8Layer):
+        if layer.gated:
+            layer.use_ramp()
+    return model
+
+
+def _embeds_patches(node: fx.Node, conv: nn.Conv2d) -> bool:
+    """Whether it cuts its input into whole patches, whose width suits the integer kernel."""
+    _, height, width = node.all_input_nodes[0].meta["sides"]
+    patch_height, patch_width = conv.kernel_size
+    plain = conv.groups == 1 and conv.padding == (0, 0) and conv.dilation == (1, 1)
+    whole = height % patch_height == 0 and width % patch_width == 0
+    return plain and whole and conv.stride == conv.kernel_size and patch_width % 4 == 0
+
+
+def _with_int8_patches(model: fx.GraphModule, images: Tensor) -> fx.GraphModule:
+    """A copy whose first layer is int8 too, if that is a patch embedding."""
+    node, layer = nodes_of(model, WeightLayer)[0]
+    if not isinstance(layer, nn.Conv2d) or not _embeds_patches(node, layer):
+        return model
+    model = deepcopy(model)
+    node, layer = nodes_of(model, WeightLayer)[0]
+    _round_layers(model, [(node, layer)], images, narrow_sums=True, gated=True)
+    module_at(model, node).embeds_patches = True
+    return model
+
+
+def _with_shortcuts(model: fx.GraphModule, budget: Budget) -> fx.GraphModule:
+    """The model with those of the faster and rougher operators that cost next to nothing."""
+    so_far = budget.disagreement(budget.noise(model))
+    most = min(so_far + _SHARE_FOR_SHORTCUTS * budget.max_disagreement, budget.max_disagreement)
+    for shortcut in (_with_ramps, _with_int8_patches):
+        trial = shortcut(model, budget.images)
+        if trial is not model and budget.disagreement(budget.noise(trial)) <= most:
+            model = trial
+    return model
+
+
+def _mark_byte_inputs(model: fx.GraphModule) -> None:
+    for node, layer in nodes_of(model, Int8Layer):
+        reader = module_at(model, only_reader(node))
+        gives_bytes = layer.active and layer.activation != "gelu"
+        if gives_bytes and isinstance(reader, Int8Layer) and reader.active:
+            reader.fed_bytes = reader.grid_in == layer.grid_out
+
+
+def quantize(
+    model: fx.GraphModule,
+    images: Tensor,
+    max_disagreement: float | None,
+    cutoffs: tuple[float, ...] = (),
+    *,
+    for_onnx: bool,
+) -> fx.GraphModule:
+    """A captured model in int8, calibrated on normalised images. `model` is used up.
+
+    With `max_disagreement` None, every candidate becomes int8. In ONNX Runtime, GELU and residual
+    sums are faster on bytes; that is less exact, so it is done only under a budget.
+    """
+    all_on_bytes = for_onnx and max_disagreement is not None
+    logits = _round_layers(
+        model, candidates(model), images, narrow_sums=for_onnx, gated=all_on_bytes
+    )
+    if all_on_bytes:
+        add_skips(model, images[:256])
+    if max_disagreement is not None:
+        budget = Budget(images, logits, max_disagreement, cutoffs)
+        keep_within_budget(model, budget)
+        if sums_in_bytes(model):
+            model = _with_shortcuts(model, budget)
+    _mark_byte_inputs(model)
+    return model
+
+
+def _in_int8(conversion: Conversion, images: Tensor, for_onnx: bool) -> fx.GraphModule:
+    """A folded skip puts the residual stream in bytes, so it stays only if all sums can be."""
+
+    def attempt() -> fx.GraphModule:
+        graph = graph_of(conversion)
+        return quantize(graph, images, conversion.budget, conversion.cutoffs, for_onnx=for_onnx)
+
+    if for_onnx and conversion.budget is not None and folded_skips(conversion.model):
+        graph = attempt()
+        if sums_in_bytes(graph):
+            return graph
+    unfold_skips(conversion.model)
+    return attempt()
+
+
+def lowered(
+    conversion: Conversion, spell: Callable[[Int8Layer], nn.Module], *, for_onnx: bool
+) -> tuple[fx.GraphModule, Written]:
+    """The graph to write, with any int8 layers in a back end's operators."""
+    if conversion.calibration is None:
+        graph = graph_of(conversion)
+        return graph, Written(int8_layers=0, layers=len(candidates(graph)))
+    graph = _in_int8(conversion, conversion.calibration, for_onnx)
+    layers = nodes_of(graph, Int8Layer)
+    for node, layer in layers:
+        graph.set_submodule(str(node.target), spell(layer) if layer.active else layer.in_float())
+    in_int8 = sum(layer.active for _, layer in layers)
+    return graph.eval(), Written(int8_layers=in_int8, layers=len(layers))

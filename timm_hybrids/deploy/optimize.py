@@ -1,6 +1,6 @@
 """A faster copy of a model, for inference."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,19 @@ def _to_bfloat16(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     return (inputs[0].bfloat16(), *inputs[1:])
 
 
-def _to_float32(_: nn.Module, __: Any, output: Any) -> Any:
+def _to_float32(
+    _: nn.Module, _inputs: object, output: Tensor | list[Tensor]
+) -> Tensor | list[Tensor]:
     return output.float() if isinstance(output, Tensor) else [part.float() for part in output]
 
 
 def optimize(
     model: nn.Module, *, precision: Literal["fp32", "bf16"] = "fp32", compile: bool = False
 ) -> nn.Module:
-    """A copy for inference, with norms folded and weights packed for the CPU. The outputs stay the same.
+    """A copy for inference, with norms folded and weights packed for the CPU.
 
-    The copy cannot be trained or saved. Layers that were altered, such as by LoRA, stay as they are.
+    The outputs stay the same. The copy cannot be trained or saved. Layers that were altered, such
+    as by LoRA, stay as they are.
 
     Args:
         model: Any timm model, which is left as it is.
@@ -41,8 +44,8 @@ def optimize(
         )
     origin = origin_of(model)
     with torch_defaults():
-        fast: Any = fused_copy(model)
-        fast.to(memory_format=torch.channels_last)
+        fast = fused_copy(model)
+        fast.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if precision == "bf16":
             fast.bfloat16()
             fast.register_forward_pre_hook(_to_bfloat16)

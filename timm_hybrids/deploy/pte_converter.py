@@ -3,13 +3,12 @@
 import io
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-from executorch.runtime import Runtime, Verification
+from executorch.runtime import Method, Program, Runtime, Verification
 
 
 def lower(program: bytes, metadata: dict[str, str]) -> tuple[bytes, tuple[str, ...]]:
@@ -20,16 +19,14 @@ def lower(program: bytes, metadata: dict[str, str]) -> tuple[bytes, tuple[str, .
         constant_methods=metadata,
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )
-    calls = [
-        node.target for node in edge.exported_program().graph.nodes if node.op == "call_function"
-    ]
-    return edge.to_executorch().buffer, tuple(
-        call.__name__ for call in calls if hasattr(call, "_schema")
-    )
+    nodes = edge.exported_program().graph.nodes
+    calls = [node.target for node in nodes if node.op == "call_function"]
+    undelegated = tuple(call.__name__ for call in calls if hasattr(call, "_schema"))
+    return edge.to_executorch().buffer, undelegated
 
 
 @cache
-def load(path: Path) -> tuple[Any, Any]:
+def _load(path: Path) -> tuple[Program, Method]:
     """The program, and its `forward`, which lives no longer than it does."""
     # From bytes, because Windows cannot rename a file that is open.
     program = Runtime.get().load_program(path.read_bytes(), verification=Verification.Minimal)
@@ -37,11 +34,8 @@ def load(path: Path) -> tuple[Any, Any]:
 
 
 def run(path: Path, batch: np.ndarray) -> list[np.ndarray]:
-    images = (
-        torch.from_numpy(image)[None].clone(memory_format=torch.contiguous_format)
-        for image in batch
-    )
-    return [
-        np.concatenate(column)
-        for column in zip(*(load(path)[1].execute([one]) for one in images), strict=True)
-    ]
+    _, forward = _load(path)
+    rows = []
+    for image in torch.from_numpy(batch).split(1):
+        rows.append(forward.execute([image.clone(memory_format=torch.contiguous_format)]))
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]

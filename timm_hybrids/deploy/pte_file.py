@@ -1,30 +1,32 @@
 """The ExecuTorch back end, with XNNPACK."""
 
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # It registers the quantised operators that ExecuTorch reads.
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backend import Job, Outputs, Written
+from .backend import Conversion, OutputTensors, Written, require_extra
 from .child import Child
 from .graph import serialized
-from .int8 import Int8Layer, geometry, lowered
-from .ranges import Grid
+from .int8 import lowered
+from .int8_layer import Grid, Int8Layer
 from .xnnpack import delegable
 
-NAME, EXTRA, PACKAGES = "ExecuTorch", "executorch", ("executorch",)
+NAME = "ExecuTorch"
+
+
+def require_packages() -> None:
+    require_extra("executorch", "executorch")
 
 
 def _snap(x: Tensor, grid: Grid) -> Tensor:
-    operators, how = (
-        torch.ops.quantized_decomposed,
-        (grid.step, grid.zero - 128, -128, 127, torch.int8),
-    )
-    return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *how), *how)
+    operators = torch.ops.quantized_decomposed
+    signed_grid = (grid.step, grid.zero - 128, -128, 127, torch.int8)
+    as_bytes = operators.quantize_per_tensor(x, *signed_grid)
+    return operators.dequantize_per_tensor(as_bytes, *signed_grid)
 
 
 class _Int8(nn.Module):
@@ -32,40 +34,49 @@ class _Int8(nn.Module):
 
     def __init__(self, layer: Int8Layer) -> None:
         super().__init__()
-        self.geometry = geometry(layer.exact) if isinstance(layer.exact, nn.Conv2d) else None
-        self.grid_in, self.grid_out = None if layer.fed_bytes else layer.grid_in, layer.grid_out
-        zeros = torch.zeros(len(layer.steps), dtype=torch.int64)
-        tensors = dict(levels=layer.levels, steps=layer.steps, zeros=zeros, bias=layer.bias)
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
+        # This registers the operators that ExecuTorch reads. No public module of torch does.
+        import_module("torch.ao.quantization.fx._decomposed")
+        exact = layer.exact
+        self.geometry: tuple | None = None
+        if isinstance(exact, nn.Conv2d):
+            self.geometry = (exact.stride, exact.padding, exact.dilation, exact.groups)
+        self.grid_in = None if layer.fed_bytes else layer.grid_in
+        self.grid_out = layer.grid_out
+        self.gelu = layer.activation == "gelu"
+        self.integers = nn.Buffer(layer.weights.integers)
+        self.steps = nn.Buffer(layer.weights.steps)
+        self.zeros = nn.Buffer(torch.zeros(len(self.steps), dtype=torch.int64))
+        self.bias = nn.Buffer(layer.weights.bias)
 
-    def forward(self: Any, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         weight = torch.ops.quantized_decomposed.dequantize_per_channel(
-            self.levels, self.steps, self.zeros, 0, -127, 127, torch.int8
+            self.integers, self.steps, self.zeros, 0, -127, 127, torch.int8
         )
-        x = _snap(x, self.grid_in) if self.grid_in else x
-        x = (
-            F.conv2d(x, weight, self.bias, *self.geometry)
-            if self.geometry
-            else F.linear(x, weight, self.bias)
-        )
-        return _snap(x, self.grid_out)
+        if self.grid_in is not None:
+            x = _snap(x, self.grid_in)
+        if self.geometry is None:
+            x = F.linear(x, weight, self.bias)
+        else:
+            x = F.conv2d(x, weight, self.bias, *self.geometry)
+        x = _snap(x, self.grid_out)
+        return F.gelu(x) if self.gelu else x
 
 
-def write(job: Job, path: Path) -> Written:
-    """The file takes one image at a time: XNNPACK gets no reshape or slice of a tensor whose size may vary."""
-    graph, written = lowered(job, _Int8, for_onnx=False)
+def write(conversion: Conversion, path: Path) -> Written:
+    """The file takes one image at a time, since XNNPACK reshapes only tensors of a fixed size."""
+    graph, written = lowered(conversion, _Int8, for_onnx=False)
     delegable(graph)
-    content, undelegated = Child("pte_converter.py")(
-        "lower", serialized(graph, job.example), dict(job.metadata)
-    )
+    program = serialized(graph, conversion.example)
+    content, undelegated = Child("pte_converter.py")("lower", program, dict(conversion.metadata))
     path.write_bytes(content)
     return replace(written, undelegated=undelegated)
 
 
 class Runtime:
     def __init__(self, path: Path) -> None:
-        self.path, self.child = path, Child("pte_converter.py")
+        self.path = path
+        self.child = Child("pte_converter.py")
 
-    def __call__(self, batch: Tensor) -> Outputs:
-        return tuple(map(torch.from_numpy, self.child("run", self.path, batch.numpy())))
+    def __call__(self, batch: Tensor) -> OutputTensors:
+        arrays = self.child("run", self.path, batch.numpy())
+        return tuple(torch.from_numpy(array) for array in arrays)

@@ -1,95 +1,110 @@
 """Exact rewrites that several back ends share."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..models.edgevit import PositionEncoded
-from ..models.folding import fold_skip
-from .graph import arguments, aten, module_at
+from ..models.folding import absorb, fold_skip
+from .attention import plain_attention
+from .graph import arguments, aten, calls_of, module_at, nodes_of, readers
+
+
+def folded_skips(model: nn.Module) -> list[PositionEncoded]:
+    """EdgeViT's position encodings that hold their residual sum in their weights."""
+    encodings = [module for module in model.modules() if isinstance(module, PositionEncoded)]
+    return [encoding for encoding in encodings if encoding.skip_folded]
 
 
 @torch.no_grad()
 def unfold_skips(model: nn.Module) -> None:
-    """Take the skip back out of each position encoding, so that it can be int8 while the residual stream is not."""
-    for module in model.modules():
-        if isinstance(module, PositionEncoded) and module.skip_folded:
-            fold_skip(module.pos_embed, -1)
-            module.skip_folded = False
+    """Take those sums back out, so that the layer can be int8 while the residual stream is not."""
+    for encoding in folded_skips(model):
+        fold_skip(encoding.pos_embed, -1)
+        encoding.skip_folded = False
 
 
-def _averaged(model: fx.GraphModule, node: fx.Node, dims: list[int], reader: fx.Node) -> fx.Node:
-    """A map's mean over `dims`, for `reader`. It is taken as early as the operators before it allow."""
-    sources, inner = node.all_input_nodes, dims
+def linear_readers(model: fx.GraphModule, node: fx.Node) -> list[nn.Linear]:
+    """The layers that can take a norm's scale and shift. Empty unless nothing else reads it."""
+    layers = [module_at(model, reader) for reader in readers(node)]
+    over_channels = module_at(model, node).weight.ndim == 1
+    return layers if over_channels and all(isinstance(one, nn.Linear) for one in layers) else []
+
+
+@torch.no_grad()
+def fold_norm_shifts(model: fx.GraphModule) -> None:
+    """Move each LayerNorm's shift into the layers after it. Its scale is left for `equalize`."""
+    for node, norm in nodes_of(model, nn.LayerNorm):
+        layers = linear_readers(model, node)
+        for layer in layers:
+            absorb(layer, torch.ones_like(norm.weight), norm.bias)
+        if layers:
+            norm.bias.zero_()
+
+
+def _inputs_to_average(
+    model: fx.GraphModule, node: fx.Node, axes: list[int]
+) -> tuple[list[fx.Node], list[int]]:
+    """The inputs that can be averaged in place of a node's output, if any, and over which axes."""
+    inputs = node.all_input_nodes
     if node.target is aten.permute.default:
-        inner = [arguments(node)[1][dim] % 4 for dim in dims]
-    elif node.target is aten.add.Tensor:
-        sources = (
-            sources if all(one.meta.get("sides") == node.meta["sides"] for one in sources) else []
-        )
-    else:
-        is_linear = isinstance(module_at(model, node), nn.Linear) and 3 not in dims
-        is_norm = (
-            node.target is aten.batch_norm.default and 1 not in dims and not arguments(node)[5]
-        )
-        sources = sources[:1] if is_linear or is_norm else []
-    if not sources or len(node.users) > 1:
+        order = arguments(node)[1]
+        return inputs, [order[axis] % 4 for axis in axes]
+    if node.target is aten.add.Tensor:
+        same_shape = all(one.meta.get("sides") == node.meta["sides"] for one in inputs)
+        return (inputs if same_shape else []), axes
+    if isinstance(module_at(model, node), nn.Linear) and 3 not in axes:
+        return inputs[:1], axes
+    if node.target is aten.batch_norm.default and 1 not in axes:
+        uses_batch_statistics = arguments(node)[5]
+        return ([] if uses_batch_statistics else inputs[:1]), axes
+    return [], axes
+
+
+def _averaged(model: fx.GraphModule, node: fx.Node, axes: list[int], reader: fx.Node) -> fx.Node:
+    """A map's mean, for `reader`. It is taken as early as the operators before it allow."""
+    inputs, input_axes = _inputs_to_average(model, node, axes)
+    if not inputs or len(node.users) > 1:
         with model.graph.inserting_before(reader):
-            return model.graph.call_function(aten.mean.dim, (node, dims, True))
-    for source in sources:
-        node.replace_input_with(source, _averaged(model, source, inner, node))
+            return model.graph.call_function(aten.mean.dim, (node, axes, True))
+    for source in inputs:
+        node.replace_input_with(source, _averaged(model, source, input_axes, node))
     return node
 
 
 def pool_early(model: fx.GraphModule) -> None:
-    """Average a map before the linear layer that ends it, which then runs on one cell in place of all."""
-    for node in list(model.graph.nodes):
-        if node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
-            node.replace_all_uses_with(
-                mean := _averaged(model, node.all_input_nodes[0], [2, 3], node)
-            )
-            mean.meta = node.meta
-            model.graph.erase_node(node)
+    """Average a map before the linear layer that ends it, which then runs on one cell."""
+    for pool in calls_of(model, aten.adaptive_avg_pool2d.default):
+        if pool.args[1] == [1, 1]:
+            mean = _averaged(model, pool.all_input_nodes[0], [2, 3], pool)
+            mean.meta = pool.meta
+            pool.replace_all_uses_with(mean)
+            model.graph.erase_node(pool)
     model.recompile()
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, _: float, causal: bool, scale: Any, grouped: bool
-) -> Tensor:
-    """Two products and a softmax. The exporters' own spelling adds copies and guards against masked rows."""
-    if causal or grouped or (mask is not None and mask.dtype == torch.bool):
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
-        )
-    leading = q.shape[:-2]
-    q, k, v = (part.reshape(-1, *part.shape[-2:]) for part in (q, k, v))
-    scores = torch.bmm(q * (scale or 1 / math.sqrt(q.shape[-1])), k.transpose(1, 2))
-    if mask is not None:
-        scores = (scores.reshape(*leading, *scores.shape[1:]) + mask).reshape(scores.shape)
-    return torch.bmm(scores.softmax(-1), v).reshape(*leading, -1, v.shape[-1])
-
-
 def linear_of(matrix: Tensor) -> nn.Linear:
+    """A layer without a bias."""
     layer = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
     layer.weight = nn.Parameter(matrix.contiguous(), requires_grad=False)
     return layer
 
 
 class _Separable(nn.Module):
-    """Resampling that treats rows and columns apart is a matrix for each: what it does to the identity."""
+    """Resampling that treats rows and columns apart, as a matrix for each."""
 
     def __init__(
-        self, resample: Callable[[Tensor, Any], Tensor], given: Sequence[int], size: Sequence[int]
-    ):
+        self, resample: Callable[..., Tensor], old_size: Sequence[int], new_size: Sequence[int]
+    ) -> None:
         super().__init__()
         self.passes = nn.ModuleList()
-        for before, after in zip(given[::-1], size[::-1], strict=True):
-            matrix = resample(torch.eye(before).view(before, 1, 1, before), (1, after)).flatten(1)
+        for before, after in zip(old_size[::-1], new_size[::-1], strict=True):
+            # The matrix is what resampling does to the identity.
+            identity = torch.eye(before).view(before, 1, 1, before)
+            matrix = resample(identity, (1, after)).flatten(1)
             self.passes.append(linear_of(matrix.T))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -100,44 +115,40 @@ class _Separable(nn.Module):
 
 
 def _resampler(node: fx.Node) -> nn.Module | None:
-    if (
-        node.target not in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec)
-        or not node.args[1]
-    ):
+    """Plain layers for adaptive pooling, or for bicubic resizing to a given size."""
+    resamples = node.target in (aten.adaptive_avg_pool2d.default, aten.upsample_bicubic2d.vec)
+    if not resamples or not node.args[1]:
         return None
-    given, (_, size, *rest) = node.all_input_nodes[0].meta["sides"][-2:], arguments(node)
-    if tuple(size) == given:
+    old_size = node.all_input_nodes[0].meta["sides"][-2:]
+    new_size = tuple(arguments(node)[1])
+    if new_size == old_size:
         return nn.Identity()
     if node.target is aten.upsample_bicubic2d.vec:
-        return _Separable(
-            partial(F.interpolate, mode="bicubic", align_corners=rest[0]), given, size
-        )
-    if given[0] % size[0] or given[1] % size[1]:
-        return _Separable(F.adaptive_avg_pool2d, given, size)
-    return nn.AvgPool2d((given[0] // size[0], given[1] // size[1]))
+        bicubic = partial(F.interpolate, mode="bicubic", align_corners=arguments(node)[2])
+        return _Separable(bicubic, old_size, new_size)
+    if old_size[0] % new_size[0] or old_size[1] % new_size[1]:
+        return _Separable(F.adaptive_avg_pool2d, old_size, new_size)
+    return nn.AvgPool2d((old_size[0] // new_size[0], old_size[1] // new_size[1]))
 
 
-def _only_divides(node: fx.Node) -> bool:
-    """Whether `x.expand_as(y)` is only used in `y / x`, which broadcasts by itself. `F.normalize` writes that."""
-    return all(
-        user.target is aten.div.Tensor and user.args == (node.args[1], node) for user in node.users
-    )
+def _only_divides(expand: fx.Node) -> bool:
+    """Whether `x.expand_as(y)` is only used in `y / x`, as `F.normalize` writes it."""
+    operands = (expand.args[1], expand)
+    return all(user.target is aten.div.Tensor and user.args == operands for user in expand.users)
 
 
 def plain_operators(model: fx.GraphModule) -> None:
-    """Write a captured model's attention, adaptive pooling, bicubic resizing and `F.normalize` for all runtimes."""
+    """Write attention, adaptive pooling, bicubic resizing and `F.normalize` for all runtimes."""
+    plain_attention(model)
     for node in list(model.graph.nodes):
-        if resampler := _resampler(node):
+        resampler = _resampler(node)
+        if resampler is not None:
             model.add_module(node.name, resampler)
-            node.op, node.target, node.args, node.kwargs = (
-                "call_module",
-                node.name,
-                node.args[:1],
-                {},
-            )
-        elif node.target is aten.scaled_dot_product_attention.default:
-            node.args, node.kwargs, node.target = tuple(arguments(node)), {}, _attention
+            node.op = "call_module"
+            node.target = node.name
+            node.args = node.args[:1]
+            node.kwargs = {}
         elif node.target is aten.expand_as.default and _only_divides(node):
-            node.replace_all_uses_with(node.all_input_nodes[0])
+            node.replace_all_uses_with(node.all_input_nodes[0])  # Division broadcasts by itself.
             model.graph.erase_node(node)
     model.recompile()

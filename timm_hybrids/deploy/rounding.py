@@ -1,39 +1,64 @@
-"""Rounds weights onto the int8 grid so that the errors cancel on real inputs (GPTQ, arXiv 2210.17323).
+"""Rounds weights to int8 so that the errors cancel on real inputs (GPTQ, arXiv 2210.17323).
 
 What error is left in the mean moves into the bias.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .graph import nodes_of, run_watched
+from .graph import WeightLayer, groups_of, nodes_of, run_watched, weight_and_bias
 
-_BLOCK, _ROWS_PER_BATCH, _DAMPING = 128, 512, 0.01
+_COLUMNS_PER_BLOCK = 128
+_ROWS_PER_BATCH = 512
+_DAMPING = 0.01
 _WIDEST = 4608  # A covariance takes memory by the square of its width, and time by the cube.
 
 
-class Inputs:
+@dataclass(frozen=True)
+class RoundedWeights:
+    """Whole numbers in the weights' shape, each output channel's step, and the bias for them."""
+
+    integers: Tensor
+    steps: Tensor
+    bias: Tensor
+
+    def as_floats(self) -> Tensor:
+        return (self.integers.flatten(1) * self.steps[:, None]).view_as(self.integers)
+
+
+def _windows(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """A view of what the kernel covers at each place, as N×H×W×C×rows×columns."""
+    pad_rows, pad_columns = map(int, conv.padding)
+    x = F.pad(x, (pad_columns, pad_columns, pad_rows, pad_rows))
+    for axis in range(2):
+        reach = (conv.kernel_size[axis] - 1) * conv.dilation[axis] + 1
+        x = x.unfold(2 + axis, reach, conv.stride[axis])
+    x = x[..., :: conv.dilation[0], :: conv.dilation[1]]
+    return x.permute(0, 2, 3, 1, 4, 5)
+
+
+class InputMoments:
     """The mean and covariance of the vectors that a layer's weight matrix multiplies."""
 
-    def __init__(self, layer: Any) -> None:
-        self.layer, self.groups = layer, getattr(layer, "groups", 1)
+    def __init__(self, layer: WeightLayer) -> None:
+        self.layer = layer
+        self.groups = groups_of(layer)
         width = layer.weight[0].numel()
-        self.count, self.total = 0, torch.zeros(width * self.groups)
+        self.count = 0
+        self.total = torch.zeros(width * self.groups)
         self.products = torch.zeros(width, width) if self.groups == 1 and width <= _WIDEST else None
 
     def add(self, x: Tensor) -> None:
-        layer, draw = self.layer, torch.Generator().manual_seed(self.count)
-        if isinstance(layer, nn.Conv2d):
-            (rows, columns), (down, across) = layer.kernel_size, layer.dilation
-            x = F.pad(x, [int(side) for side in layer.padding[::-1] for _ in range(2)])
-            x = x.unfold(2, (rows - 1) * down + 1, layer.stride[0])
-            x = x.unfold(3, (columns - 1) * across + 1, layer.stride[1])
-            x = x[..., ::down, ::across].permute(0, 2, 3, 1, 4, 5)
-        places = x.shape[:3] if isinstance(layer, nn.Conv2d) else x.shape[:-1]
-        chosen = torch.randperm(places.numel(), generator=draw)[:_ROWS_PER_BATCH]
+        if isinstance(self.layer, nn.Conv2d):
+            x = _windows(self.layer, x)
+            places = x.shape[:3]
+        else:
+            places = x.shape[:-1]
+        generator = torch.Generator().manual_seed(self.count)
+        chosen = torch.randperm(places.numel(), generator=generator)[:_ROWS_PER_BATCH]
         sample = x[torch.unravel_index(chosen, places)].flatten(1)
         self.count += len(sample)
         self.total += sample.sum(0)
@@ -48,57 +73,63 @@ class Inputs:
     def covariance(self) -> Tensor | None:
         if self.products is None:
             return None
-        mean, moments = self.total / self.count, self.products / self.count
-        covariance = moments - mean.outer(mean)
-        covariance.diagonal().add_(
-            _DAMPING * moments.diag().mean() + 1e-12
-        )  # A sample leaves directions unseen.
+        mean = self.total / self.count
+        second_moments = self.products / self.count
+        covariance = second_moments - mean.outer(mean)
+        # A sample leaves some directions unseen.
+        covariance.diagonal().add_(_DAMPING * second_moments.diag().mean() + 1e-12)
         return covariance
 
 
-def _round(levels: Tensor, peak: int, covariance: Tensor) -> Tensor:
+def _round_compensating(weights: Tensor, peak: int, covariance: Tensor) -> Tensor:
     """Round column by column, and let the later columns make up for each error."""
-    # With covariance = U Uᵀ, each column's target moves by the earlier columns' errors, weighted by U.
+    # With covariance = U Uᵀ, a column's target moves by the earlier errors, weighted by U.
     upper = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
     upper = upper / upper.diag()
-    exact, errors = levels.T.contiguous(), torch.zeros(levels.shape[::-1])
-    free = (
-        exact.abs() < peak - 0.01
-    )  # The largest weight stays, since a quantiser takes the step from it.
-    for start in range(0, len(exact), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        targets = exact[block] + upper[:start, block].T @ errors[:start]
+    columns = weights.T.contiguous()
+    errors = torch.zeros_like(columns)
+    # The largest weight stays, since a quantiser takes the step from it.
+    may_move = columns.abs() < peak - 0.01
+    for start in range(0, len(columns), _COLUMNS_PER_BLOCK):
+        block = slice(start, start + _COLUMNS_PER_BLOCK)
+        targets = columns[block] + upper[:start, block].T @ errors[:start]
         for index, target in enumerate(targets, start):
             moved = torch.addmv(target, errors[start:index].T, upper[start:index, index])
-            errors[index] = (exact[index] - moved.round_().clamp_(-peak, peak)) * free[index]
-    return (exact - errors).round().T
+            rounded = moved.round_().clamp_(-peak, peak)
+            errors[index] = (columns[index] - rounded) * may_move[index]
+    return (columns - errors).round().T
 
 
 @torch.no_grad()
 def round_weights(
-    layer: Any, peak: int, inputs: Inputs, input_step: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights as whole numbers within ±peak, each output channel's step, and the bias that goes with them.
-
-    Grouped and very wide layers go to the nearest step.
-    """
-    weight = layer.weight.flatten(1)
-    # The bias is counted in steps of the product, and must fit in 32 bits even beside a row of zeros.
-    step = torch.maximum(weight.abs().amax(1) / peak, layer.bias.abs() / input_step / 2**29).clamp(
-        min=1e-7
+    layer: WeightLayer, peak: int, moments: InputMoments, input_step: float
+) -> RoundedWeights:
+    """The weights within ±peak. Those of grouped and very wide layers go to the nearest step."""
+    weight, bias = weight_and_bias(layer)
+    matrix = weight.flatten(1)
+    # The bias is counted in steps of the product, and must fit in 32 bits beside a row of zeros.
+    least_steps = (bias.abs() / input_step / 2**29).clamp(min=1e-7)
+    steps = torch.maximum(matrix.abs().amax(1) / peak, least_steps)
+    in_steps = matrix / steps[:, None]
+    covariance = moments.covariance()
+    if covariance is None:
+        integers = in_steps.round()
+    else:
+        integers = _round_compensating(in_steps, peak, covariance)
+    lost = matrix - integers * steps[:, None]
+    return RoundedWeights(
+        integers=integers.to(torch.int8).reshape(weight.shape).contiguous(),
+        steps=steps,
+        bias=bias + (lost * moments.mean()).sum(1),
     )
-    levels, covariance = weight / step[:, None], inputs.covariance()
-    levels = levels.round() if covariance is None else _round(levels, peak, covariance)
-    bias = layer.bias + ((weight - levels * step[:, None]) * inputs.mean()).sum(1)
-    return levels.to(torch.int8).reshape(layer.weight.shape).contiguous(), step, bias
 
 
 @torch.no_grad()
 def round_ahead(model: fx.GraphModule, images: Tensor) -> None:
-    """Put the weights on the grid that a runtime's own quantiser will choose, which then has nothing to round."""
-    inputs = {layer: Inputs(layer) for _, layer in nodes_of(model, nn.Conv2d | nn.Linear)}
-    run_watched(model, images, inputs, lambda layer, x, _: inputs[layer].add(x))
-    for layer, seen in inputs.items():
-        levels, steps, bias = round_weights(layer, 127, seen, torch.inf)
-        layer.weight.copy_((levels.flatten(1) * steps[:, None]).view_as(levels))
-        layer.bias.copy_(bias)
+    """Put the weights on the grid that a runtime's own quantiser will choose."""
+    moments = {layer: InputMoments(layer) for _, layer in nodes_of(model, WeightLayer)}
+    run_watched(model, images, moments, lambda layer, x, _: moments[layer].add(x))
+    for layer in moments:
+        rounded = round_weights(layer, 127, moments[layer], torch.inf)
+        layer.weight.copy_(rounded.as_floats())
+        layer.bias.copy_(rounded.bias)

@@ -1,6 +1,6 @@
-"""The function that a file computes: what it does to its input, the model, and its outputs as a tuple."""
+"""The function that a file computes: what it does to its input, the model, and its outputs."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Literal
 
 import torch.nn.functional as F
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ..contracts import Contract, Preprocessing
 from ..inference.features import forward_embedding
 from ..inference.predictor import Predictor
-from .backend import Outputs
+from .backend import InputScaling, OutputTensors
 
+# How much of the preprocessing a file does itself.
 BuiltIn = Literal["nothing", "normalization", "everything"]
 _DIVISORS = {"8-bit": 255, "integer": 65535, "float": 1, None: 1}
 
@@ -19,8 +20,8 @@ def _divisor(how: Preprocessing) -> int:
     return _DIVISORS[how.pixel_type] if how.levels else 255
 
 
-def _levels(how: Preprocessing) -> tuple[float, float]:
-    """Black and the span up to white, in pixel values over the divisor."""
+def _black_and_span(how: Preprocessing) -> tuple[float, float]:
+    """Black, and the way from there to white, in pixel values over the divisor."""
     black, white = how.levels or (0, 255)
     return black / _divisor(how), (white - black) / _divisor(how)
 
@@ -32,19 +33,29 @@ def input_of(how: Preprocessing, built_in: BuiltIn) -> Preprocessing:
         mean = tuple((one - low) / (high - low) for one in how.mean)
         std = tuple(one / (high - low) for one in how.std)
     else:
-        black, span = _levels(how) if built_in == "normalization" else (0.0, 1.0)
-        mean, std = (-black / span,) * how.channels, (1 / span,) * how.channels
+        black, span = _black_and_span(how) if built_in == "normalization" else (0.0, 1.0)
+        mean = (-black / span,) * how.channels
+        std = (1 / span,) * how.channels
     return replace(how, mean=mean, std=std, value_range=(0.0, 1.0))
 
 
+def input_scaling(how: Preprocessing, built_in: BuiltIn) -> InputScaling:
+    """For a file that does not resize. `mean` and `std` take up the black and white levels."""
+    of_decoded = input_of(how, built_in)
+    black, span = _black_and_span(how)
+    return InputScaling(
+        divisor=_divisor(how),
+        # Adding zero turns -0.0 into 0.0.
+        mean=tuple(round(black + span * one, 12) + 0.0 for one in of_decoded.mean),
+        std=tuple(round(span * one, 12) for one in of_decoded.std),
+    )
+
+
 def left_to_the_caller(how: Preprocessing, built_in: BuiltIn) -> dict[str, object] | None:
-    """As timm's fields. The input is (pixel / divisor - mean) / std, so `mean` and `std` take up the levels."""
+    """The preprocessing that a file does not do, as timm's fields and a divisor."""
     if built_in == "everything":
         return None
-    takes, (black, span) = input_of(how, built_in), _levels(how)
-    mean = [round(black + span * one, 12) + 0.0 for one in takes.mean]
-    std = [round(span * one, 12) for one in takes.std]
-    return how.to_cfg() | {"mean": mean, "std": std, "divisor": _divisor(how)}
+    return how.to_cfg() | asdict(input_scaling(how, built_in))
 
 
 def _affine(x: Tensor, scale: list[float], shift: list[float]) -> Tensor:
@@ -58,29 +69,34 @@ class Served(nn.Module):
 
     def __init__(self, model: nn.Module, contract: Contract, built_in: BuiltIn = "nothing") -> None:
         super().__init__()
-        self.model, self.built_in, self.how = model, built_in, contract.preprocessing
+        self.model = model
+        self.built_in = built_in
+        self.preprocessing = contract.preprocessing
         self.taps = () if contract.num_classes else contract.embedding
-        self.outputs: tuple[str, ...] = (
-            model.output_names if isinstance(model, Predictor) else ("output",)
-        )
+        self.output_names = model.output_names if isinstance(model, Predictor) else ("output",)
         self.eval()
 
     def _normalized(self, x: Tensor) -> Tensor:
-        given, wanted = input_of(self.how, self.built_in), input_of(self.how, "nothing")
+        how = self.preprocessing
+        given = input_of(how, self.built_in)
+        wanted = input_of(how, "nothing")
+        clips = how.levels and (how.clips or not how.levels_last) and self.built_in != "everything"
+        if self.built_in == "nothing" and not clips:
+            return x
+        # First to black at 0 and white at `top`. ReLU6 is the clip that every runtime has.
+        top = 6 if clips else 1
+        if clips or set(given.mean) != {0} or set(given.std) != {1}:
+            x = _affine(x, [top * std for std in given.std], [top * mean for mean in given.mean])
+        if clips:
+            x = F.relu6(x)
         shift = [-mean / std for mean, std in zip(wanted.mean, wanted.std, strict=True)]
-        if self.how.levels and self.built_in != "everything":
-            # Values beyond the levels are clipped, as in `predict`. ReLU6 is the clip that every runtime has.
-            x = F.relu6(
-                _affine(x, [6 * std for std in given.std], [6 * mean for mean in given.mean])
-            )
-            return _affine(x, [1 / 6 / std for std in wanted.std], shift)
-        return (
-            x if self.built_in == "nothing" else _affine(x, [1 / std for std in wanted.std], shift)
-        )
+        return _affine(x, [1 / top / std for std in wanted.std], shift)
 
-    def forward(self, images: Tensor) -> Outputs:
+    def forward(self, images: Tensor) -> OutputTensors:
         x = self._normalized(images)
         if not isinstance(self.model, Predictor):
             return (forward_embedding(self.model, x, self.taps) if self.taps else self.model(x),)
-        output, *rest = self.model(x)
-        return forward_embedding(self.model.model, x, self.taps) if self.taps else output, *rest
+        output, *others = self.model(x)
+        if self.taps:
+            output = forward_embedding(self.model.model, x, self.taps)
+        return output, *others

@@ -1,68 +1,73 @@
 """Residual sums in bytes, which saves ONNX Runtime the way to floats and back."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from .graph import aten, run_watched
-from .ranges import Grid
+from .graph import aten, nodes_of, run_watched
+from .int8_layer import Grid, Int8Layer, Span
 
 
 class Int8Skip(nn.Module):
-    """Puts the residual stream on a grid: that of the int8 layer that reads it there, if one does."""
+    """Puts the residual stream on a grid. While not `active`, it does nothing."""
 
-    def __init__(self, reader: Any) -> None:
+    def __init__(self, grid: Grid | None) -> None:
         super().__init__()
-        self.reader, self.active, self.low, self.high = reader, False, 0.0, 0.0
+        self.given_grid = grid
+        self.span = Span()
+        self.active = False
 
     @property
     def grid(self) -> Grid:
-        return self.reader.grid_in if self.reader else Grid.over(self.low, self.high)
+        return self.given_grid or self.span.grid()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.grid.snap(x) if self.active else x
 
 
 def _unpermuted(node: Any) -> Any:
-    return (
-        _unpermuted(node.args[0]) if getattr(node, "target", None) is aten.permute.default else node
-    )
+    while getattr(node, "target", None) is aten.permute.default:
+        node = node.args[0]
+    return node
 
 
-def _sums_up_to(
-    end: fx.Node, layers: Mapping[fx.Node, Any], readers: Mapping[fx.Node, Any]
+def _stream_before(
+    end: fx.Node, layers: dict[fx.Node, Int8Layer], grids: dict[fx.Node, Grid]
 ) -> list[fx.Node]:
-    """The stream, back to where an int8 layer last read it. Empty unless only int8 layers add to it in between."""
-    stream: list[Any] = [end]
-    while (
-        getattr(node := stream[-1], "target", None) is aten.add.Tensor
-        and _unpermuted(node.args[1]) in layers
-    ):
-        stream.append(_unpermuted(node.args[0]))
-        if stream[-1] in readers:
+    """The stream, back to where it last was on a grid. Empty unless only layers add to it."""
+    stream = [end]
+    node = end
+    while node.target is aten.add.Tensor and _unpermuted(node.args[1]) in layers:
+        node = _unpermuted(node.args[0])
+        stream.append(node)
+        if node in grids:
             return stream
     return []
 
 
-def _observe(skip: Any, x: Tensor, _: Tensor) -> None:
-    skip.low, skip.high = min(skip.low, float(x.min())), max(skip.high, float(x.max()))
+def add_skips(model: fx.GraphModule, images: Tensor) -> None:
+    """Put an inactive `Int8Skip` on each side of the sums between int8 layers.
 
-
-def add_skips(
-    model: fx.GraphModule, layers: Mapping[fx.Node, Any], images: Tensor
-) -> list[Int8Skip]:
-    """Put an inactive `Int8Skip` on each side of the sums between these int8 layers."""
-    readers = {_unpermuted(node.args[0]): layer for node, layer in layers.items()}
-    stream = dict.fromkeys(node for end in readers for node in _sums_up_to(end, layers, readers))
-    skips = [Int8Skip(readers.get(node)) for node in stream]
-    for node, skip in zip(stream, skips, strict=True):
-        model.add_module(f"{node.name}_skip", skip)
+    Where a layer reads or writes the stream, the skip takes that layer's grid.
+    """
+    layers = dict(nodes_of(model, Int8Layer))
+    read = {_unpermuted(node.args[0]): layer.grid_in for node, layer in layers.items()}
+    written = {node: layer.grid_out for node, layer in layers.items() if not layer.activation}
+    grids = written | read
+    stream = [node for end in read for node in _stream_before(end, layers, grids)]
+    skips = {node: Int8Skip(grids.get(node)) for node in stream}
+    for node, skip in skips.items():
+        name = f"{node.name}_skip"
+        model.add_module(name, skip)
         with model.graph.inserting_after(node):
-            added = model.graph.call_module(f"{node.name}_skip")
-        node.replace_all_uses_with(added, propagate_meta=True)
-        added.args = (node,)
+            call = model.graph.call_module(name)
+        node.replace_all_uses_with(call, propagate_meta=True)
+        call.args = (node,)
     model.recompile()
-    if unread := [skip for skip in skips if not skip.reader]:
-        run_watched(model, images, unread, _observe)
-    return skips
+    unmeasured = [skip for skip in skips.values() if skip.given_grid is None]
+    if unmeasured:
+        run_watched(model, images, unmeasured, lambda skip, x, _: skip.span.add(x))
+
+
+def sums_in_bytes(model: fx.GraphModule) -> bool:
+    return any(skip.active for _, skip in nodes_of(model, Int8Skip))

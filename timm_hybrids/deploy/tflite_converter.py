@@ -1,185 +1,139 @@
 """What LiteRT's converter and quantiser do, for a `Child`."""
 
 import io
-from collections import Counter
 from collections.abc import Sequence
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_litert.tools import flatbuffer_utils
 
-# Below these, GELU and x·sigmoid(x) are within 0.003 of zero, so no levels are spent there.
+# Below these, GELU and x·sigmoid(x) are within 0.003 of zero, so no bytes are spent there.
 _FLOORS = {"GELU": -3.5, "LOGISTIC": -8.0}
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _MASKED = -1e30  # Max pooling pads with minus infinity.
 
+Ranges = dict[int, tuple[float, float]]  # The lowest and highest value, by a tensor's index.
 
-def _in_float(content: bytes, outputs: Sequence[str]) -> schema.ModelT:
-    """The float model. Its tensors' names become numbers, since the converter's would be much of a small file."""
+
+def _name(model: schema.ModelT, operator: schema.OperatorT) -> str:
+    return flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
+
+
+def _in_float(program_file: bytes, output_names: Sequence[str]) -> schema.ModelT:
+    """The float model. Each tensor's name is its index, by which the quantiser finds it."""
     import litert_torch
     import torch
 
-    program = torch.export.load(io.BytesIO(content))
-    content = litert_torch.convert(program.module(), program.example_inputs[0]).model_content()
-    model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
-    graph, (signature,) = model.subgraphs[0], model.signatureDefs
-    for index, tensor in enumerate(graph.tensors):
-        tensor.name = b"%d" % index
+    program = torch.export.load(io.BytesIO(program_file))
+    converted = litert_torch.convert(program.module(), program.example_inputs[0])
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(converted.model_content()))
+    for index, tensor in enumerate(model.subgraphs[0].tensors):
+        tensor.name = str(index).encode()
     for code in model.operatorCodes:
-        if (
-            code.builtinCode == schema.BuiltinOperator.SELECT
-        ):  # Micro has only the later form, which does as much.
-            code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.SELECT_V2
+        if code.builtinCode == schema.BuiltinOperator.SELECT:
+            # Micro has only the later form, which does as much.
+            code.builtinCode = schema.BuiltinOperator.SELECT_V2
+            code.deprecatedBuiltinCode = schema.BuiltinOperator.SELECT_V2
+    (signature,) = model.signatureDefs
+    signature.inputs[0].name = b"images"
     signature.outputs.sort(key=lambda entry: entry.name)
-    for entry, name in zip(
-        [*signature.inputs, *signature.outputs], ["images", *outputs], strict=True
-    ):
+    for entry, name in zip(signature.outputs, output_names, strict=True):
         entry.name = name.encode()
     return model
 
 
-class _Builder(flatbuffers.Builder):
-    """Writes equal vectors once, and weights on the 16-byte bounds that the format wants."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.written: dict[tuple[str, bytes], int] = {}
-
-    def CreateNumpyVector(self, values: np.ndarray) -> int:
-        if (key := (values.dtype.str, values.tobytes())) not in self.written:
-            if values.dtype == np.uint8:
-                self.Prep(16, len(values))
-            self.written[key] = super().CreateNumpyVector(values)
-        return self.written[key]
-
-
-def _to_bytes(model: schema.ModelT) -> bytes:
-    for buffer in model.buffers:
-        buffer.data = None if buffer.data is None else np.frombuffer(buffer.data, np.uint8)
-    for tensor in model.subgraphs[0].tensors:
-        tensor.shape = None if tensor.shape is None else np.array(tensor.shape, np.int32)
-    builder = _Builder()
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
-
-
-def _ranges(model: schema.ModelT, images: np.ndarray) -> dict[int, np.ndarray]:
-    """The lowest and highest value of each tensor. The quantiser's own calibration averages them, and so clips."""
+def _measure_ranges(model: schema.ModelT, content: bytes, images: np.ndarray) -> Ranges:
+    """The quantiser's own calibration averages each image's extremes, and so clips."""
     graph = model.subgraphs[0]
     interpreter = Interpreter(
-        model_content=_to_bytes(model),
+        model_content=content,
         experimental_preserve_all_tensors=True,
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     )
     interpreter.allocate_tensors()
-    made = [index for operator in graph.operators for index in operator.outputs]
-    watched = [index for index in made if graph.tensors[index].type == schema.TensorType.FLOAT32]
-    ranges = {index: np.zeros(2, np.float32) for index in watched}
+    computed = [index for operator in graph.operators for index in operator.outputs]
+    floats = [index for index in computed if graph.tensors[index].type == schema.TensorType.FLOAT32]
+    ranges = dict.fromkeys(floats, (0.0, 0.0))
     for image in images:
         interpreter.set_tensor(graph.inputs[0], image[None])
         interpreter.invoke()
-        for index, ends in ranges.items():
+        for index, (low, high) in ranges.items():
             values = interpreter.get_tensor(index)
-            if (low := values.min()) < _MASKED:
-                low = values.min(where=values >= _MASKED, initial=0)
-            ends[:] = min(ends[0], low), max(ends[1], values.max())
-    for operator in graph.operators:
-        if floor := _FLOORS.get(flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)):
-            source = operator.inputs[0]
-            others = [
-                one for one in graph.operators if source in one.inputs and one is not operator
-            ]
-            if source in ranges and all(operator.outputs[0] in one.inputs for one in others):
-                ranges[source][0] = max(ranges[source][0], floor)
+            lowest = values.min()
+            if lowest < _MASKED:
+                lowest = values.min(where=values >= _MASKED, initial=0)
+            ranges[index] = (min(low, lowest), max(high, values.max()))
     return ranges
 
 
-def _in_int8(model: schema.ModelT) -> str:
-    """A pattern for the operators to quantise, by their outputs' names.
+def _raise_floors(model: schema.ModelT, ranges: Ranges) -> None:
+    """Cut the range of each tensor that only a GELU reads, as one operator or with a gate."""
+    operators = model.subgraphs[0].operators
+    for operator in operators:
+        floor = _FLOORS.get(_name(model, operator))
+        source = operator.inputs[0]
+        if floor is None or source not in ranges:
+            continue
+        others = [one for one in operators if source in one.inputs and one is not operator]
+        if all(operator.outputs[0] in one.inputs for one in others):
+            low, high = ranges[source]
+            ranges[source] = (max(low, floor), high)
 
-    A novelty score is a small difference of large numbers, so where there is one, int8 ends before the last layer.
-    """
-    graph, (signature,) = model.subgraphs[0], model.signatureDefs
-    if len(signature.outputs) == 1:
-        return ".*"
-    stages = {
-        signature.outputs[0].tensorIndex: 0
-    }  # How many layers follow a tensor, on the way to `output`.
+
+def _before_the_last_layer(model: schema.ModelT) -> str:
+    """A pattern for the operators that a layer follows on the way to the first output."""
+    (signature,) = model.signatureDefs
+    layers_after = {signature.outputs[0].tensorIndex: 0}
     chosen: list[int] = []
-    for operator in reversed(graph.operators):
-        if following := [stages[index] for index in operator.outputs if index in stages]:
-            is_layer = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) in _LAYERS
-            depth = max(following) + is_layer
-            stages |= {index: max(depth, stages.get(index, 0)) for index in operator.inputs}
-            chosen += operator.outputs if depth > 1 else []
+    for operator in reversed(model.subgraphs[0].operators):
+        counts = [layers_after[index] for index in operator.outputs if index in layers_after]
+        if not counts:
+            continue
+        layers_from_here = max(counts) + (_name(model, operator) in _LAYERS)
+        for index in operator.inputs:
+            layers_after[index] = max(layers_from_here, layers_after.get(index, 0))
+        if layers_from_here > 1:
+            chosen.extend(operator.outputs)
     return f"^({'|'.join(map(str, chosen))});"
 
 
-def _quantized(model: schema.ModelT, images: np.ndarray, input_range: list[float]) -> schema.ModelT:
+def _in_int8(
+    model: schema.ModelT, images: np.ndarray, input_range: tuple[float, float], float_head: bool
+) -> bytes:
     from ai_edge_quantizer import quantizer
     from ai_edge_quantizer.qtyping import TFLOperationName
 
     graph = model.subgraphs[0]
-    ranges = _ranges(model, images) | {graph.inputs[0]: np.array(input_range, np.float32)}
+    content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    ranges = _measure_ranges(model, content, images)
+    _raise_floors(model, ranges)
+    ranges[graph.inputs[0]] = input_range
     calibration = {}
-    for index, ends in ranges.items():
-        low, high = ends.reshape(2, *[1] * len(graph.tensors[index].shape))
-        calibration[graph.tensors[index].name.decode()] = {"min": low, "max": high}
-    converter = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
-    for pattern, kind in (
-        (_in_int8(model), TFLOperationName.ALL_SUPPORTED),
-        (".*", TFLOperationName.INPUT),
-    ):
-        converter.add_static_config(pattern, kind, activation_num_bits=8, weight_num_bits=8)
-    done = converter.quantize(calibration, enable_progress_report=False)
-    # Reading puts large weights back inside the flatbuffer. Micro would take any bytes for those outside it.
-    return flatbuffer_utils.read_model_from_bytearray(bytearray(done.quantized_model))
-
-
-def _save_memory(graph: schema.SubGraphT) -> None:
-    """Run first whichever operator adds least to the arena, so that a map is pooled before the next one is made."""
-    waiting, graph.operators = graph.operators, []
-    unmade = {index for operator in waiting for index in operator.outputs}
-    sizes = {index: np.prod(graph.tensors[index].shape) for index in unmade}
-    readers = Counter(index for operator in waiting for index in set(operator.inputs))
-
-    def growth(operator: schema.OperatorT) -> int:
-        freed = sum(sizes.get(index, 0) for index in set(operator.inputs) if readers[index] == 1)
-        return sum(sizes[index] for index in operator.outputs) - freed
-
-    while waiting:
-        waiting.remove(
-            chosen := min((one for one in waiting if unmade.isdisjoint(one.inputs)), key=growth)
-        )
-        graph.operators.append(chosen)
-        unmade.difference_update(chosen.outputs)
-        readers.subtract(set(chosen.inputs))
+    for index, (low, high) in ranges.items():
+        shape = [1] * len(graph.tensors[index].shape)
+        calibration[str(index)] = {
+            "min": np.full(shape, low, np.float32),
+            "max": np.full(shape, high, np.float32),
+        }
+    converter = quantizer.Quantizer(bytearray(content))
+    pattern = _before_the_last_layer(model) if float_head else ".*"
+    bits = {"activation_num_bits": 8, "weight_num_bits": 8}
+    converter.add_static_config(pattern, TFLOperationName.ALL_SUPPORTED, **bits)
+    converter.add_static_config(".*", TFLOperationName.INPUT, **bits)
+    return bytes(converter.quantize(calibration, enable_progress_report=False).quantized_model)
 
 
 def convert(
     program: bytes,
-    outputs: Sequence[str],
-    metadata: dict[str, str],
+    *,
+    output_names: Sequence[str],
     images: np.ndarray | None,
-    span: list[float],
+    input_range: tuple[float, float],
+    float_head: bool,
 ) -> bytes:
-    """The file, with its input and outputs named and in order. With `images` it is int8, its input over `span`."""
-    model = _in_float(program, outputs)
-    model = model if images is None else _quantized(model, images, span)
-    graph, (signature,) = model.subgraphs[0], model.signatureDefs
-    if images is not None:
-        _save_memory(graph)
-    for tensor in graph.tensors:
-        tensor.name = None
-    for entry in (*signature.inputs, *signature.outputs):
-        graph.tensors[entry.tensorIndex].name = entry.name
-    graph.outputs = [entry.tensorIndex for entry in signature.outputs]
-    for name, text in metadata.items():
-        model.buffers.append(schema.BufferT(data=np.frombuffer(text.encode(), np.uint8)))
-        model.metadata = [
-            *(model.metadata or ()),
-            schema.MetadataT(name.encode(), len(model.buffers) - 1),
-        ]
-    return _to_bytes(model)
+    """The file. With `images` it is int8; with `float_head` too, only up to its last layer."""
+    model = _in_float(program, output_names)
+    if images is None:
+        return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    return _in_int8(model, images, input_range, float_head)
