@@ -14,6 +14,7 @@ COMMANDS = (
     "list",
     "fit",
     "predict",
+    "label",
     "suggest",
     "embed",
     "prepare",

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import HybridsError, option, some
@@ -13,14 +15,14 @@ from .formats.folder_tables import is_meant_for_labels
 from .formats.label_cells import label_columns
 from .formats.label_tables import mask_columns
 from .formats.rows import TABLE_SUFFIXES, read_table
-from .formats.table_file import TableFile, create_table
+from .formats.table_file import Cells, TableFile, create_table, replace_table, require_writable
 from .images import ImageFiles, has_image_suffix
 from .targets import parse_number
 
 NEW_TABLE = "labels.csv"
 
 
-def _refuse_unsafe(labels: Iterable[str]) -> None:
+def refuse_unsafe(labels: Iterable[str]) -> None:
     """A label has no escape, as a name has in ./, that every reader of the table would undo."""
     for label in labels:
         is_formula = re.match(r"\s*[=+@-].", label) and parse_number(label) is None
@@ -31,11 +33,33 @@ def _refuse_unsafe(labels: Iterable[str]) -> None:
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Rows:
+    """An open table, and for each image that it names the `positions` of its rows there."""
+
+    file: TableFile
+    file_column: str
+    split_column: str | None
+    positions: dict[int, list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LabelColumn:
+    """For each image that the table names, its label as written.
+
+    If the table has a column of groups, `grouped` are the images whose cell there is filled.
+    """
+
+    heading: str
+    cells: dict[int, str]
+    grouped: set[int] | None
+
+
 class Worklist:
     """The table that labels the image files at `source`, or the one that will.
 
-    Every method reads the file anew, so an edit in a spreadsheet meanwhile is kept. Images are
-    given by their rows in `data`.
+    Every method looks at the file anew, so an edit in a spreadsheet meanwhile is kept. It is
+    parsed again only after such an edit. Images are given by their rows in `data`.
     """
 
     def __init__(self, source: Path, data: Dataset, columns: Columns) -> None:
@@ -47,6 +71,10 @@ class Worklist:
         self.path = (
             self._choose_table(data.sources[len(data) :], root) if source.is_dir() else source
         )
+        self._content = self._read()
+        self._outside_edits = 0
+        self._rows: _Rows | None = None
+        self._labels: _LabelColumn | None = None
 
     @classmethod
     def of(cls, source: object, data: Dataset, columns: Columns) -> "Worklist | None":
@@ -101,8 +129,31 @@ class Worklist:
         taken = [file_column, *mask_columns(table)] if file_column else []
         return table.spare_columns(self._columns, taken)
 
-    def _open(self) -> tuple[TableFile, str]:
-        """The table and its column of file names."""
+    def _read(self) -> bytes | None:
+        try:
+            return self.path.read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise HybridsError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def _start_from(self, content: bytes | None) -> None:
+        self._content = content
+        self._rows = None
+        self._labels = None
+
+    def outside_edits(self) -> int:
+        """A count that grows whenever another program is found to have changed the table."""
+        content = self._read()
+        if content != self._content:
+            self._start_from(content)
+            self._outside_edits += 1
+        return self._outside_edits
+
+    def _open(self) -> _Rows:
+        self.outside_edits()
+        if self._rows:
+            return self._rows
         file = TableFile(self.path, self._columns.label)
         file_column = self._file_column(file.table)
         if file_column is None or len(file.table.headings) < 2:
@@ -110,7 +161,13 @@ class Worklist:
                 f"{self.path} needs a column of file names, headed file, and one of labels; mend "
                 "it or move it away."
             )
-        return file, file_column
+        self._rows = _Rows(
+            file=file,
+            file_column=file_column,
+            split_column=file.table.split_column(),
+            positions=self._positions(file.table, file_column),
+        )
+        return self._rows
 
     def _positions(self, table: Table, file_column: str) -> dict[int, list[int]]:
         """For each image that the table names, the positions of its rows there."""
@@ -131,10 +188,9 @@ class Worklist:
         """For each image that the table names, the number of its row in a spreadsheet."""
         if not self.path.exists():
             return {}
-        file, file_column = self._open()
-        numbers = file.spreadsheet_rows()
-        positions = self._positions(file.table, file_column)
-        return {row: numbers[places[-1]] for row, places in positions.items()}
+        rows = self._open()
+        numbers = rows.file.spreadsheet_rows()
+        return {row: numbers[places[-1]] for row, places in rows.positions.items()}
 
     def _name(self, row: int) -> str:
         """Behind ./, no spreadsheet takes a name for a formula, a number or a date."""
@@ -144,26 +200,39 @@ class Worklist:
             raise HybridsError(f"A table cannot hold the name {some([image])}; rename the file.")
         return nfc(name if name[0].isalnum() and has_image_suffix(name) else f"./{name}")
 
+    def _open_or_create(self) -> _Rows:
+        if not self.path.exists():
+            self.outside_edits()
+            only_ascii = all(map(str.isascii, self._finder.relative.values()))
+            create_table(self.path, ("file", "label"), for_unicode=not only_ascii)
+            self._start_from(self._read())
+        return self._open()
+
+    def _write(self, rows: _Rows, cells_by_image: Mapping[int, Cells]) -> None:
+        """Sets these cells, in new rows for the images that have none."""
+        changes = {}
+        new_rows = {}
+        for row, cells in cells_by_image.items():
+            if row in rows.positions:
+                changes.update(dict.fromkeys(rows.positions[row], cells))
+                continue
+            new_rows[row] = {**cells, rows.file_column: self._name(row)}
+            if rows.split_column:
+                new_rows[row][rows.split_column] = self._data.splits[row] or "train"
+        new_positions = rows.file.write(changes, list(new_rows.values()))
+        self._content = rows.file.content
+        for row, position in zip(new_rows, new_positions, strict=True):
+            rows.positions[row] = [position]
+
     def add(self, rows: Iterable[int]) -> None:
         """Appends a row with no label for each of these images that has none."""
         listed = self.lines()
         names = {row: self._name(row) for row in rows if row not in listed}
-        if not names:
-            return
-        if not self.path.exists():
-            only_ascii = all(map(str.isascii, self._finder.relative.values()))
-            create_table(self.path, ("file", "label"), for_unicode=not only_ascii)
-        file, file_column = self._open()
-        split_column = file.table.split_column()
-        new_rows = []
-        for row, name in names.items():
-            cells = {file_column: name}
-            if split_column:
-                cells[split_column] = self._data.splits[row] or "train"
-            new_rows.append(cells)
-        file.append(new_rows)
+        if names:
+            self._write(self._open_or_create(), {row: {} for row in names})
+            self._start_from(self._content)
 
-    def _label_column(self, table: Table, file_column: str) -> str:
+    def _label_heading(self, table: Table, file_column: str) -> str:
         taken = [file_column, *mask_columns(table)]
         spare = self._spare_columns(table)
         usual = [heading for heading in spare if heading in LABEL_COLUMNS]
@@ -174,17 +243,67 @@ class Worklist:
             )
         return headings[0]
 
+    def _label_column(self, rows: _Rows) -> _LabelColumn:
+        if self._labels:
+            return self._labels
+        table = rows.file.table
+
+        def cells_of(heading: str) -> dict[int, str]:
+            cells = table.cells(heading)
+            return {row: max(cells[at] for at in places) for row, places in rows.positions.items()}
+
+        heading = self._label_heading(table, rows.file_column)
+        group_column = table.group_column(self._columns)
+        grouped = None
+        if group_column:
+            grouped = {row for row, group in cells_of(group_column).items() if group}
+        self._labels = _LabelColumn(heading=heading, cells=cells_of(heading), grouped=grouped)
+        return self._labels
+
+    def label_cells(self) -> dict[int, str]:
+        """For each image that the table names, its label as it is written there, maybe empty."""
+        if not self.path.exists():
+            return {}
+        return dict(self._label_column(self._open()).cells)
+
+    def require_writable(self) -> None:
+        require_writable(self.path)
+
+    def _require_groups(self, labels: Mapping[int, str | None], grouped: set[int]) -> None:
+        """A label in a row without its group would make the whole table unreadable."""
+        lacking = [self._name(row) for row, label in labels.items() if label and row not in grouped]
+        if lacking:
+            raise HybridsError(
+                f"{self.path} has a column of groups, but no group for {some(lacking)}; give each "
+                "image a row with its group there first."
+            )
+
     def set_labels(self, labels: Mapping[int, str | None]) -> None:
         """Writes these images' labels, and adds the rows that are lacking. None empties a cell."""
         if not labels:
             return
-        _refuse_unsafe(filter(None, labels.values()))
-        self.add(labels)
-        file, file_column = self._open()
-        label_column = self._label_column(file.table, file_column)
-        positions = self._positions(file.table, file_column)
-        changes = {}
-        for row, label in labels.items():
-            cells = {label_column: label or ""}
-            changes.update(dict.fromkeys(positions[row], cells))
-        file.change(changes)
+        refuse_unsafe(filter(None, labels.values()))
+        rows = self._open_or_create()
+        column = self._label_column(rows)
+        if column.grouped is not None:
+            self._require_groups(labels, column.grouped)
+        cells = {row: label or "" for row, label in labels.items()}
+        self._write(rows, {row: {column.heading: cell} for row, cell in cells.items()})
+        column.cells.update(cells)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """A refusal inside takes back what was written inside."""
+        edits = self.outside_edits()
+        before = self._content
+        try:
+            yield
+        except HybridsError:
+            is_our_change = self.outside_edits() == edits and self._content != before
+            if is_our_change and self._content is not None:
+                if before is None:
+                    self.path.unlink()
+                else:
+                    replace_table(self.path, old=self._content, new=before)
+                self._start_from(before)
+            raise

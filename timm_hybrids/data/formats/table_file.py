@@ -2,11 +2,13 @@
 
 import codecs
 import csv
+import errno
 import io
 import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -35,6 +37,44 @@ def _write_through(path: Path, content: bytes, mode: str) -> None:
         os.fsync(file.fileno())
 
 
+def _changed_meanwhile(path: Path) -> HybridsError:
+    return HybridsError(f"{path} was changed by another program just now; try again.")
+
+
+def _append(path: Path, old: bytes, more: bytes) -> None:
+    try:
+        if path.read_bytes() != old:
+            raise _changed_meanwhile(path)
+        _write_through(path, more, "ab")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            os.truncate(path, len(old))  # Half a label would be read as a class.
+        raise _cannot_write(path, error) from error
+
+
+def require_writable(path: Path) -> None:
+    """Refuses a table that could not be made, added to or replaced."""
+    try:
+        with tempfile.TemporaryFile(dir=path.resolve().parent, prefix="."):
+            pass
+    except OSError as error:
+        raise HybridsError(
+            f"Cannot write labels in {path.parent}: {error.strerror}; make the folder writable, "
+            "or work on a copy."
+        ) from error
+    if path.exists() and not os.access(path, os.W_OK):
+        raise HybridsError(f"{path} is read-only; make it writable, or work on a copy.")
+
+
+def replace_table(path: Path, old: bytes, new: bytes) -> None:
+    """Whole or not at all, and only while the file still holds `old`."""
+    with staged_file(path, force=True) as draft:
+        _write_through(draft, new, "xb")
+        shutil.copymode(path, draft)
+        if path.read_bytes() != old:
+            raise _changed_meanwhile(path)
+
+
 def create_table(path: Path, headings: Sequence[str], for_unicode: bool) -> None:
     """Excel takes a file for UTF-8 only behind a mark, which some other programs dislike."""
     mark = codecs.BOM_UTF8 if for_unicode else b""
@@ -45,17 +85,18 @@ def create_table(path: Path, headings: Sequence[str], for_unicode: bool) -> None
 
 
 class TableFile:
-    """A CSV or JSON Lines file as it is now. Make a new one after each change.
+    """A CSV or JSON Lines file that holds `content`.
 
-    A row is given by its position in `table`.
+    A row is given by its position in `table`, or by the one that `write` gave it. `table` stays
+    as it was read.
     """
 
     def __init__(self, path: Path, wanted: str | None = None) -> None:
         self.path = path
-        self._content = path.read_bytes()
+        self.content = path.read_bytes()
         self.table = read_table(path, wanted)
         self._is_json = path.suffix.lower() in JSON_SUFFIXES
-        text = self._content.decode("utf-8-sig", errors="surrogateescape")
+        text = self.content.decode("utf-8-sig", errors="surrogateescape")
         self._ending = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
 
         # A record is a line, or the several lines of a row with a line break in a cell.
@@ -67,10 +108,7 @@ class TableFile:
         try:
             self._record_of_row = [record_ending_on[line] for line in self.table.numbers]
         except KeyError:
-            raise self._changed_meanwhile() from None
-
-    def _changed_meanwhile(self) -> HybridsError:
-        return HybridsError(f"{self.path} was changed by another program just now; try again.")
+            raise _changed_meanwhile(path) from None
 
     def _last_lines(self, lines: list[str]) -> list[int]:
         reader = csv.reader(lines, delimiter=self.table.delimiter, skipinitialspace=True)
@@ -95,25 +133,27 @@ class TableFile:
             row[self.table.headings.index(heading)] = cell
         return _csv_line(row, self.table.delimiter, self._ending)
 
-    def append(self, rows: Sequence[Cells]) -> None:
-        """Adds rows at the end. No byte that is there is written again."""
-        text = "".join(map(self._record, rows))
-        if not self._content.endswith((b"\n", b"\r")):
-            text = self._ending + text
-        try:
-            _write_through(self.path, text.encode(), "ab")
-        except OSError as error:
-            raise _cannot_write(self.path, error) from error
+    def write(self, changes: Mapping[int, Cells], new_rows: Sequence[Cells]) -> range:
+        """Sets cells of some rows and adds others, all or nothing. Gives the new rows' positions.
 
-    def change(self, rows: Mapping[int, Cells]) -> None:
-        """Sets cells of these rows. The file is replaced whole, or not at all."""
+        If rows are only added, no byte that is there is written again.
+        """
         records = list(self._records)
-        for row, cells in rows.items():
+        for row, cells in changes.items():
             index = self._record_of_row[row]
             records[index] = self._record(cells, old=records[index])
-        mark = codecs.BOM_UTF8 if self._content.startswith(codecs.BOM_UTF8) else b""
-        with staged_file(self.path, force=True) as draft:
-            _write_through(draft, mark + "".join(records).encode(), "xb")
-            shutil.copymode(self.path, draft)
-            if self.path.read_bytes() != self._content:
-                raise self._changed_meanwhile()
+        if new_rows and not records[-1].endswith(("\n", "\r")):
+            records[-1] += self._ending
+        records += map(self._record, new_rows)
+        mark = codecs.BOM_UTF8 if self.content.startswith(codecs.BOM_UTF8) else b""
+        content = mark + "".join(records).encode()
+        if changes:
+            replace_table(self.path, old=self.content, new=content)
+        else:
+            _append(self.path, old=self.content, more=content[len(self.content) :])
+
+        first_new = len(self._record_of_row)
+        self._record_of_row += range(len(self._records), len(records))
+        self._records = records
+        self.content = content
+        return range(first_new, len(self._record_of_row))

@@ -1,0 +1,1 @@
+"""The labelling page: a local server, and a second process that learns while the user labels."""

@@ -1,0 +1,117 @@
+// What this tab knows: the server's latest state, and where the user is. Images go by their row.
+
+import { Offline, fetchState } from "./server.js";
+
+export const PAGE_SIZE = 48;
+const GOLDEN_ANGLE = 137.5;
+
+export const store = {
+  state: null,
+  cards: new Map(),
+  // Why there is no fresh state, or null.
+  failure: null,
+  // Its kind is label, doubts, class (with a name and rows), similar (with a row) or save.
+  view: { kind: "label" },
+  page: 0,
+  cursor: null,
+  selected: new Set(),
+  // Images with a change that is not yet known to be on disk.
+  pending: new Map(),
+};
+
+const listeners = [];
+
+export function onChange(listener) {
+  listeners.push(listener);
+}
+
+export function changed() {
+  for (const listener of listeners) listener();
+}
+
+export function doubts() {
+  return store.state.is_checking ? [] : (store.state.checked?.doubts ?? []);
+}
+
+export function listedRows() {
+  const { state, view } = store;
+  if (!state) return [];
+  if (view.kind === "label") return state.round;
+  if (view.kind === "doubts") return doubts().map((doubt) => doubt.row);
+  if (view.kind === "similar") return state.similar?.row === view.row ? state.similar.rows : [];
+  return view.rows ?? [];
+}
+
+function rowsOnPage() {
+  return listedRows().slice(store.page * PAGE_SIZE, (store.page + 1) * PAGE_SIZE);
+}
+
+export function shownRows() {
+  return rowsOnPage().filter((row) => store.cards.has(row));
+}
+
+/** The doubt about this image, while the user has not settled it. */
+export function openDoubt(row) {
+  if (store.view.kind !== "doubts") return undefined;
+  const card = store.cards.get(row);
+  return doubts().find((doubt) => doubt.row === row && doubt.label === card.label && !card.kept);
+}
+
+/** Whether the image still waits for the user. */
+export function isOpen(row) {
+  const card = store.cards.get(row);
+  if (store.pending.has(row)) return false;
+  if (store.view.kind === "doubts") return Boolean(openDoubt(row));
+  return store.view.kind !== "label" || (card.label === null && !card.skipped);
+}
+
+/** The class that Enter would give. */
+export function proposal(row) {
+  const card = store.cards.get(row);
+  return openDoubt(row)?.likelier ?? (card.label === null ? card.guess : null);
+}
+
+/** The selected images, or else the one under the cursor. */
+export function targets() {
+  const wanted = store.selected.size ? store.selected : new Set([store.cursor]);
+  return shownRows().filter((row) => wanted.has(row));
+}
+
+export function hueOf(className) {
+  const position = store.state.classes.findIndex((entry) => entry.name === className);
+  return (175 + position * GOLDEN_ANGLE) % 360;
+}
+
+export function addressOf(size, row) {
+  return `${size}/${row}?version=${store.state.pictures_version}`;
+}
+
+let lastAsked = 0;
+let lastTaken = 0;
+
+/** Gets the server's state, without drawing it. An answer that was overtaken is dropped. */
+export async function load() {
+  const turn = ++lastAsked;
+  const asked = rowsOnPage();
+  try {
+    const state = await fetchState(asked, store.view.row);
+    if (turn < lastTaken) return;
+    lastTaken = turn;
+    store.state = state;
+    store.cards = new Map(state.cards.map((card) => [card.row, card]));
+    store.failure = null;
+  } catch (error) {
+    store.failure = error;
+    return;
+  }
+  if (rowsOnPage().some((row) => !store.cards.has(row) && !asked.includes(row))) await load();
+}
+
+export async function refresh() {
+  await load();
+  changed();
+}
+
+export function isOffline() {
+  return store.failure instanceof Offline;
+}
