@@ -267,7 +267,22 @@ class Worklist:
         return dict(self._label_column(self._open()).cells)
 
     def require_writable(self) -> None:
+        """Refuses a table that cannot be written, or that the reader would then refuse."""
         require_writable(self.path)
+        root = self._finder.root
+        homes = (root.resolve(), self.path.resolve().parent)
+        folders = {image.parent for image in self._images}
+        links = [image for image in self._images if image.is_symlink()]
+        outside = [
+            path
+            for path in (*sorted(folders), *links)
+            if not any(map(Path(os.path.realpath(path)).is_relative_to, homes))
+        ]
+        if outside:
+            raise HybridsError(
+                f"A table cannot name {some(outside)}, which lead outside {root} through a link; "
+                "pass the folder that holds the images."
+            )
 
     def _require_groups(self, labels: Mapping[int, str | None], grouped: set[int]) -> None:
         """A label in a row without its group would make the whole table unreadable."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.formats.folders import layout_of
+from ..data.vocabulary import is_good_name
 from ..data.worklist import Worklist
 from ..errors import HybridsError
 from .options import LabelOptions
@@ -50,13 +51,14 @@ class LabelBook:
         self._folder_classes = self._class_folders()
 
     def _class_folders(self) -> dict[int, str]:
-        """The images that lie in one of several class folders, each with its folder's class."""
+        """The images that lie in class folders, each with its folder's class."""
         if self.root != Path(self._options.source):
             return {}
         layout = layout_of(self._images, self.root)
-        if not layout.has_classes():
+        labels = [layout.places[image].label for image in self._images]
+        # The one folder that holds all the images is a class only until the table has labels.
+        if len(set(labels)) == 1 and not is_good_name(labels[0] or ""):
             return {}
-        labels = (layout.places[image].label for image in self._images)
         return {row: label for row, label in enumerate(labels) if label}
 
     def _read_labels(self) -> list[str | None]:
@@ -119,7 +121,7 @@ class LabelBook:
         something else.
         """
         cells = {**self._cells, **changes}
-        if not set(self._folder_classes.values()).isdisjoint(cells.values()):
+        if any(cells.get(row) == label for row, label in self._folder_classes.items()):
             return {}
         for row, label in self._folder_classes.items():
             if row not in changes and self.labels[row] == label:
@@ -130,11 +132,13 @@ class LabelBook:
         with self._worklist.tentatively():
             self._worklist.set_labels({**self._confirmation(changes), **changes})
             labels = self._read_labels()
-            if any(labels[row] != label for row, label in changes.items()):
+            expected = dict(enumerate(self.labels)) if self._folder_classes else {}
+            expected.update(changes)
+            if any(labels[row] != label for row, label in expected.items()):
                 raise HybridsError(
-                    "Nothing was changed, since fit would go by the class folders and not by "
-                    f"{self.path.name}, which may correct under half of their images. Rename or "
-                    "move the folders yourself, and start the page again."
+                    "Nothing was changed, since fit would go by the class folders or by another "
+                    f"table. {self.path.name} can correct under half of the images in class "
+                    "folders; rename the folder or edit that table, and start the command again."
                 )
         self.labels = labels
 

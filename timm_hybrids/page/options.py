@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..data.dataset import Dataset
 from ..data.formats.columns import Columns
-from ..data.reader import as_dataset
+from ..data.reader import as_dataset, with_unlisted_images
 from ..errors import HybridsError
 
 
@@ -23,12 +23,10 @@ class LabelOptions:
         return Columns(label=self.label_column, group=self.group)
 
     def read(self) -> Dataset:
-        data = as_dataset(
-            self.source, label_column=self.label_column, group=self.group, every_image=True
-        )
+        data = as_dataset(self.source, label_column=self.label_column, group=self.group)
         if data.task != "classes":
             raise HybridsError(
                 f"The labels of {data.title} are {data.task}, but the page is for classes; use "
                 "suggest and a spreadsheet."
             )
-        return data
+        return with_unlisted_images(data)

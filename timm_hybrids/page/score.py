@@ -6,8 +6,9 @@ from functools import cache
 
 from scipy.stats import binomtest
 
-# The guesses get better, so only the latest count.
-WINDOW = 50
+# The guesses get better, so only the later half count, within these bounds.
+FEWEST_COUNTED = 20
+MOST_COUNTED = 100
 FEWEST_TO_SHOW = 5
 MOST_POINTS = 60
 
@@ -48,7 +49,8 @@ def learning_curve(trials: Sequence[Trial], labels: Sequence[str | None]) -> lis
     step = len(judged) // MOST_POINTS + 1
     points = []
     for end in reversed(range(len(judged), FEWEST_TO_SHOW - 1, -step)):
-        window = were_right[max(0, end - WINDOW) : end]
+        counted = min(max(end // 2, FEWEST_COUNTED), MOST_COUNTED)
+        window = were_right[:end][-counted:]
         right = sum(window)
         low, high = _interval(right, len(window))
         labels_then = judged[end - 1].labels

@@ -163,8 +163,12 @@ class Session:
 
     def refresh(self) -> None:
         """Takes in an edit of the table, and puts back what it overwrote."""
+        labels_before = self.labels
         if self.book.refresh():
+            emptied = set(labels_before).difference(self.labels)
             self._overwritten = self.book.overwritten()
+            gone = emptied.difference(self._overwritten.values())
+            self.classes = [name for name in self.classes if name not in gone]
             self._changed()
         if self._overwritten and not self.book.problem:
             step = self._write(self._overwritten)
@@ -186,6 +190,9 @@ class Session:
                     f"{name} became {now} in another tab or in the table, so nothing was changed; "
                     "label it again if you disagree."
                 )
+        in_use = set(filter(None, set(self.labels)))
+        for name in set(labels.values()) - in_use:  # The table may have gained another spelling.
+            refuse_twin(name, in_use)
         changes = {row: label for row, label in labels.items() if label != self.labels[row]}
         return self._record(self._write(changes))
 

@@ -8,12 +8,11 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...errors import HybridsError
-from ...output.files import staged_file
+from ...output.files import check_file, staged_file
 from .rows import JSON_SUFFIXES, read_table
 
 Cells = Mapping[str, str]  # By the keys of their headings.
@@ -55,12 +54,10 @@ def _append(path: Path, old: bytes, more: bytes) -> None:
 def require_writable(path: Path) -> None:
     """Refuses a table that could not be made, added to or replaced."""
     try:
-        with tempfile.TemporaryFile(dir=path.resolve().parent, prefix="."):
-            pass
-    except OSError as error:
+        check_file(path, force=True)
+    except HybridsError as error:
         raise HybridsError(
-            f"Cannot write labels in {path.parent}: {error.strerror}; make the folder writable, "
-            "or work on a copy."
+            f"Cannot write the labels to {path}; make the folder writable, or work on a copy."
         ) from error
     if path.exists() and not os.access(path, os.W_OK):
         raise HybridsError(f"{path} is read-only; make it writable, or work on a copy.")

@@ -26,13 +26,14 @@ function dismiss(key) {
 
 function restoredBanner({ restored, table }, undoStep) {
   if (!restored || dismissed.has(restored.step)) return null;
-  const text = `${table} was saved without ${counted(restored.count, "label")} from this page.`;
+  const text = `Another program saved a copy of ${table} that lacked them.`;
+  const title = `Put back ${counted(restored.count, "label")}.`;
   const undo = () => {
     undoStep(restored.step);
     dismiss(restored.step);
   };
   const close = button("Dismiss", () => dismiss(restored.step));
-  return banner("note", "Put back.", text, button("Undo", undo), close);
+  return banner("note", title, text, button("Undo", undo), close);
 }
 
 function banners(undoStep) {
