@@ -22,7 +22,7 @@ def write_stripes(root, count=20, name="{row:02d}.png"):
 
 
 def open_session(root, *classes):
-    session = Session(LabelOptions(source=str(root)))
+    session = Session(LabelOptions(source=str(root)), ask_learner=lambda request: None)
     for name in classes:
         session.add_class(name)
     return session

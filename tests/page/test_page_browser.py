@@ -114,7 +114,9 @@ def tab_on(serve, visit):
 
 @contextmanager
 def command(root):
-    words = [sys.executable, "-m", "timm_hybrids", "label", root, "--no-browser"]
+    # Without the collector, the imports take a third less.
+    code = "import gc; gc.disable(); import timm_hybrids.__main__"
+    words = [sys.executable, "-c", code, "label", root, "--no-browser"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(words, **pipes) as process:
         try:
@@ -209,6 +211,24 @@ def test_selecting_skipping_enlarging_and_undoing_over_a_reload(tab_on, tmp_path
     assert on_disk(tmp_path) == {rows[0]: "a", rows[1]: "a"}
 
 
+def test_classes_are_chosen_renamed_and_merged_by_keyboard(tab_on, tmp_path):
+    tab = tab_on(write_stripes(tmp_path), "ant", "bee")
+    first = tab.settle("1")
+    tab.press("c")
+    tab.press("b")
+    second = tab.settle("Enter")
+    tab.page.get_by_label("Show, rename or merge bee").press("Enter")
+    tab.page.get_by_role("button", name="Rename…").press("Enter")
+    tab.page.keyboard.type("wasp\n")
+    expect(tab.page.locator("#question")).to_be_hidden()
+    assert on_disk(tmp_path) == {first: "ant", second: "wasp"}
+    tab.page.get_by_label("Show, rename or merge ant").press("Enter")
+    tab.page.get_by_role("button", name="Merge into").press("Enter")
+    tab.page.keyboard.type("w\n")
+    expect(tab.page.locator("#classes bdi")).to_have_text(["wasp"])
+    assert on_disk(tmp_path) == {first: "wasp", second: "wasp"}
+
+
 def test_two_tabs_neither_overwrite_nor_undo_each_other(tab_on, visit, tmp_path):
     first = tab_on(write_stripes(tmp_path), "a", "b")
     second = visit(first.page.url)
@@ -242,19 +262,12 @@ def test_class_folders_are_labels_and_no_image_is_touched(tab_on, tmp_path):
     write_stripes(tmp_path, 8, "{kind}/{row}.png")
     images = {path: path.read_bytes() for path in tmp_path.rglob("*.png")}
     before = on_disk(tmp_path)
-    tab = tab_on(tmp_path, "blurred")
+    tab = tab_on(tmp_path)
     expect(tab.page.locator("#empty")).to_contain_text("Every image has a label")
     tab.page.get_by_label("Show, rename or merge down").press("Enter")
     tab.press("Enter")
     expect(tab.page.locator(".card")).to_have_count(4)
-    row = tab.settle("3")
-    assert on_disk(tmp_path) == before | {row: "blurred"}
-
-    tab.page.get_by_label("Show, rename or merge blurred").press("Enter")
-    tab.page.get_by_role("button", name="Merge into").press("Enter")
-    tab.press("a")
-    tab.press("Enter")
-    expect(tab.page.locator("#classes bdi")).to_have_text([*KINDS])
+    row = tab.settle("1")
     assert on_disk(tmp_path) == before | {row: "across"}
     assert images == {path: path.read_bytes() for path in tmp_path.rglob("*.png")}
 

@@ -45,13 +45,12 @@ def test_fit_reads_what_the_page_shows_after_any_actions(names, tmp_path):
         write_stripes(tmp_path, 8, name)
     session = open_session(tmp_path, "a", "b")
     choose = random.Random(0).choice
-    give(session, {0: "a", 1: "b"})
     steps = []
     for turn in range(40):
         try:
             match choose(["label"] * 4 + ["rename", "merge", "undo", "undo"]):
                 case "label":
-                    steps.append(give(session, {choose(session.rows[2:]): choose(session.classes)}))
+                    steps.append(give(session, {choose(session.rows): choose(session.classes)}))
                 case "rename":
                     steps.append(session.rename_class(choose(session.classes), f"name {turn}"))
                 case "merge" if len(session.classes) > 2:
@@ -61,11 +60,12 @@ def test_fit_reads_what_the_page_shows_after_any_actions(names, tmp_path):
         except HybridsError as error:
             assert "class folders" in str(error) and names[0] != "{row:02d}.png"
         assert in_memory(session) == on_disk(tmp_path)
+    assert (tmp_path / "labels.csv").exists()
 
 
 def test_a_change_that_class_folders_would_overrule_is_refused(tmp_path):
     session = open_session(write_stripes(tmp_path, 8, "{kind}/{row}.png"))
-    with pytest.raises(HybridsError, match="rename the folder"):
+    with pytest.raises(HybridsError, match="Rename the folder"):
         session.rename_class("across", "level")
     assert session.classes == ["across", "down"] and not (tmp_path / "labels.csv").exists()
 

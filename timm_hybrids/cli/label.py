@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from ..errors import HybridsError
+from ..page.learner import Learner, running_learner
 from . import flags
 from .output import Result, say
 
@@ -26,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.device(parser, "auto")
 
 
-def _serve(args: Namespace) -> None:
+def _serve(args: Namespace, learner: Learner) -> None:
     from ..page.options import LabelOptions
     from ..page.server import PageServer, listen
     from ..page.session import Session
@@ -40,9 +41,10 @@ def _serve(args: Namespace) -> None:
         device=args.device,
     )
     with listen(args.port) as listener:
-        session = Session(options)
+        session = Session(options, learner.ask)
+        learner.report_to(session.take, on_end=session.lose_learner)
         server = PageServer(session, listener)
-        with suppress(KeyboardInterrupt), session.learner.running(session.take):
+        with suppress(KeyboardInterrupt):
             print(server.address, flush=True)
             say(f"Labels go to {session.book.path} as you give them. Press Ctrl-C to stop.")
             if not args.no_browser:
@@ -61,4 +63,9 @@ def run(args: Namespace) -> Result:
         raise HybridsError("label prints only the page's address; leave out --json.")
     if not (find_spec("flask") and find_spec("waitress")):
         raise HybridsError('label needs more packages; run `pip install "timm-hybrids[label]"`.')
-    return Result(document=dict, show=lambda: _serve(args))
+
+    def serve() -> None:
+        with running_learner() as learner:
+            _serve(args, learner)
+
+    return Result(document=dict, show=serve)

@@ -48,18 +48,21 @@ class LabelBook:
         self._edits_seen = worklist.outside_edits()
         self._cells = worklist.label_cells()
         self._history: list[_Written] = []
-        self._folder_classes = self._class_folders()
 
-    def _class_folders(self) -> dict[int, str]:
-        """The images that lie in class folders, each with its folder's class."""
-        if self.root != Path(self._options.source):
-            return {}
+        # The images that lie in class folders, each with its folder's class.
+        self._folder_classes: dict[int, str] = {}
+        # A folder that holds every image is a class only until the table has other classes.
+        self._only_folder: str | None = None
+        if Path(options.source).is_dir():
+            self._find_class_folders()
+
+    def _find_class_folders(self) -> None:
         layout = layout_of(self._images, self.root)
         labels = [layout.places[image].label for image in self._images]
-        # The one folder that holds all the images is a class only until the table has labels.
         if len(set(labels)) == 1 and not is_good_name(labels[0] or ""):
-            return {}
-        return {row: label for row, label in enumerate(labels) if label}
+            self._only_folder = labels[0]
+        else:
+            self._folder_classes = {row: label for row, label in enumerate(labels) if label}
 
     def _read_labels(self) -> list[str | None]:
         """By the reader of `fit`. An image that is gone keeps its label."""
@@ -109,10 +112,13 @@ class LabelBook:
             if self._cells.get(row, "") == cell and latest[row] not in ("", cell)
         }
 
-    def _is_labelled_elsewhere(self, row: int) -> bool:
-        """By a folder or a second table, which may win over this table."""
-        has_label_without_cell = self.labels[row] is not None and not self._cells.get(row)
-        return row in self._folder_classes or has_label_without_cell
+    def _may_be_read_otherwise(self, row: int, label: str | None) -> bool:
+        """Whether folders or a second table have a say in what this change comes to."""
+        if self._only_folder and self._only_folder in (label, self.labels[row]):
+            return True
+        if self.labels[row] is None:
+            return row in self._folder_classes
+        return bool(self._folder_classes) or not self._cells.get(row)
 
     def _confirmation(self, changes: Changes) -> dict[int, str | None]:
         """One row that repeats a folder's class, if the table would have none.
@@ -136,9 +142,9 @@ class LabelBook:
             expected.update(changes)
             if any(labels[row] != label for row, label in expected.items()):
                 raise HybridsError(
-                    "Nothing was changed, since fit would go by the class folders or by another "
-                    f"table. {self.path.name} can correct under half of the images in class "
-                    "folders; rename the folder or edit that table, and start the command again."
+                    f"Nothing was changed, since fit would not read this from {self.path.name}: "
+                    "class folders or another table have a say. Rename the folder, move the "
+                    "images or edit that table yourself, and start the command again."
                 )
         self.labels = labels
 
@@ -146,7 +152,7 @@ class LabelBook:
         """All of them or none."""
         if self.problem:
             raise HybridsError(self.problem)
-        if any(map(self._is_labelled_elsewhere, changes)):
+        if any(self._may_be_read_otherwise(row, label) for row, label in changes.items()):
             self._write_and_verify(changes)
         else:
             self._worklist.set_labels(changes)

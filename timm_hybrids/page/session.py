@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,8 +18,7 @@ from ..inference.run import pick_device
 from ..output.files import check_output
 from .book import Changes, LabelBook
 from .findings import Findings
-from .learner import Learner
-from .messages import FindDoubts, FindSimilar, Report, SaveModel, Situation, Start
+from .messages import FindDoubts, FindSimilar, Report, Request, SaveModel, Situation, Start, Stopped
 from .names import class_name, refuse_twin
 from .options import LabelOptions
 from .pictures import Pictures
@@ -61,9 +60,14 @@ class Restored:
 
 
 class Session:
-    """Hold `lock` round every use. An action returns the number by which `undo` knows it."""
+    """Hold `lock` round every use. An action returns the number by which `undo` knows it.
 
-    def __init__(self, options: LabelOptions) -> None:
+    Args:
+        options: The folder, and how it is read.
+        ask_learner: Sends a request to the learning process, whose reports come to `take`.
+    """
+
+    def __init__(self, options: LabelOptions, ask_learner: Callable[[Request], None]) -> None:
         require_valid(background=options.background)
         pick_device(options.device)
         self.lock = threading.RLock()
@@ -94,8 +98,8 @@ class Session:
         self._ever_labelled: set[int] = set()
         self._examples: dict[str, int | None] = {}
         self._steps: list[Step | None] = []
-        self.learner = Learner()
-        self.learner.ask(Start(options=options, data=data, shuffled=shuffled))
+        self._ask_learner = ask_learner
+        self._ask_learner(Start(options=options, data=data, shuffled=shuffled))
         self._changed()
 
     @property
@@ -109,6 +113,10 @@ class Session:
             return
         with self.lock:
             self.findings.take(report)
+
+    def lose_learner(self) -> None:
+        reason = "The learning process ended, perhaps for lack of memory; start the command again."
+        self.take(Stopped(reason, can_save=False))
 
     def shows(self, row: int) -> bool:
         return row in self._usable
@@ -149,7 +157,7 @@ class Session:
             shown=list(self.rounds.rows),
             skipped=list(self.rounds.skipped),
         )
-        self.learner.ask(situation)
+        self._ask_learner(situation)
 
     def _record(self, step: Step) -> int:
         self._steps.append(step)
@@ -277,7 +285,7 @@ class Session:
 
     def find_similar(self, row: int) -> None:
         self.findings.similar.pop(row, None)
-        self.learner.ask(FindSimilar(row))
+        self._ask_learner(FindSimilar(row))
 
     def _require_learner(self) -> None:
         stopped = self.findings.stopped
@@ -288,7 +296,7 @@ class Session:
         self._require_learner()
         if not self.findings.is_checking:
             self.findings.is_checking = True
-            self.learner.ask(FindDoubts())
+            self._ask_learner(FindDoubts())
 
     def usual_output(self) -> Path:
         """Beside the data, where the next reading of the folder does not meet it."""
@@ -310,5 +318,5 @@ class Session:
             return False
         self.findings.is_saving = True
         self.findings.saved = None
-        self.learner.ask(SaveModel(out=str(out), replace=replace))
+        self._ask_learner(SaveModel(out=str(out), replace=replace))
         return True
