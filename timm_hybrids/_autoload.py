@@ -4,6 +4,7 @@ import sys
 
 TYPE_CHECKING = False  # Python imports this file at start-up, when even `typing` is too slow.
 if TYPE_CHECKING:
+    from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -23,10 +24,10 @@ def _register() -> None:
 class _Loader:
     """Runs timm's own loader, then registers."""
 
-    def __init__(self, loader: "Any") -> None:
+    def __init__(self, loader: "Loader") -> None:
         self._loader = loader
 
-    def __getattr__(self, name: str) -> "Any":
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:
@@ -41,7 +42,9 @@ class _Finder:
 
     searching = False  # True while it asks the other finders, so that it does not ask itself.
 
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "ModuleSpec | None":
         if name != "timm" or self.searching:
             return None
         from importlib.util import find_spec

@@ -3,8 +3,6 @@
 Importing timm registers our models, which import this file: use it as `_timm.name`, at call time.
 """
 
-from typing import Any
-
 import timm.models
 from timm.models._features import FeatureGetterNet, feature_take_indices
 from timm.models._hub import load_model_config_from_path
@@ -18,7 +16,7 @@ __all__ = [
 ]
 
 
-def note_model_args(model: nn.Module, **args: Any) -> None:
+def note_model_args(model: nn.Module, **args: object) -> None:
     """Tell timm which constructor arguments rebuild the model.
 
     train.py imports the timm of its own checkout, which may predate this record.

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, TypedDict, Union, get_args, get_origin, get_type_hints
 
 from .errors import HybridsError
 
@@ -21,11 +21,24 @@ CLASSES = "classes"
 ONE_CLASS = "one-class"
 _EARLIER = "; before that, "
 _PARENT_TERMS = "The parent was trained on "
-CFG_FIELDS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
 LabelType = Literal["text", "integer"]
 PixelType = Literal["8-bit", "integer", "float"]
+
+
+class DataConfig(TypedDict, total=False):
+    """The fields in which timm states preprocessing. Read from JSON, the tuples are lists."""
+
+    input_size: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str
+    crop_pct: float
+    crop_mode: str
+
+
+CFG_FIELDS = tuple(DataConfig.__annotations__)
 
 
 def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -102,16 +115,25 @@ class Preprocessing:
         """The same steps for other channels or another size."""
         return self.with_cfg({"input_size": (channels or self.channels, *(size or self.size))})
 
-    def to_cfg(self) -> dict[str, Any]:
+    def to_cfg(self) -> DataConfig:
         """The fields that timm's `pretrained_cfg` and `create_transform` know."""
-        cfg = {name: getattr(self, name) for name in CFG_FIELDS}
+        cfg = DataConfig(
+            input_size=self.input_size,
+            mean=self.mean,
+            std=self.std,
+            interpolation=self.interpolation,
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+        )
         if self.levels and self.levels_last:
             black, white = (level / 255 for level in self.levels)
             cfg["mean"] = tuple(black + (white - black) * mean for mean in self.mean)
             cfg["std"] = tuple((white - black) * std for std in self.std)
         return cfg
 
-    def _without_levels(self, name: str, values: Sequence[float]) -> tuple[float, ...]:
+    def _without_levels(
+        self, name: Literal["mean", "std"], values: Sequence[float]
+    ) -> tuple[float, ...]:
         """timm's "mean" or "std", less the levels that `to_cfg` puts into them."""
         if not (self.levels and self.levels_last):
             return tuple(values)
@@ -122,7 +144,7 @@ class Preprocessing:
         return tuple((value - offset) / (white - black) for value in values)
 
     @classmethod
-    def from_cfg(cls, cfg: Mapping[str, Any]) -> Self:
+    def from_cfg(cls, cfg: DataConfig) -> Self:
         """From timm's fields, with timm's defaults for those that are absent."""
         return cls().with_cfg(cfg)
 
@@ -322,7 +344,7 @@ class Contract:
             return None
         return self.source.partition("@")[2] or None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The content of contract.json."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
@@ -429,17 +451,6 @@ def share_of_images(
     reach = math.sqrt(extra * value * (1 - value) + extra**2 / 4) / (1 + extra)
     interval = (round(centre - reach, 6), round(centre + reach, 6))
     return Metric(name, value, data, origin, interval=interval, images=images)
-
-
-def cfg_fields(contract: Contract) -> dict[str, Any]:
-    """The part of a contract that fits the standard fields of timm's `pretrained_cfg`."""
-    return {
-        **contract.preprocessing.to_cfg(),
-        "num_classes": contract.num_classes,
-        "label_names": contract.labels,
-        "license": contract.license,
-        "notes": contract.notes or None,
-    }
 
 
 _type_hints = cache(get_type_hints)

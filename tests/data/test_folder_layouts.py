@@ -153,7 +153,7 @@ def test_a_table_names_masks(tmp_path):
 def test_our_pictures_are_known_under_any_name_and_hide_no_others(tmp_path):
     put(tmp_path, "a.png", "learning_curve.png")
     (tmp_path / "contract.json").write_text("{}")
-    plots.write(plots.figure(size=(1, 1))[0], tmp_path / "b.jpg")
+    write_picture(plots.figure(size=(1, 1))[0], tmp_path / "b.jpg")
     write_picture(Image.fromarray(PHOTO).convert("P"), place(tmp_path / "maps/c.png"))
     assert list(places(tmp_path)) == ["a.png"]
 

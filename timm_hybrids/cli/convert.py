@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import HybridsError
 from . import flags, options
@@ -185,7 +185,7 @@ def run(args: Namespace) -> Result:
     folder = models[0].folders[0]
     lines += options.push(args, folder)
 
-    document: dict[str, Any] = {"out": str(folder), "contract": models[0].contract.to_dict()}
+    document: dict[str, object] = {"out": str(folder), "contract": models[0].contract.to_dict()}
     if args.install:
         document["installed"] = [converted.contract.name for converted in models]
     return result(document, *lines)

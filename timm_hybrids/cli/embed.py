@@ -22,9 +22,11 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.device(parser)
 
 
-def _columns(data: Dataset, rows: np.ndarray, with_groups: bool) -> dict[str, list[Any]]:
+def _columns(
+    data: Dataset, rows: np.ndarray, with_groups: bool
+) -> dict[str, list[str] | list[int]]:
     """What the file says of each image, beside its vector."""
-    columns: dict[str, list[Any]] = {"names": [data.names[row] for row in rows]}
+    columns: dict[str, list[str] | list[int]] = {"names": [data.names[row] for row in rows]}
     labels = [data.labels[row] or "" for row in rows]
     if data.label_type == "integer" and all(labels):
         columns["labels"] = [int(label) for label in labels]

@@ -4,17 +4,18 @@ import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 DATA = "class folders, images, a table, .npz, .npy, IDX files, or digits, fashion-mnist or glyphs"
 MODEL = "a registry name, a Hub folder or hf-hub:REPO"
 _GROUP = "the column whose groups stay together (default: scene_id etc.)"
 
 
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+def number(
+    kind: type[int] | type[float], low: float, high: float = math.inf
+) -> Callable[[str], float]:
     """A `type` for argparse that takes an int or a float from `low` up to, but not, `high`."""
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> float:
         value = kind(text)
         if low <= value < high:
             return value

@@ -8,7 +8,7 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import HybridsError
 
@@ -22,7 +22,9 @@ Outcome = TypeVar("Outcome")
 _BOOLEANS = {"true": True, "false": False}
 
 
-def call(function: Callable[..., Outcome], args: Namespace, *given: Any, **more: Any) -> Outcome:
+def call(
+    function: Callable[..., Outcome], args: Namespace, *given: object, **more: object
+) -> Outcome:
     """Calls a function with every flag that is named as one of its keyword-only parameters."""
     flags = vars(args) | {"label_column": getattr(args, "label", None)}
     parameters = inspect.getfullargspec(function).kwonlyargs
@@ -37,7 +39,7 @@ def data(args: Namespace) -> Dataset:
     return call(as_dataset, args, args.data)
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     """A Python literal, true or false in any letter case, or else the text itself."""
     if text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
@@ -47,7 +49,7 @@ def _value(text: str) -> Any:
         return text
 
 
-def keywords(pairs: Iterable[str]) -> dict[str, Any]:
+def keywords(pairs: Iterable[str]) -> dict[str, object]:
     """Words of the form KEY=VALUE as keyword arguments."""
     parsed = {}
     for pair in pairs:
@@ -58,13 +60,13 @@ def keywords(pairs: Iterable[str]) -> dict[str, Any]:
     return parsed
 
 
-def name_and_keywords(spec: str) -> tuple[str, dict[str, Any]]:
+def name_and_keywords(spec: str) -> tuple[str, dict[str, object]]:
     """NAME,KEY=VALUE,... where a value may hold commas of its own."""
     name, *pairs = re.split(r",\s*(?=\w+=)", spec)
     return name, keywords(pairs)
 
 
-def choice(args: Namespace, name: str, model_args: dict[str, Any]) -> ModelChoice:
+def choice(args: Namespace, name: str, model_args: dict[str, object]) -> ModelChoice:
     from ..api.keywords import image_size, require_valid
     from ..hub.choice import ModelChoice
 

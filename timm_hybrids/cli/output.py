@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 class Result:
     """What --json prints, and what prints the text. Both are functions, so that rows can stream."""
 
-    document: Callable[[], Any]
+    document: Callable[[], object]
     show: Callable[[], None]
     status: int = 0
 
 
-def _is_in_document(field: Field[Any]) -> bool:
+def _is_in_document(field: Field[object]) -> bool:
     return field.metadata.get("json", not field.name.startswith("_"))
 
 
-def to_document(value: Any) -> Any:
+def to_document(value: object) -> Any:
     """A result as JSON's types.
 
     A dataclass gives its fields, but for those named _* or with `metadata={"json": False}`.
@@ -63,7 +63,7 @@ def _print_lines(lines: Iterable[str | Table]) -> None:
             console.print(line)
 
 
-def result(document: Any, *lines: str | Table, status: int = 0) -> Result:
+def result(document: object, *lines: str | Table, status: int = 0) -> Result:
     """The result of a command that has all of it at once."""
     return Result(
         document=lambda: to_document(document), show=lambda: _print_lines(lines), status=status

@@ -1,16 +1,21 @@
 """The sheet command."""
 
+from __future__ import annotations
+
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import HybridsError
 from . import flags, options
 from .output import Result, result, table
+
+if TYPE_CHECKING:
+    from ..studies.costs import Costs, Stage
 
 SUMMARY = "shapes and costs side by side"
 
@@ -56,7 +61,7 @@ def _require_usable_flags(args: Namespace) -> None:
         raise HybridsError("--format is for the table; name a model, or give --patch.")
 
 
-def _model_row(spec: str, args: Namespace) -> Mapping[str, Any]:
+def _model_row(spec: str, args: Namespace) -> Costs:
     from ..hub.choice import ModelChoice
     from ..hub.resolve import contract, open_model
     from ..studies.costs import model_costs
@@ -75,7 +80,7 @@ def _shape(sides: Sequence[int]) -> str:
     return "×".join(map(str, sides))
 
 
-def _stage_shapes(stages: Sequence[Mapping[str, Any]]) -> str:
+def _stage_shapes(stages: Sequence[Stage]) -> str:
     """Such as `32×6×6 (4 times), 64×3×3`."""
     entries = []
     for shape, repeats in groupby(_shape(stage["shape"]) for stage in stages):
@@ -96,7 +101,7 @@ def _cell(field: str, value: Any, bare_numbers: bool) -> object:
     return f"{round(value, 2):,}"
 
 
-def _as_result(rows: Sequence[Mapping[str, Any]], form: str | None) -> Result:
+def _as_result(rows: Sequence[Costs], form: str | None) -> Result:
     from ..output import markup
 
     # A patch embedding comes last, and has one field more than a model.

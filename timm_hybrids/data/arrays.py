@@ -36,10 +36,10 @@ class Part:
     """
 
     images: np.ndarray | list[bytes]
-    labels: Any = None
+    labels: np.ndarray | Sequence[object] | None = None
     split: str | Sequence[str] | None = None
-    groups: Any = None
-    class_names: Any = None
+    groups: np.ndarray | Sequence[object] | None = None
+    class_names: np.ndarray | Sequence[str] | None = None
 
 
 @contextmanager
@@ -189,7 +189,7 @@ class _Positions(Sequence[str]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return _Positions(self.rows[index]) if isinstance(index, slice) else str(self.rows[index])
 
 

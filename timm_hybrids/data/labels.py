@@ -5,9 +5,9 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import compress
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..contracts import LabelType
@@ -62,7 +62,7 @@ def from_flags(flags: np.ndarray, columns: Sequence[str]) -> list[TagList]:
     return [labels[index] for index in which.tolist()]
 
 
-def from_lists(lists: Sequence[Sequence[Any] | None], what: str) -> list[TagList | None]:
+def from_lists(lists: Sequence[Sequence[object] | None], what: str) -> list[TagList | None]:
     """Each list names its tags, unless all are rows of zeros and ones of one length."""
     given = [row for row in lists if row is not None]
     items = [[_plain(item, what) for item in row] for row in given]
@@ -78,7 +78,7 @@ def from_lists(lists: Sequence[Sequence[Any] | None], what: str) -> list[TagList
     return [None if row is None else next(remaining) for row in lists]
 
 
-def _plain(value: Any, what: str) -> Label:
+def _plain(value: object, what: str) -> Label:
     """One value of any library as text, an integer or None."""
     if isinstance(value, Reading | TagList):
         return value
@@ -110,12 +110,12 @@ def _plain(value: Any, what: str) -> Label:
     return Reading.of(str(given if isinstance(given, np.generic) else value), value)
 
 
-def _objects(values: Sequence[Any]) -> np.ndarray:
+def _objects(values: Sequence[object]) -> np.ndarray:
     """An array that holds these very objects, whatever they are."""
     return np.fromiter(values, object, len(values))
 
 
-def _as_array(values: Any, what: str) -> np.ndarray:
+def _as_array(values: object, what: str) -> np.ndarray:
     if isinstance(values, Mapping | Set):
         raise HybridsError(
             f"{what} are a {type(values).__name__}; give a list, in the order of the images."
@@ -160,7 +160,7 @@ def _is_list(value: object) -> bool:
 
 
 def _from_ragged(values: np.ndarray, what: str) -> Sequence[str | None]:
-    lists: list[Sequence[Any] | None] = []
+    lists: list[Sequence[object] | None] = []
     for value in values:
         if isinstance(value, Set):
             lists.append(sorted(value, key=str))
@@ -185,7 +185,7 @@ def _text(label: Label) -> str | None:
     return sys.intern(str(label))
 
 
-def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], LabelType]:
+def as_texts(values: object, count: int, what: str) -> tuple[list[str | None], LabelType]:
     """One text for each image, None where it is missing, and whether all were whole numbers."""
     array = _as_array(values, what)
     if array.shape not in ((count,), (count, 1)):
@@ -206,13 +206,14 @@ def as_texts(values: Any, count: int, what: str) -> tuple[list[str | None], Labe
     elif any(map(_is_list, array)):
         return list(_from_ragged(array, what)), "text"
     else:
-        distinct, which = array, np.arange(count)
+        distinct = array
+        which = np.arange(count)
     plain = [_plain(value, what) for value in distinct]
     texts = _objects([_text(label) for label in plain])
     return texts[which].tolist(), _label_type(plain)
 
 
-def as_groups(values: Any, count: int, what: str) -> list[str]:
+def as_groups(values: object, count: int, what: str) -> list[str]:
     texts, _ = as_texts(values, count, what)
     if any(isinstance(text, Reading | TagList) for text in texts):
         raise HybridsError(
@@ -242,7 +243,7 @@ def _with_column_names(
 
 
 def with_class_names(
-    labels: list[str | None], label_type: LabelType, listed: Any, title: str
+    labels: list[str | None], label_type: LabelType, listed: ArrayLike, title: str
 ) -> tuple[list[str | None], LabelType, list[str]]:
     """Labels that are positions in a list of classes, or names from it, as names.
 

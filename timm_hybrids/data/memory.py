@@ -1,10 +1,9 @@
 """Images as a Python program holds them: arrays, tensors, Pillow images and lists of paths."""
 
 import os
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,18 +22,18 @@ Images = (
     str
     | os.PathLike[str]
     | Dataset
-    | torch_data.Dataset[Any]
+    | torch_data.Dataset[object]
     | Image.Image
     | Tensor
     | ArrayLike
-    | Iterable[Any]
+    | Iterable[object]
 )
-Values = ArrayLike | Tensor | Iterable[Any]
+Values = ArrayLike | Tensor | Iterable[object]
 
 TITLE = "images in memory"
 
 
-def to_array(values: Any) -> np.ndarray:
+def to_array(values: object) -> np.ndarray:
     if not isinstance(values, Tensor):
         return np.asarray(values)
     tensor = values.detach().cpu()
@@ -74,9 +73,9 @@ def _from_array(array: np.ndarray, labels: object) -> Dataset:
     return replace(from_arrays("The array", [Part(array)]), title=TITLE)
 
 
-def _from_files(items: list[Any]) -> Dataset:
+def _from_files(given: Sequence[str | os.PathLike[str] | Image.Image]) -> Dataset:
     """From paths and Pillow images."""
-    items = [item if isinstance(item, Image.Image) else Path(item) for item in items]
+    items = [item if isinstance(item, Image.Image) else Path(item) for item in given]
     paths = [item for item in items if isinstance(item, Path)]
     # Path.is_file raises on a long name.
     missing = [path for path in paths if not os.path.isfile(path)]  # noqa: PTH113
@@ -96,12 +95,13 @@ def _from_files(items: list[Any]) -> Dataset:
     )
 
 
-def _from_items(items: list[Any], labels: object) -> Dataset:
+def _from_items(items: Sequence[object], labels: object) -> Dataset:
     if not items:
         raise HybridsError("There are no images: the list is empty.")
     require_rows(len(items), "The list")
-    if all(isinstance(item, str | os.PathLike | Image.Image) for item in items):
-        return _from_files(items)
+    files = [item for item in items if isinstance(item, str | os.PathLike | Image.Image)]
+    if len(files) == len(items):
+        return _from_files(files)
     try:
         arrays = [to_array(item) for item in items]
     except ValueError:
@@ -122,23 +122,21 @@ def _from_items(items: list[Any], labels: object) -> Dataset:
     return replace(from_arrays("The list", parts), title=TITLE)
 
 
-def _items_of(dataset: torch_data.Dataset[Any]) -> Iterable[Any]:
-    is_plain_folder = (
+def _items_of(dataset: torch_data.Dataset[object]) -> Iterable[object]:
+    if (
         isinstance(dataset, DatasetFolder)
         and dataset.loader is default_loader
         and not dataset.transform
-    )
-    if is_plain_folder:
+    ):
         # From the files, since torchvision's loader drops bit depth and transparency.
-        folder: Any = dataset
-        to_label = folder.target_transform or int
-        return ((path, to_label(label)) for path, label in folder.samples)
+        to_label = dataset.target_transform or int
+        return ((path, to_label(label)) for path, label in dataset.samples)
     if isinstance(dataset, Sized) and not isinstance(dataset, Iterable):
         return (dataset[index] for index in range(len(dataset)))
     return iter(dataset)
 
 
-def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
+def _from_torch(dataset: torch_data.Dataset[object]) -> Dataset:
     """A dataset of images, or of (image, label) pairs, with its class names if it has them."""
     require_rows(len(dataset) if isinstance(dataset, Sized) else 0, "The dataset")
     rows = []
@@ -160,14 +158,14 @@ def _from_torch(dataset: torch_data.Dataset[Any]) -> Dataset:
     return replace(data, labels=labels, label_type=label_type, class_order=classes)
 
 
-def _in_pixel_order(table: Any) -> np.ndarray:
+def _in_pixel_order(table: object) -> np.ndarray:
     """The values of an array, or of a DataFrame with its columns in the order of their numbers."""
     array = to_array(table)
     order = pixel_order([str(heading) for heading in getattr(table, "columns", ())])
     return array if order == sorted(order) else array[:, order]
 
 
-def _from_array_like(images: Any, labels: object) -> Dataset:
+def _from_array_like(images: object, labels: object) -> Dataset:
     array = _in_pixel_order(images)
     could_be_colour = isinstance(images, Tensor) and array.ndim == 3 and len(array) == 3
     if could_be_colour and not _has_one_label_each(array, labels):
@@ -181,7 +179,7 @@ def _from_array_like(images: Any, labels: object) -> Dataset:
     return _from_items(column.tolist(), labels)
 
 
-def from_memory(images: Any, labels: Values | None = None) -> Dataset:
+def from_memory(images: object, labels: Values | None = None) -> Dataset:
     """The images, with labels only if a torch dataset has them.
 
     `labels` serve only to tell flat rows from one image.

@@ -2,10 +2,9 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
@@ -178,10 +177,12 @@ def given_splits(data: Dataset) -> Splits:
     return Splits(data=data, classes=classes, rows=rows, made=())
 
 
-def _checked_weights(weights: Any, count: int) -> np.ndarray:
+def _checked_weights(weights: Values, count: int) -> np.ndarray:
     if isinstance(weights, np.ma.MaskedArray):
         weights = weights.filled(0)
-    values = to_array(weights if hasattr(weights, "__array__") else list(weights))
+    if isinstance(weights, Iterable) and not hasattr(weights, "__array__"):
+        weights = list(weights)
+    values = to_array(weights)
     are_numbers = values.shape == (count,) and values.dtype.kind in "buif"
     if not (are_numbers and (values >= 0).all() and 0 < values.sum() < np.inf):
         raise HybridsError(

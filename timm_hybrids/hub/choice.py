@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +12,8 @@ from ..errors import HybridsError, option, quiet_loading, some
 from ..inference.run import require_input
 from ..models.folding import is_fused
 from ..models.seeding import seeded
+from ..weights.provenance import bare
+from ..weights.timm_types import TimmModel
 from .resolve import contract, is_ours, open_model, pretrained_cfg_of, require_weights, timm_name
 
 _RESERVED_ARGS = ("num_classes", "in_chans", "img_size", "pretrained")
@@ -32,7 +33,7 @@ class ModelChoice:
 
     name: str
     pretrained: bool | None = None
-    args: Mapping[str, Any] = field(default_factory=dict)
+    args: Mapping[str, object] = field(default_factory=dict)
     channels: int | None = None
     size: tuple[int, int] | None = None
     background: str | None = None
@@ -54,7 +55,7 @@ class ModelChoice:
         usual = contract(self.name).preprocessing
         return _on_whole_images(usual.for_input(self.channels, self.size))
 
-    def constructor_args(self) -> dict[str, Any]:
+    def constructor_args(self) -> dict[str, object]:
         cfg = pretrained_cfg_of(timm_name(self.name))
         takes_size = cfg.get("fixed_input_size") or is_ours(cfg["architecture"])
         args = dict(self.args)
@@ -64,7 +65,7 @@ class ModelChoice:
             args["in_chans"] = self.channels
         return args
 
-    def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
+    def build(self, classes: tuple[str, ...], seed: int) -> tuple[TimmModel, Contract | None]:
         """The model with a head for these classes, and the contract of its first weights."""
         args = self.constructor_args()
         parent = None
@@ -79,9 +80,9 @@ class ModelChoice:
         require_input(self.name, model, self.preprocessing().input_size)
         return model, parent
 
-    def _open_pretrained(self, args: Mapping[str, Any]) -> tuple[Any, Contract]:
+    def _open_pretrained(self, args: Mapping[str, object]) -> tuple[TimmModel, Contract]:
         try:
-            model = open_model(self.name, **args)
+            model = open_model(self.name, pretrained=True, **args)
             return model, require_weights(model)
         except HybridsError as error:
             raise HybridsError(
@@ -93,21 +94,21 @@ class ModelChoice:
 class LiveModel:
     """As `ModelChoice`, for a model that the caller built. Training starts from a copy of it."""
 
-    model: Any
+    model: nn.Module
     size: tuple[int, int] | None = None
 
     def preprocessing(self) -> Preprocessing:
         usual = contract(self.model).preprocessing
         return _on_whole_images(usual.for_input(size=self.size))
 
-    def build(self, classes: tuple[str, ...], seed: int) -> tuple[nn.Module, Contract | None]:
+    def build(self, classes: tuple[str, ...], seed: int) -> tuple[TimmModel, Contract | None]:
         if is_fused(self.model) or not hasattr(self.model, "reset_classifier"):
             raise HybridsError(
                 "An optimized or features_only model cannot be trained; "
                 "pass the whole, original model."
             )
         parent = contract(self.model)
-        model = deepcopy(self.model).to("cpu", torch.float32).eval()
+        model = deepcopy(bare(self.model)).to("cpu", torch.float32).eval()
         if parent.labels != classes:
             with seeded(seed):
                 model.reset_classifier(len(classes))

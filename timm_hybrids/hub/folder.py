@@ -28,7 +28,7 @@ from ..models.folding import is_fused
 from ..output.files import Inputs, check_output, staged_folder
 from ..weights.alterations import replaced_head, require_plain
 from ..weights.checkpoint import sha256
-from ..weights.configs import placeholder_labels, sync_cfg, travelling_copy
+from ..weights.configs import HubConfig, placeholder_labels, sync_cfg, travelling_copy
 from ..weights.filenames import (
     CARD,
     CONFIG,
@@ -41,8 +41,9 @@ from ..weights.filenames import (
     WEIGHTS,
 )
 from ..weights.fingerprints import fingerprint_of
-from ..weights.provenance import Origin, origin_of
+from ..weights.provenance import Origin, bare, origin_of
 from ..weights.state_dicts import require_finite
+from ..weights.timm_types import PretrainedCfg, TimmModel
 from .cards import card
 from .layout import FOLDER
 from .paths import without_paths
@@ -77,7 +78,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.write_bytes(safetensors.torch.save(copies, {"format": "pt"}))
 
 
-def _cfg_to_save(model: Any, contract: Contract) -> dict[str, Any]:
+def _cfg_to_save(model: TimmModel, contract: Contract) -> PretrainedCfg:
     cfg = timm.models.filter_pretrained_cfg(model.pretrained_cfg, remove_source=True)
     for name in _OUTDATED_FIELDS:
         cfg.pop(name, None)
@@ -88,7 +89,7 @@ def _cfg_to_save(model: Any, contract: Contract) -> dict[str, Any]:
     return cfg
 
 
-def _config(model: Any, contract: Contract) -> dict[str, Any]:
+def _config(model: TimmModel, contract: Contract) -> HubConfig:
     """The content of config.json."""
     cfg = _cfg_to_save(model, contract)
     architecture = cfg.pop("architecture")
@@ -99,7 +100,7 @@ def _config(model: Any, contract: Contract) -> dict[str, Any]:
     if is_ours(architecture) and contract.preprocessing.channels == 1:
         model_args[TAKES_RGB] = True
 
-    config = {"architecture": architecture, "num_classes": contract.num_classes}
+    config = HubConfig(architecture=architecture, num_classes=contract.num_classes)
     if labels:
         config["label_names"] = labels
     elif timm.data.infer_imagenet_subset(config):
@@ -111,7 +112,7 @@ def _config(model: Any, contract: Contract) -> dict[str, Any]:
     return config | travelling_copy(contract, fingerprint_of(model.state_dict(), cfg))
 
 
-def _write_config(path: Path, model: Any, contract: Contract) -> None:
+def _write_config(path: Path, model: TimmModel, contract: Contract) -> None:
     config = _config(model, contract)
     try:
         write_json(path, config)
@@ -132,7 +133,7 @@ def _write_reference(folder: Path, reference: Mapping[str, Tensor]) -> None:
         write_tensors(folder / TRAINING_IMAGES, private)
 
 
-def _require_savable(model: Any) -> None:
+def _require_savable(model: TimmModel) -> None:
     if is_fused(model):
         raise HybridsError(
             "A fused or optimized model is for inference only; "
@@ -201,6 +202,7 @@ def write_folder(
     `extras` maps more file names to their writers, and `inputs` are files that must not be
     replaced.
     """
+    model = bare(model)
     _require_savable(model)
     model = deepcopy(model).to("cpu", torch.float32)
     extras = extras or {}
@@ -257,8 +259,9 @@ def from_bytes(content: bytes) -> nn.Module:
         _unpack(content, Path(scratch))
         with torch_defaults(), quiet_loading():
             model = open_model(Path(scratch))
-    for name in ("file", "source"):  # They point to the folder, which is gone.
-        model.pretrained_cfg.pop(name, None)
+    # These point to the folder, which is gone.
+    model.pretrained_cfg.pop("file", None)
+    model.pretrained_cfg.pop("source", None)
     return model
 
 
@@ -316,7 +319,7 @@ def save(
     check_push(push, private, force)
     with torch_defaults(progress):
         live = as_model(model)
-        _require_savable(live)
+        _require_savable(bare(live))
         origin = origin_of(live)
         if data_config:
             origin = _with_data_config(origin, data_config)

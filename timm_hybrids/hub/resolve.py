@@ -25,6 +25,7 @@ from ..weights.folders import Folder
 from ..weights.key_maps import from_transformers_dinov2
 from ..weights.provenance import bare, origin_of, stamp
 from ..weights.registry import record_of
+from ..weights.timm_types import PretrainedCfg, TimmModel
 from .layout import FOLDER
 
 NameOrFolder = str | os.PathLike[str]
@@ -79,7 +80,7 @@ def timm_name(model: NameOrFolder) -> str:
     raise HybridsError(f"No such model or folder: {name}.{hint}")
 
 
-def pretrained_cfg_of(name: str) -> dict[str, Any]:
+def pretrained_cfg_of(name: str) -> PretrainedCfg:
     """The `pretrained_cfg` behind a timm name, with its architecture."""
     source, _, place = name.partition(":")
     if not place:
@@ -149,7 +150,7 @@ def contract(model: ModelLike) -> Contract:
     return origin_of(as_model(model)).contract
 
 
-def create(name: str, **kwargs: Any) -> Any:
+def create(name: str, **kwargs: object) -> TimmModel:
     """`timm.create_model`, with random numbers of its own and errors of one line."""
     try:
         with seeded():
@@ -160,7 +161,7 @@ def create(name: str, **kwargs: Any) -> Any:
         raise HybridsError(f"Cannot build {name}: {hub_reason(error)}.") from error
 
 
-def _create_dinov2(name: str, pretrained: bool, kwargs: Mapping[str, Any]) -> Any:
+def _create_dinov2(name: str, pretrained: bool, kwargs: Mapping[str, object]) -> TimmModel:
     model = create(_DINOV2[name], **kwargs)
     if pretrained:
         checkpoint = read_checkpoint(required_hub_file(name.removeprefix("hf-hub:")))
@@ -168,7 +169,7 @@ def _create_dinov2(name: str, pretrained: bool, kwargs: Mapping[str, Any]) -> An
     return model
 
 
-def _create_from_folder(name: str, cfg: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Any:
+def _create_from_folder(name: str, cfg: PretrainedCfg, kwargs: Mapping[str, object]) -> TimmModel:
     """One of timm's own architectures, loaded as strictly as ours."""
     model = create(name, **kwargs)
     size = to_2tuple(kwargs["img_size"]) if kwargs.get("img_size") else None
@@ -177,16 +178,17 @@ def _create_from_folder(name: str, cfg: Mapping[str, Any], kwargs: Mapping[str, 
 
 
 def _create_by_timm(
-    name: str, cfg: Mapping[str, Any], pretrained: bool, kwargs: Mapping[str, Any]
-) -> Any:
+    name: str, cfg: PretrainedCfg, pretrained: bool, kwargs: Mapping[str, Any]
+) -> TimmModel:
     cfg = {**cfg, **kwargs.get("pretrained_cfg_overlay", {})}
     has_other_source = any(cfg.get(key) for key in ("hf_hub_id", "file", "state_dict"))
-    if pretrained and cfg.get("url") and not has_other_source:
-        download_for_timm(name, cfg["url"], kwargs.get("cache_dir"))
+    url = cfg.get("url")
+    if pretrained and url and not has_other_source:
+        download_for_timm(name, url, kwargs.get("cache_dir"))
     return create(name, pretrained=pretrained, **kwargs)
 
 
-def _stamped(model: Any, name: str, pretrained: bool) -> Any:
+def _stamped(model: TimmModel, name: str, pretrained: bool) -> TimmModel:
     """Records the origin of a model that timm has loaded, since timm keeps none."""
     contract = _named_contract(name)
     if not pretrained:
@@ -202,7 +204,7 @@ def _stamped(model: Any, name: str, pretrained: bool) -> Any:
     return model
 
 
-def open_model(model: NameOrFolder, pretrained: bool = True, **kwargs: Any) -> Any:
+def open_model(model: NameOrFolder, pretrained: bool = True, **kwargs: Any) -> TimmModel:
     """Any timm model in eval mode, with its origin recorded."""
     name = timm_name(model)
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
@@ -216,7 +218,7 @@ def open_model(model: NameOrFolder, pretrained: bool = True, **kwargs: Any) -> A
     return _stamped(_create_by_timm(name, cfg, pretrained, kwargs), name, pretrained).eval()
 
 
-def as_model(model: ModelLike) -> Any:
+def as_model(model: ModelLike) -> nn.Module:
     """The timm model for a registry name, a folder, `hf-hub:REPO` or a live model.
 
     A name gives its pretrained weights in eval mode. A live model is unwrapped, not copied: it is

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -14,10 +13,10 @@ from ..errors import HybridsError
 from ..inference.shift.reference import reference_for_model
 from ..weights.key_maps import Tensors
 
-Labels = Iterable[str] | Iterable[int] | Mapping[Any, Any]
+Labels = Iterable[str] | Iterable[int] | Mapping[int, str] | Mapping[str, int] | Mapping[str, str]
 
 
-def _by_output(pairs: Iterable[tuple[Any, Any]]) -> list[Any] | None:
+def _by_output(pairs: Iterable[tuple[object, object]]) -> list[object] | None:
     """The names in order, if the pairs give one to each of the outputs 0, 1, 2 and so on."""
     pairs = list(pairs)
     names = {str(output): name for output, name in pairs}
@@ -29,7 +28,7 @@ def _are_numbers(items: Iterable[object]) -> bool:
     return all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
 
 
-def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
+def _from_mapping(labels: Mapping[object, object]) -> list[object]:
     by_key = _by_output(labels.items())
     by_value = _by_output((output, name) for name, output in labels.items())
     if by_key and by_value:
@@ -48,7 +47,7 @@ def _from_mapping(labels: Mapping[Any, Any]) -> list[Any]:
     return names
 
 
-def _in_order(labels: Any) -> list[Any]:
+def _in_order(labels: object) -> list[object]:
     if isinstance(labels, Mapping):
         return _from_mapping(labels)
     if isinstance(labels, str | bytes | set | frozenset) or not isinstance(labels, Iterable):
@@ -59,7 +58,13 @@ def _in_order(labels: Any) -> list[Any]:
     return list(labels.tolist() if hasattr(labels, "tolist") else labels)
 
 
-def described(contract: Contract, labels: Labels | None = None, **facts: str | None) -> Contract:
+def described(
+    contract: Contract,
+    labels: Labels | None = None,
+    *,
+    license: str | None = None,
+    training_data: str | None = None,
+) -> Contract:
     """The contract with what a user states about it."""
     if labels is not None:
         given = _in_order(labels)
@@ -68,8 +73,11 @@ def described(contract: Contract, labels: Labels | None = None, **facts: str | N
         if len(set(names)) != len(names):
             raise HybridsError("labels must be distinct names, one for each output.")
         contract = with_labels(contract, names, "integer" if _are_numbers(given) else "text")
-    stated: dict[str, Any] = {name: value for name, value in facts.items() if value}
-    return replace(contract, **stated)
+    return replace(
+        contract,
+        license=license or contract.license,
+        training_data=training_data or contract.training_data,
+    )
 
 
 def reference_of(model: nn.Module, data: Dataset, preprocessing: Preprocessing) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch.nn.functional as F
 from timm.layers import to_2tuple
 from timm.models import register_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..contracts import Tap
 from ..errors import HybridsError
@@ -46,8 +46,8 @@ class Adapter(Backbone, UnderLinearHead):
 
     def __init__(
         self,
-        backbone: Any = "resnet18",
-        backbone_args: dict[str, Any] | None = None,
+        backbone: str | nn.Module = "resnet18",
+        backbone_args: dict[str, object] | None = None,
         backbone_mean: Sequence[float] = (0.485, 0.456, 0.406),
         backbone_std: Sequence[float] = (0.229, 0.224, 0.225),
         size: int | Sequence[int] = 48,

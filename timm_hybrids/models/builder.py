@@ -7,18 +7,19 @@ from typing import Any
 
 from timm.layers import to_2tuple
 from timm.models import (
+    DefaultCfg,
     VisionTransformer,
     build_model_with_cfg,
     generate_default_cfgs,
     resolve_pretrained_cfg,
 )
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _timm
-from ..contracts import Contract, Preprocessing, cfg_fields, derive, untagged, with_preprocessing
+from ..contracts import Contract, Preprocessing, derive, untagged, with_preprocessing
 from ..errors import QUIET_LOADING, DomainShiftWarning, HybridsError
 from ..weights.checkpoint import sha256
-from ..weights.configs import sync_cfg
+from ..weights.configs import cfg_fields, sync_cfg
 from ..weights.fetch import CacheDir, required_hub_file
 from ..weights.filenames import WEIGHTS
 from ..weights.find import other_weights, tag_weights
@@ -29,6 +30,7 @@ from ..weights.load_state import head_weight, input_channels, load_into, without
 from ..weights.provenance import Origin, stamp
 from ..weights.registry import GREY_24, IMAGENET, Record, record_of, records_of
 from ..weights.state_dicts import require_finite
+from ..weights.timm_types import PretrainedCfg, TimmModel
 from .first_use import check_first_use
 from .guard import InputGuard, contract_mismatches
 
@@ -43,7 +45,7 @@ class Loadable(nn.Module):
     """
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> Any:
         require_finite(state_dict)
         layout = find_layout(state_dict)
@@ -52,7 +54,7 @@ class Loadable(nn.Module):
         return super().load_state_dict(without_unread(self, state_dict), strict, assign)
 
 
-def _tag_fields(record: Record) -> dict[str, Any]:
+def _tag_fields(record: Record) -> PretrainedCfg:
     return {
         **cfg_fields(record.summary),
         "url": record.url,
@@ -61,7 +63,9 @@ def _tag_fields(record: Record) -> dict[str, Any]:
     }
 
 
-def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> Any:
+def make_cfgs(
+    architectures: Mapping[str, Mapping[str, object]], **shared: object
+) -> dict[str, DefaultCfg]:
     """timm's `default_cfgs`: one for each tag, or a bare one where there are no weights."""
     cfgs = {}
     for name, fields in architectures.items():
@@ -70,14 +74,14 @@ def make_cfgs(architectures: Mapping[str, Mapping[str, Any]], **shared: Any) -> 
             cfg = {**GREY_24.to_cfg(), "num_classes": 10, **cfg}
         records = records_of(name)
         for record in records:
-            cfgs[record.summary.name] = cfg | _tag_fields(record)
+            cfgs[record.summary.name] = {**cfg, **_tag_fields(record)}
         if not records:
             cfgs[name] = cfg
     return generate_default_cfgs(cfgs)
 
 
 def refuse_unused(
-    given: Mapping[str, Any], preset: Mapping[str, Any], names: Sequence[str], reason: str
+    given: Mapping[str, object], preset: Mapping[str, object], names: Sequence[str], reason: str
 ) -> None:
     """Raise if the caller sets one of these arguments, which would have no effect.
 
@@ -100,12 +104,12 @@ def outer_guard(model: nn.Module) -> InputGuard | None:
     return next((module for module in model.modules() if isinstance(module, InputGuard)), None)
 
 
-def _has_classifier(tensors: Mapping[str, Any], cfg: Mapping[str, Any]) -> bool:
+def _has_classifier(tensors: Mapping[str, Tensor], cfg: PretrainedCfg) -> bool:
     """False for an architecture whose outputs come from no such layer, and so cannot change."""
     return bool(cfg.get("classifier")) or head_weight(tensors, cfg) is not None
 
 
-def _stored_contract(weights: Weights, cfg: Mapping[str, Any]) -> Contract:
+def _stored_contract(weights: Weights, cfg: PretrainedCfg) -> Contract:
     """The weights' contract, with the classes and channels that the tensors really have."""
     contract = weights.contract
     head = head_weight(weights.tensors, cfg)
@@ -145,7 +149,7 @@ def _warn_if_unsuited(stored: Contract, preprocessing: Preprocessing) -> None:
             )
 
 
-def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> None:
+def load_weights(model: TimmModel, weights: Weights, size: tuple[int, int] | None) -> None:
     """Load strictly into any timm model, and record the contract that results.
 
     `size` is the image size that the model was built for, if that was given.
@@ -177,7 +181,7 @@ def load_weights(model: Any, weights: Weights, size: tuple[int, int] | None) -> 
     sync_cfg(cfg, contract)
 
 
-def _as_stated(weights: Weights, overlay: Mapping[str, Any]) -> Weights:
+def _as_stated(weights: Weights, overlay: Mapping[str, object]) -> Weights:
     """What the caller states about the preprocessing outranks the contract."""
     origin = Origin(weights.contract, reference=weights.reference)
     origin = origin.with_preprocessing(weights.contract.preprocessing.with_cfg(overlay))
@@ -192,7 +196,7 @@ class _Start:
     graft: Record | None = None
 
 
-def _pretrained_start(cfg: Mapping[str, Any], cache_dir: CacheDir) -> _Start:
+def _pretrained_start(cfg: PretrainedCfg, cache_dir: CacheDir) -> _Start:
     other = other_weights(cfg, cache_dir)
     if other:
         return _Start(weights=other)
@@ -216,7 +220,7 @@ def _grafted_weights(model: nn.Module, record: Record, cache_dir: CacheDir) -> W
     return graft(model, record, cnn_file)
 
 
-def _record_untrained(model: Any, variant: str, size: tuple[int, int] | None) -> None:
+def _record_untrained(model: TimmModel, variant: str, size: tuple[int, int] | None) -> None:
     contract = Contract(
         architecture=variant,
         preprocessing=Preprocessing.from_cfg(model.pretrained_cfg).for_input(model.in_chans, size),
@@ -227,7 +231,7 @@ def _record_untrained(model: Any, variant: str, size: tuple[int, int] | None) ->
     sync_cfg(model.pretrained_cfg, contract)
 
 
-def _feature_cfg(model_cls: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _feature_cfg(model_cls: type, kwargs: Mapping[str, object]) -> dict[str, object]:
     """How timm is to wrap the model under `features_only`."""
     if kwargs.get("out_indices") is not None and not kwargs.get("features_only"):
         raise HybridsError("out_indices has no effect without features_only=True; leave it out.")
@@ -238,7 +242,7 @@ def _feature_cfg(model_cls: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return feature_cfg
 
 
-def _spell_out_indices(feature_cfg: dict[str, Any], model: Any) -> None:
+def _spell_out_indices(feature_cfg: dict[str, object], model: TimmModel) -> None:
     """Of timm's wrappers, only the getter takes a count or None."""
     wanted = feature_cfg["out_indices"]
     if hasattr(model, "feature_info") and not isinstance(wanted, Sequence):
@@ -284,7 +288,7 @@ def build(
         timm_cfg = replace(timm_cfg, input_size=stored.preprocessing.input_size)
     cfg.pop("state_dict", None)  # The model keeps the cfg, and must not keep these tensors alive.
 
-    def construct(**args: Any) -> nn.Module:
+    def construct(**args: object) -> nn.Module:
         """timm calls this in place of the class, and wraps what it returns for `features_only`."""
         model = model_cls(**args)
         _timm.note_model_args(model, **implied_args)

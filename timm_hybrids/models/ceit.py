@@ -1,6 +1,7 @@
 """CeiT (Yuan et al., ICCV 2021, arXiv 2103.11816), by default as its checkpoints are published."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, Unpack
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _timm
 from ..errors import HybridsError
+from ..weights.timm_types import DeviceDtype
 from .builder import build, make_cfgs, refuse_unused
 from .folding import fold_into_previous, mark_fused
 from .tokens import TokenModel, refuse, with_default_levels
@@ -20,7 +22,14 @@ class ImageToTokens(nn.Module):
     """The convolutional stem ahead of the patch projection."""
 
     def __init__(
-        self, in_chs: int, chs: int, kernel: int, stride: int, norm: bool, pool: bool, **dd: Any
+        self,
+        in_chs: int,
+        chs: int,
+        kernel: int,
+        stride: int,
+        norm: bool,
+        pool: bool,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_chs, chs, kernel, stride, (kernel - 1) // 2, bias=False, **dd)
@@ -52,7 +61,7 @@ class LeFF(nn.Module):
         norm_layer: None,
         bias: bool,
         drop: float,
-        **dd: Any,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         """The keywords are those that timm's block gives its MLP."""
         super().__init__()
@@ -142,7 +151,7 @@ class LayerAttention(Block):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**(kwargs | {"attn_layer": LastTokenAttention, "drop_path": 0.0}))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if not hasattr(self, "ls1"):  # In estimators that release 0.2 pickled.
             self.ls1 = nn.Identity()
@@ -204,12 +213,12 @@ class CeiT(TokenModel):
         leff_norm: bool = True,
         leff_last_act: bool = False,
         lca: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         published_layers: bool = False,
         **kwargs: Any,
     ) -> None:
-        dd = {"device": device, "dtype": dtype}
+        dd = DeviceDtype(device=device, dtype=dtype)
         _refuse_vit_arguments(
             kwargs, leff=leff and not published_layers, lca=lca and not published_layers
         )
@@ -224,7 +233,7 @@ class CeiT(TokenModel):
             )
             stride = stem_stride * (2 if stem_pool else 1)
 
-        block_args: dict[str, Any] = {}  # What timm gives its blocks; LCA gets the same.
+        block_args: dict[str, object] = {}  # What timm gives its blocks; LCA gets the same.
 
         def make_leff(**args: Any) -> LeFF:
             if published_layers:
@@ -255,7 +264,7 @@ class CeiT(TokenModel):
         if lca and self._reads_class_token():
             self._add_lca(_as_published(block_args) if published_layers else block_args, **dd)
 
-    def _add_lca(self, block_args: dict[str, Any], **dd: Any) -> None:
+    def _add_lca(self, block_args: dict[str, object], **dd: Unpack[DeviceDtype]) -> None:
         self.pos_layer_embed = nn.Parameter(torch.zeros(1, len(self.blocks), self.embed_dim, **dd))
         self.lca = LayerAttention(**block_args)
         named_apply(get_init_weights_vit(self.weight_init_mode, needs_reset=False), self.lca)
@@ -293,11 +302,15 @@ class CeiT(TokenModel):
         return {"pos_embed", "cls_token", "pos_layer_embed"}
 
     @torch.jit.ignore
-    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+    def group_matcher(self, coarse: bool = False) -> dict[str, object]:
         blocks = [(r"^blocks\.(\d+)", None), (r"^lca|^pos_layer_embed|^norm\.", (99999,))]
         return {"stem": r"^cls_token|^pos_embed|^patch_embed|^norm_pre", "blocks": blocks}
 
-    def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
+    def set_input_size(
+        self,
+        img_size: int | tuple[int, int] | None = None,
+        patch_size: int | tuple[int, int] | None = None,
+    ) -> None:
         cells = _patch_in_cells(patch_size, self.patch_embed.stride) if patch_size else None
         super().set_input_size(img_size, cells)
         self._share_grid()
@@ -348,7 +361,7 @@ class CeiT(TokenModel):
         return self.finish(x, outputs)
 
 
-def _refuse_vit_arguments(kwargs: dict[str, Any], *, leff: bool, lca: bool) -> None:
+def _refuse_vit_arguments(kwargs: Mapping[str, object], *, leff: bool, lca: bool) -> None:
     """Those of timm's arguments that CeiT, its LeFF or its LCA cannot follow."""
     reason = "CeiT needs its whole grid, one class token and its own blocks; leave it out"
     refuse(kwargs, reason, patch_drop_rate=0, reg_tokens=0, class_token=True, block_fn=None)
@@ -359,13 +372,13 @@ def _refuse_vit_arguments(kwargs: dict[str, Any], *, leff: bool, lca: bool) -> N
         refuse(kwargs, "LCA has its own attention; pass lca=False too", attn_layer=Attention)
 
 
-def _as_published(block_args: dict[str, Any]) -> dict[str, Any]:
+def _as_published(block_args: dict[str, object]) -> dict[str, object]:
     """A block's sizes and dropout, with the published choice of layers."""
     kept = ("dim", "num_heads", "mlp_ratio", "proj_drop", "attn_drop", "device", "dtype")
     return {name: block_args[name] for name in kept} | {"qkv_bias": True}
 
 
-def _patch_in_cells(patch_size: Any, stride: int) -> tuple[int, int]:
+def _patch_in_cells(patch_size: int | tuple[int, int], stride: int) -> tuple[int, int]:
     """From pixels to cells of the stem's map."""
     height, width = to_2tuple(patch_size)
     if height % stride or width % stride:

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from timm.models import register_model, register_notrace_function
 from torch import Tensor, nn
 
 from ..errors import HybridsError
+from ..weights.timm_types import DeviceDtype
 from .builder import build, make_cfgs
 from .folding import fold_into_next, fold_skip, mark_fused
 from .sizes import are_fixed, pad_for_patches
@@ -32,7 +33,13 @@ class Downsample(nn.Module):
     """
 
     def __init__(
-        self, in_chs: int, dim: int, stride: int, overlap: int = 0, dilation: int = 0, **dd: Any
+        self,
+        in_chs: int,
+        dim: int,
+        stride: int,
+        overlap: int = 0,
+        dilation: int = 0,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         super().__init__()
         self.stride = stride
@@ -58,7 +65,7 @@ class Downsample(nn.Module):
         return self.norm(x).permute(0, 3, 1, 2)
 
 
-def _depthwise(dim: int, kernel: int, dilation: int, **dd: Any) -> nn.Conv2d:
+def _depthwise(dim: int, kernel: int, dilation: int, **dd: Unpack[DeviceDtype]) -> nn.Conv2d:
     padding = kernel // 2 * dilation
     return nn.Conv2d(dim, dim, kernel, padding=padding, dilation=dilation, groups=dim, **dd)
 
@@ -66,7 +73,7 @@ def _depthwise(dim: int, kernel: int, dilation: int, **dd: Any) -> nn.Conv2d:
 class PositionEncoded(nn.Module):
     """Half a block, which starts by adding a depthwise 3×3 convolution of the map to the map."""
 
-    def __init__(self, dim: int, dilation: int, **dd: Any) -> None:
+    def __init__(self, dim: int, dilation: int, **dd: Unpack[DeviceDtype]) -> None:
         super().__init__()
         self.pos_embed = _depthwise(dim, 3, dilation, **dd)
         self.skip_folded = False
@@ -91,7 +98,7 @@ class LocalAggregation(PositionEncoded):
         mlp_ratio: float,
         drop: float,
         drop_path: float,
-        **dd: Any,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         super().__init__(dim, dilation, **dd)
         self.norm1: nn.Module = nn.BatchNorm2d(dim, **dd)
@@ -142,7 +149,7 @@ torch.fx.wrap("spread_tokens")
 class LocalPropagation(nn.Module):
     """Spreads each token over its window: a depthwise transposed convolution, as one product."""
 
-    def __init__(self, dim: int, rate: int, dilation: int, **dd: Any) -> None:
+    def __init__(self, dim: int, rate: int, dilation: int, **dd: Unpack[DeviceDtype]) -> None:
         super().__init__()
         self.rate = rate
         self.dilation = dilation
@@ -168,7 +175,7 @@ class LocalPropagation(nn.Module):
 class UnprojectedAttention(Attention):
     """Attention whose projection comes later."""
 
-    def __init__(self, dim: int, heads: int, attn_drop: float, **dd: Any) -> None:
+    def __init__(self, dim: int, heads: int, attn_drop: float, **dd: Unpack[DeviceDtype]) -> None:
         super().__init__(dim, heads, qkv_bias=True, attn_drop=attn_drop, **dd)
         # Not an Identity, which peft's `target_modules` would match by its name.
         del self.proj, self.proj_drop
@@ -198,7 +205,7 @@ class SparseAttention(PositionEncoded):
         drop: float,
         attn_drop: float,
         drop_path: float,
-        **dd: Any,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         super().__init__(dim, dilation, **dd)
         self.rate = rate * dilation if rate > 1 else 1
@@ -273,25 +280,37 @@ class EdgeViT(StagedModel):
         proj_drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         output_stride: int | None = None,
     ) -> None:
-        dd = {"device": device, "dtype": dtype}
+        dd = DeviceDtype(device=device, dtype=dtype)
         drop_paths = iter(calculate_drop_path_rates(drop_path_rate, sum(depths)))
 
         def make_block(dim: int, heads: int, rate: int, dilation: int) -> nn.Module:
-            shared: dict[str, Any] = dict(
+            drop_path = next(drop_paths)
+            halves = OrderedDict[str, nn.Module]()
+            if rate > 1:
+                halves["local"] = LocalAggregation(
+                    dim,
+                    local_kernel,
+                    dilation=dilation,
+                    mlp_ratio=mlp_ratio,
+                    drop=proj_drop_rate,
+                    drop_path=drop_path,
+                    **dd,
+                )
+            halves["sparse"] = SparseAttention(
+                dim,
+                heads,
+                rate,
                 dilation=dilation,
                 mlp_ratio=mlp_ratio,
                 drop=proj_drop_rate,
-                drop_path=next(drop_paths),
+                attn_drop=attn_drop_rate,
+                drop_path=drop_path,
                 **dd,
             )
-            halves = OrderedDict[str, nn.Module]()
-            if rate > 1:
-                halves["local"] = LocalAggregation(dim, local_kernel, **shared)
-            halves["sparse"] = SparseAttention(dim, heads, rate, attn_drop=attn_drop_rate, **shared)
             return nn.Sequential(halves)
 
         strided_stages = _count_strided_stages(strides, output_stride)

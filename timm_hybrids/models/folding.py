@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
 _PROBE_SIZE = (96, 96)  # For a CNN that states no input size.
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 def mark_fused(module: nn.Module) -> bool:
@@ -25,21 +26,18 @@ def is_fused(model: nn.Module) -> bool:
     return any(getattr(module, "is_fused", False) for module in model.modules())
 
 
-def is_plain(module: nn.Module | None, *kinds: type) -> bool:
+def is_plain(module: nn.Module | None, *kinds: type[Layer]) -> TypeGuard[Layer]:
     """Whether a layer does what its weights say. A subclass, a wrapper or a hook need not."""
     if module is None or type(module) not in kinds:
         return False
     return not (module._forward_pre_hooks or module._forward_hooks)
 
 
-def _can_fold(conv: Any, norm: Any, *norm_kinds: type) -> bool:
-    are_plain = is_plain(conv, nn.Conv2d) and is_plain(norm, *norm_kinds)
-    return are_plain and norm.running_mean is not None
-
-
-def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
+def fold_into_previous(conv: nn.Conv2d, norm: nn.Module) -> nn.Module:
     """Fold a BatchNorm into the convolution before it. Returns what takes the norm's place."""
-    if not _can_fold(conv, norm, nn.BatchNorm2d, BatchNormAct2d):
+    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d, BatchNormAct2d)):
+        return norm
+    if norm.running_mean is None or norm.running_var is None:
         return norm
     conv.weight, conv.bias = fuse_conv_bn_weights(
         conv.weight,
@@ -54,7 +52,7 @@ def fold_into_previous(conv: Any, norm: Any) -> nn.Module:
 
 
 @torch.no_grad()
-def absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
+def absorb(layer: nn.Linear | nn.Conv2d, scale: Tensor, shift: Tensor) -> None:
     """Make `layer(x)` give what `layer(x * scale + shift)` gave.
 
     It is for linear layers and 1×1 convolutions only, since padding would not be shifted.
@@ -65,9 +63,11 @@ def absorb(layer: Any, scale: Tensor, shift: Tensor) -> None:
     matrix *= scale
 
 
-def fold_into_next(norm: Any, conv: nn.Module | None) -> nn.Module:
+def fold_into_next(norm: nn.Module, conv: nn.Module | None) -> nn.Module:
     """Fold a BatchNorm into the 1×1 convolution after it. Returns what takes the norm's place."""
-    if not _can_fold(conv, norm, nn.BatchNorm2d):
+    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d)):
+        return norm
+    if norm.running_mean is None or norm.running_var is None:
         return norm
     weight = 1 if norm.weight is None else norm.weight
     bias = 0 if norm.bias is None else norm.bias
@@ -86,7 +86,7 @@ def fold_skip(conv: nn.Conv2d, times: int = 1) -> bool:
     return True
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, dict):
@@ -114,8 +114,12 @@ class _ReadTracker(TorchFunctionMode):
         self.norm_calls: list[_NormCall] = []
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if _tensors_in(result):  # Asking for a shape is no reading.
             self.read_counts.update(_tensors_in([args, kwargs]))

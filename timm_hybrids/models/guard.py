@@ -46,7 +46,8 @@ def range_problem(low: float, high: float) -> str | None:
 def _input_problem(low: float, high: float, expected: Preprocessing) -> str | None:
     """What is wrong with a batch of this range, which should have been normalised as expected."""
     cfg = expected.to_cfg()
-    mean, std = cfg["mean"], cfg["std"]
+    mean = cfg["mean"]
+    std = cfg["std"]
     if set(mean) == {0} and set(std) == {1}:
         return range_problem(low, high)
     darkest = -max(mean) / min(std)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import timm
+import torch
 from timm.models import register_model
 from torch import Tensor, nn
 
 from .. import _timm
+from ..weights.timm_types import DeviceDtype, FeatureLevel
 from .builder import build, make_cfgs, refuse_unused
 from .plain_cnn import conv_layers
 from .tokens import GridEmbed, TokenModel, with_default_levels
@@ -32,11 +34,11 @@ class HybridViT(TokenModel):
         stem_norm: bool = False,
         patch_size: int | tuple[int, int] = 1,
         in_chans: int = 3,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> None:
-        dd = {"device": device, "dtype": dtype}
+        dd = DeviceDtype(device=device, dtype=dtype)
         if backbone:
             cnn = timm.create_model(
                 backbone, features_only=True, out_indices=[backbone_stage], in_chans=in_chans, **dd
@@ -82,16 +84,16 @@ class StagedHybridViT(HybridViT):
         self.stage_ends = [index for index, stride in enumerate(stem_strides[1:]) if stride > 1]
         self.stage_ends.append(len(stem_strides) - 1)
         stage_info = [
-            {
-                "module": f"patch_embed.backbone.{end}",
-                "num_chs": stem_widths[end],
-                "reduction": math.prod(stem_strides[: end + 1]),
-            }
+            FeatureLevel(
+                module=f"patch_embed.backbone.{end}",
+                num_chs=stem_widths[end],
+                reduction=math.prod(stem_strides[: end + 1]),
+            )
             for end in self.stage_ends
         ]
-        self.feature_info: list[dict[str, Any]] = stage_info + self.feature_info
+        self.feature_info: list[FeatureLevel] = stage_info + self.feature_info
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         # Estimators that release 0.2 pickled hold its base class.
         self.patch_embed.__class__ = StagedEmbed
@@ -153,7 +155,7 @@ _LAB = dict(embed_dim=32, depth=1, num_heads=1, mlp_ratio=2.0, qkv_bias=False)
 _GRAFT = dict(depth=2, class_token=False, global_pool="avg", final_norm=False)
 
 
-def _refuse_unused(preset: dict[str, Any], kwargs: dict[str, Any]) -> None:
+def _refuse_unused(preset: dict[str, object], kwargs: dict[str, object]) -> None:
     args = preset | kwargs
     if args.get("backbone"):
         stem_arguments = ("stem_widths", "stem_strides", "stem_norm")

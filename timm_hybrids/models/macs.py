@@ -1,13 +1,14 @@
 """Counting multiply-accumulates and parameters."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 
-def _fused_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+def _fused_attention(
+    query: torch.Size, key: torch.Size, value: torch.Size, *_: object, **__: object
+) -> int:
     return sdpa_flop_count(query, key, value)
 
 

@@ -1,12 +1,13 @@
 """A plain CNN: the control in comparisons, and the front of the small hybrids."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from timm.models import register_model
 from torch import Tensor, nn
 
+from ..weights.timm_types import DeviceDtype
 from .builder import build, make_cfgs
 from .folding import fold_into_previous, mark_fused
 from .staged import StagedModel
@@ -15,7 +16,9 @@ from .staged import StagedModel
 class ConvLayer(nn.Module):
     """A 3×3 convolution, BatchNorm if asked for, and ReLU."""
 
-    def __init__(self, in_chs: int, out_chs: int, stride: int, norm: bool, **dd: Any) -> None:
+    def __init__(
+        self, in_chs: int, out_chs: int, stride: int, norm: bool, **dd: Unpack[DeviceDtype]
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_chs, out_chs, 3, stride, 1, bias=not norm, **dd)
         self.bn: nn.Module = nn.BatchNorm2d(out_chs, **dd) if norm else nn.Identity()
@@ -33,7 +36,11 @@ class ConvLayer(nn.Module):
 
 
 def conv_layers(
-    in_chs: int, widths: Sequence[int], strides: Sequence[int], norm: bool, **dd: Any
+    in_chs: int,
+    widths: Sequence[int],
+    strides: Sequence[int],
+    norm: bool,
+    **dd: Unpack[DeviceDtype],
 ) -> list[ConvLayer]:
     layers = []
     for width, stride in zip(widths, strides, strict=True):
@@ -71,10 +78,10 @@ class PlainCNN(StagedModel):
         strides: Sequence[int] = (2, 2, 2),
         batch_norm: bool = True,
         drop_rate: float = 0.0,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        dd = {"device": device, "dtype": dtype}
+        dd = DeviceDtype(device=device, dtype=dtype)
         super().__init__(
             stages=conv_layers(in_chans, widths, strides, batch_norm, **dd),
             widths=widths,

@@ -69,13 +69,12 @@ def written_out_attention(
     return F.dropout(scores.softmax(-1), dropout_p) @ value
 
 
-def _device_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+def _device_of_call(args: tuple[object, ...], kwargs: dict[str, Any]) -> torch.device:
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, Tensor):
             return argument.device
-    return torch.empty(
-        0, device=kwargs.get("device")
-    ).device  # The default device, if none is named.
+    # The default device, if none is named.
+    return torch.empty(0, device=kwargs.get("device")).device
 
 
 def _attention_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
@@ -95,7 +94,7 @@ class _Seeded(TorchFunctionMode):
         _thread.depth += 1
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         _thread.depth -= 1
         super().__exit__(*error)
 
@@ -118,8 +117,12 @@ class _Seeded(TorchFunctionMode):
         return x.mul_(mask) if inplace else x * mask
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in _TAKE_GENERATOR and kwargs.get("generator") is None:
             generator = self.generator(_device_of_call(args, kwargs))

@@ -1,7 +1,7 @@
 """timm's interface for a model that is a row of stages over feature maps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import torch
 from timm.layers import ClassifierHead
@@ -9,6 +9,7 @@ from timm.models import checkpoint, checkpoint_seq
 from torch import Tensor, nn
 
 from .. import _timm
+from ..weights.timm_types import DeviceDtype, FeatureLevel
 from .builder import Loadable
 from .guard import InputGuard
 
@@ -31,7 +32,7 @@ class StagedModel(Loadable):
         global_pool: str,
         drop_rate: float,
         min_size: int,
-        **dd: Any,
+        **dd: Unpack[DeviceDtype],
     ) -> None:
         super().__init__()
         self.in_chans = in_chans
@@ -43,12 +44,12 @@ class StagedModel(Loadable):
         self.norm = norm
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate, **dd)
         self.head_hidden_size = self.num_features * self.head.global_pool.feat_mult()
-        self.feature_info: list[dict[str, Any]] = []
+        self.feature_info: list[FeatureLevel] = []
         reduction = 1
         for index, (width, stride) in enumerate(zip(widths, strides, strict=True)):
             reduction *= stride
             self.feature_info.append(
-                {"num_chs": width, "reduction": reduction, "module": f"stages.{index}"}
+                FeatureLevel(num_chs=width, reduction=reduction, module=f"stages.{index}")
             )
 
     def init_weights(self, needs_reset: bool = True) -> None:
@@ -64,7 +65,7 @@ class StagedModel(Loadable):
         return set()
 
     @torch.jit.ignore
-    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+    def group_matcher(self, coarse: bool = False) -> dict[str, object]:
         blocks: list[tuple[str, tuple[int] | None]] = []
         if not coarse:
             blocks.append((r"^stages\.(\d+)\.downsample", (0,)))

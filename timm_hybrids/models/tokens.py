@@ -66,7 +66,7 @@ class GridEmbed(HybridEmbed):
         self.guard = InputGuard(self.in_chans, self.min_size)
         self._measure()
 
-    def _require_room(self, img_size: Any) -> None:
+    def _require_room(self, img_size: int | tuple[int, int]) -> None:
         if min(to_2tuple(img_size)) < self.min_size:
             raise HybridsError(
                 f"img_size {img_size} is too small; each side needs {self.min_size} pixels."
@@ -77,12 +77,16 @@ class GridEmbed(HybridEmbed):
         self.grid_size = self._grid_of(self.feature_size)
         self.num_patches = self.grid_size[0] * self.grid_size[1]
 
-    def _grid_of(self, feature_size: Any) -> tuple[int, int]:
+    def _grid_of(self, feature_size: tuple[int, int]) -> tuple[int, int]:
         rows = math.ceil(feature_size[0] / self.patch_size[0])
         columns = math.ceil(feature_size[1] / self.patch_size[1])
         return rows, columns
 
-    def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
+    def set_input_size(
+        self,
+        img_size: int | tuple[int, int] | None = None,
+        patch_size: int | tuple[int, int] | None = None,
+    ) -> None:
         img_size = img_size or self.img_size
         self._require_room(img_size)
         super().set_input_size(img_size, patch_size)
@@ -241,7 +245,7 @@ class TokenModel(Loadable, VisionTransformer):
         return self.finish(x, outputs), maps
 
 
-def with_default_levels(args: dict[str, Any], count: int) -> dict[str, Any]:
+def with_default_levels(args: dict[str, object], count: int) -> dict[str, object]:
     """Arguments under which `features_only` gives the last `count` levels by default."""
     if args.get("features_only"):
         return {"out_indices": count, **args}

@@ -1,22 +1,18 @@
 """What every plot shares, and the plots of a training run."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .marks import write_picture
-
 MOST_CLASSES = 30
 
 
 def figure(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.5, 3.4)
-) -> tuple[Figure, Any]:
+) -> tuple[Figure, np.ndarray]:
     """A figure apart from pyplot's global state, and its axes as a flat array.
 
     `size` is that of one panel, in inches.
@@ -39,11 +35,7 @@ def plain(label: str, most: int = 48) -> str:
     return text.replace("$", r"\$")
 
 
-def write(canvas: Figure, path: Path) -> None:
-    write_picture(canvas, path)
-
-
-def learning_curve(epochs: Sequence[Mapping[str, Any]], best: int) -> Figure:
+def learning_curve(epochs: Sequence[Mapping[str, object]], best: int) -> Figure:
     canvas, (loss, accuracy) = figure(1, 2)
     history = {name: np.array([epoch[name] for epoch in epochs], float) for name in epochs[0]}
     numbers = history["epoch"]

@@ -26,7 +26,7 @@ from ..training.recipe import Recipe, RecipeOptions, settle_recipe
 from .costs import count_macs
 from .journal import LAYOUT, Journal, claim
 from .report import limits, write_report
-from .results import ModelResult, Protocol, Report, Run, ScoredRun
+from .results import ModelResult, Protocol, Report, ScoredRun, SeedRun
 from .scoring import accuracies, baselines, differences, hits_of
 from .study_data import StudyData, load_study_data, sha256_of
 
@@ -129,8 +129,8 @@ def _run_all(
     return runs
 
 
-def _without_guesses(run: ScoredRun) -> Run:
-    return Run(best_epoch=run["best_epoch"], weights=run["weights"], epochs=run["epochs"])
+def _without_guesses(run: ScoredRun) -> SeedRun:
+    return SeedRun(best_epoch=run["best_epoch"], weights=run["weights"], epochs=run["epochs"])
 
 
 def _report(

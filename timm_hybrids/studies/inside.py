@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,8 @@ from ..models.edgevit import SparseAttention
 from ..output.files import OutputFolder, check_output, pictures_only, staged_folder
 from ..output.marks import write_picture
 from ..output.plots import figure, plain
+from ..weights.provenance import bare
+from ..weights.timm_types import TimmModel
 
 _NAMES = ("attention.png", "layer_attention.png", "position_similarity.png")
 _LAYOUT = OutputFolder(_NAMES, pictures_only(*_NAMES))
@@ -67,7 +69,7 @@ def record_attention(
     return recorded
 
 
-def _position_similarity(model: Any) -> Figure:
+def _position_similarity(model: TimmModel) -> Figure:
     rows, columns = model.patch_embed.grid_size
     positions = model.pos_embed.detach().cpu()[0, -rows * columns :]
     positions = F.normalize(positions, dim=1)
@@ -83,7 +85,7 @@ def _position_similarity(model: Any) -> Figure:
     return canvas
 
 
-def _attention_over_image(model: Any, image: Tensor, attention: RecordedAttention) -> Figure:
+def _attention_over_image(model: TimmModel, image: Tensor, attention: RecordedAttention) -> Figure:
     panel_count = len(attention.weights) + 1
     columns = min(_MOST_PANELS_A_ROW, panel_count)
     canvas, panels = figure(math.ceil(panel_count / columns), columns, size=(2.4, 2.6))
@@ -117,7 +119,7 @@ def _attention_over_layers(weights: Tensor) -> Figure:
     return canvas
 
 
-def _pictures(model: Any, image: Tensor, preprocessing: Preprocessing) -> dict[str, Figure]:
+def _pictures(model: TimmModel, image: Tensor, preprocessing: Preprocessing) -> dict[str, Figure]:
     """The plots that apply to this model, by file name. `image` is C×H×W."""
     attention = record_attention(model, image, preprocessing)
     has_patch_grid = hasattr(getattr(model, "patch_embed", None), "grid_size")
@@ -154,7 +156,7 @@ def write_pictures(
     if index >= len(rows):
         raise HybridsError(f"{option('index', index)} is past the last of {len(rows)} images.")
     image = decode(data, [rows[index]], preprocessing)[0]
-    pictures = _pictures(on_device(model, device), image, preprocessing)
+    pictures = _pictures(bare(on_device(model, device)), image, preprocessing)
     if not pictures:
         raise HybridsError(f"{name} has no position embedding or attention that inspect can draw.")
     with staged_folder(out, force, _LAYOUT, inputs=inputs) as folder:

@@ -39,7 +39,7 @@ class Difference(Summary):
     verdict: str
 
 
-class Run(TypedDict):
+class SeedRun(TypedDict):
     """One model under one seed. `weights` is the SHA-256 of those of the best epoch."""
 
     best_epoch: int
@@ -47,7 +47,7 @@ class Run(TypedDict):
     epochs: list[Epoch]
 
 
-class ScoredRun(Run):
+class ScoredRun(SeedRun):
     """A run, with the class that it gave each test image."""
 
     guesses: dict[str, list[int]]
@@ -61,7 +61,7 @@ class BaselineResult(TypedDict):
 class ModelResult(BaselineResult):
     parameters: int
     macs: int
-    runs: list[Run]
+    runs: list[SeedRun]
 
 
 class Report(TypedDict):

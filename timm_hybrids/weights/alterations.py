@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Literal
 
 from torch import Tensor
 
 from ..errors import HybridsError, some
+from .timm_types import PretrainedCfg
 
 # A pattern in a tensor's name, and what to say of a model that has it.
 _WRAPPED_LAYERS = {
@@ -25,7 +26,7 @@ _WRAPPED_LAYERS = {
 }
 
 
-def layer_names(cfg: Mapping[str, Any], role: str) -> tuple[str, ...]:
+def layer_names(cfg: PretrainedCfg, role: Literal["classifier", "first_conv"]) -> tuple[str, ...]:
     """The layers that a `pretrained_cfg` names as its "classifier" or "first_conv"."""
     names = cfg.get(role)
     if not names:
@@ -33,7 +34,7 @@ def layer_names(cfg: Mapping[str, Any], role: str) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def head_keys(keys: Collection[str], cfg: Mapping[str, Any]) -> list[str]:
+def head_keys(keys: Collection[str], cfg: PretrainedCfg) -> list[str]:
     prefixes = tuple(f"{name}." for name in layer_names(cfg, "classifier"))
     return [key for key in keys if key.startswith(prefixes)]
 
@@ -53,7 +54,7 @@ def require_plain(keys: Collection[str]) -> None:
             raise HybridsError(f"The model has {cause} ({some(wrapped, 1)}).")
 
 
-def replaced_head(keys: Collection[str], cfg: Mapping[str, Any]) -> str | None:
+def replaced_head(keys: Collection[str], cfg: PretrainedCfg) -> str | None:
     """What to say if the classifier's place holds something else than one linear layer."""
     head = head_keys(keys, cfg)
     classifier = layer_names(cfg, "classifier")[0]

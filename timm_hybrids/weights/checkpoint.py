@@ -31,8 +31,8 @@ _UNPACK = "unpack it and name one checkpoint"
 class Stored:
     """The object in a file, and what the file holds beside the tensors."""
 
-    content: Any
-    extras: Mapping[str, Any]
+    content: object
+    extras: Mapping[str, object]
 
 
 def sha256(path: Path) -> str:
@@ -118,7 +118,7 @@ def _why_not_unpickled(path: Path, file: BinaryIO) -> str:
     return "is no checkpoint, is damaged, or holds objects that could run code"
 
 
-def _unpickle(path: Path) -> Any:
+def _unpickle(path: Path) -> object:
     # torch has one list of safe classes for the whole process. Leaving `safe_globals` takes out
     # whatever was named in it, even if the caller had allowed that too.
     with _UNPICKLING, path.open("rb") as file:
@@ -189,7 +189,7 @@ def load_file(path: Path) -> Stored:
     parts = [_load_one(part) for part in parts_of(path)]
     if len(parts) == 1:
         return parts[0]
-    joined: dict[Any, Any] = {}
+    joined: dict[object, object] = {}
     for part in parts:
         if isinstance(part.content, Mapping):
             joined.update(part.content)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..contracts import Contract, Preprocessing
+from ..contracts import Contract, DataConfig, Preprocessing
 from ..errors import HybridsError
 from .alterations import layer_names
 from .checkpoint import read_checkpoint, sha256
@@ -15,21 +15,22 @@ from .filenames import PICKLED_WEIGHTS, WEIGHTS
 from .folders import Folder, Weights
 from .registry import Record, record_of
 from .state_dicts import Checkpoint, unwrap
+from .timm_types import PretrainedCfg
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> Any:
     """The metadata of a safetensors file is JSON text, where a pickle holds the object."""
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contract:
+def _with_birders_facts(contract: Contract, extras: Mapping[str, object]) -> Contract:
     """birder's files state their labels and their preprocessing."""
     if not all(name in extras for name in ("class_to_idx", "rgb_stats", "signature")):
         return contract
     class_numbers = _decoded(extras["class_to_idx"])
     labels = tuple(sorted(class_numbers, key=class_numbers.get))
     batch_shape = _decoded(extras["signature"])["inputs"][0]["data_shape"]
-    cfg = {
+    cfg: DataConfig = {
         "input_size": batch_shape[1:],
         "crop_pct": 1.0,
         "crop_mode": "squash",
@@ -43,7 +44,7 @@ def _with_birders_facts(contract: Contract, extras: Mapping[str, Any]) -> Contra
     )
 
 
-def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | None) -> Contract:
+def file_contract(checkpoint: Checkpoint, cfg: PretrainedCfg, path: Path | None) -> Contract:
     """A loose file inherits nothing from a tag but its preprocessing, marked as assumed."""
     contract = Contract(
         architecture=cfg["architecture"],
@@ -55,7 +56,7 @@ def file_contract(checkpoint: Checkpoint, cfg: Mapping[str, Any], path: Path | N
     return _with_birders_facts(contract, checkpoint.extras)
 
 
-def _file_weights(path: Path, cfg: Mapping[str, Any], source: str | None = None) -> Weights:
+def _file_weights(path: Path, cfg: PretrainedCfg, source: str | None = None) -> Weights:
     checkpoint = read_checkpoint(path, first_convs=layer_names(cfg, "first_conv"))
     contract = file_contract(checkpoint, cfg, path)
     if source:
@@ -63,28 +64,30 @@ def _file_weights(path: Path, cfg: Mapping[str, Any], source: str | None = None)
     return Weights(checkpoint.tensors, contract)
 
 
-def _state_dict_weights(cfg: Mapping[str, Any]) -> Weights:
+def _state_dict_weights(cfg: PretrainedCfg) -> Weights:
     first_convs = layer_names(cfg, "first_conv")
     checkpoint = unwrap(cfg["state_dict"], "the given state_dict", first_convs=first_convs)
     return Weights(checkpoint.tensors, file_contract(checkpoint, cfg, path=None))
 
 
-def folder_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights:
+def folder_weights(cfg: PretrainedCfg, cache_dir: CacheDir = None) -> Weights:
     """The weights of a `local-dir:` or `hf-hub:` cfg."""
+    folder = Folder(cfg, cache_dir)
+    repo = folder.repo
     file_name = cfg.get("hf_hub_filename")
-    if cfg["source"] != "hf-hub" or file_name in (None, WEIGHTS, PICKLED_WEIGHTS):
-        return Folder(cfg, cache_dir).read()
+    if repo is None or file_name is None or file_name in (WEIGHTS, PICKLED_WEIGHTS):
+        return folder.read()
     # The folder's contract describes its usual file alone.
-    repo = cfg["hf_hub_id"]
     return _file_weights(required_hub_file(repo, file_name, cache_dir), cfg, f"hf-hub:{repo}")
 
 
-def other_weights(cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> Weights | None:
+def other_weights(cfg: PretrainedCfg, cache_dir: CacheDir = None) -> Weights | None:
     """The weights that a cfg names in place of its tag's; None if it names no others."""
     if cfg.get("state_dict") is not None:
         return _state_dict_weights(cfg)
 
-    file = Path(cfg["file"]) if cfg.get("file") else None
+    named_file = cfg.get("file")
+    file = Path(named_file) if named_file else None
     if cfg.get("source") in ("hf-hub", "local-dir") and (file is None or file.is_dir()):
         return folder_weights(cfg, cache_dir)
 

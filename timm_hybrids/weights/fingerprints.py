@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .alterations import head_keys
+from .timm_types import PretrainedCfg
 
 _SAMPLES_PER_TENSOR = 4096
 Change = Literal["same", "rounded", "changed"]
@@ -67,7 +68,7 @@ def _is_readable(value: object) -> bool:
     return type(value) is Tensor and not value.is_meta and not value.is_quantized
 
 
-def fingerprint_of(state: Mapping[str, Any], cfg: Mapping[str, Any]) -> Fingerprint | None:
+def fingerprint_of(state: Mapping[str, Tensor], cfg: PretrainedCfg) -> Fingerprint | None:
     """None where the values cannot be read: on the meta device, sharded or quantised."""
     if not all(_is_readable(value) for value in state.values()):
         return None

@@ -2,16 +2,20 @@
 
 import json
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ..contracts import FORMAT_VERSION, UNKNOWN, Contract, read_contract
 from ..errors import HybridsError, some
 from .checkpoint import read_checkpoint, sha256, shards_of
-from .configs import cfg_of_config, contract_from_cfg, disagreements, read_travelling_copy
+from .configs import (
+    HubConfig,
+    cfg_of_config,
+    contract_from_cfg,
+    disagreements,
+    read_travelling_copy,
+)
 from .fetch import CacheDir, hub_file
 from .filenames import (
     CONFIG,
@@ -26,6 +30,7 @@ from .filenames import (
 from .fingerprints import fingerprint_of
 from .key_maps import Tensors
 from .provenance import contract_of_config
+from .timm_types import PretrainedCfg
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Weights:
 class Folder:
     """The folder that a `pretrained_cfg` points to: by `hf_hub_id` on the Hub, or by `file`."""
 
-    def __init__(self, cfg: Mapping[str, Any], cache_dir: CacheDir = None) -> None:
+    def __init__(self, cfg: PretrainedCfg, cache_dir: CacheDir = None) -> None:
         self.cfg = cfg
         self.cache_dir = cache_dir
         self.repo: str | None = cfg["hf_hub_id"] if cfg.get("source") == "hf-hub" else None
@@ -115,12 +120,12 @@ class Folder:
         return read_checkpoint(self.weights_file).tensors
 
     @cached_property
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> HubConfig:
         path = self.file(CONFIG)
         if path is None:
             return {}
         try:
-            return dict(json.loads(path.read_bytes()))
+            return HubConfig(**json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise HybridsError(
                 f"The {CONFIG} of {self.place} is no timm config ({error!r})."

@@ -16,7 +16,7 @@ _TENSOR_OF_MODULE = r"(?P<tensor>\.(?:weight|bias|running_mean|running_var|num_b
 
 
 @dataclass(frozen=True)
-class Layout:
+class KeyLayout:
     """How one publisher names a model's tensors.
 
     Args:
@@ -100,17 +100,17 @@ def _ceit_modules() -> dict[str, str]:
 
 
 LAYOUTS = (
-    Layout(
+    KeyLayout(
         name="EdgeViT",
         marker="patch_embed1.proj.weight",
         modules=_edgevit_authors_modules(prefix="", head="head"),
     ),
-    Layout(
+    KeyLayout(
         name="EasyCV",
         marker="backbone.patch_embed1.proj.weight",
         modules=_edgevit_authors_modules(prefix="backbone.", head="head_0.fc_cls"),
     ),
-    Layout(
+    KeyLayout(
         name="birder",
         marker="body.stage1.patch_embed.proj.weight",
         modules=_edgevit_modules(
@@ -122,15 +122,15 @@ LAYOUTS = (
             head="classifier",
         ),
     ),
-    Layout(name="CeiT", marker="i2t.proj.weight", modules=_ceit_modules()),
+    KeyLayout(name="CeiT", marker="i2t.proj.weight", modules=_ceit_modules()),
 )
 
 
-def find_layout(tensors: Mapping[str, Tensor]) -> Layout | None:
+def find_layout(tensors: Mapping[str, Tensor]) -> KeyLayout | None:
     return next((layout for layout in LAYOUTS if layout.marker in tensors), None)
 
 
-def translate(tensors: Mapping[str, Tensor], layout: Layout) -> Tensors:
+def translate(tensors: Mapping[str, Tensor], layout: KeyLayout) -> Tensors:
     """Rename every key; one that the layout lacks is an error."""
     renamed = {}
     unknown_keys = []

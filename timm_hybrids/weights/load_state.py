@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
@@ -12,21 +11,22 @@ from torch import Tensor, nn
 from ..errors import HybridsError, option
 from .alterations import head_keys, layer_names, mismatch, replaced_head
 from .key_maps import Tensors
+from .timm_types import PretrainedCfg, TimmModel
 
 
 def _weight(tensors: Mapping[str, Tensor], layers: tuple[str, ...]) -> Tensor | None:
     return tensors.get(f"{layers[0]}.weight") if layers else None
 
 
-def head_weight(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> Tensor | None:
+def head_weight(tensors: Mapping[str, Tensor], cfg: PretrainedCfg) -> Tensor | None:
     return _weight(tensors, layer_names(cfg, "classifier"))
 
 
-def input_weight(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> Tensor | None:
+def input_weight(tensors: Mapping[str, Tensor], cfg: PretrainedCfg) -> Tensor | None:
     return _weight(tensors, layer_names(cfg, "first_conv"))
 
 
-def input_channels(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> int | None:
+def input_channels(tensors: Mapping[str, Tensor], cfg: PretrainedCfg) -> int | None:
     """The channels that the tensors take, if their first layer is a convolution."""
     weight = input_weight(tensors, cfg)
     return weight.shape[1] if weight is not None and weight.ndim == 4 else None
@@ -55,7 +55,9 @@ def square_side(positions: int) -> int:
     return side
 
 
-def _resampled_positions(model: Any, pos_embed: Tensor, trained_size: tuple[int, int]) -> Tensor:
+def _resampled_positions(
+    model: TimmModel, pos_embed: Tensor, trained_size: tuple[int, int]
+) -> Tensor:
     """A position embedding that was learnt on images of `trained_size`, on the model's grid."""
     grid = tuple(model.patch_embed.grid_size)
     prefix_tokens = model.pos_embed.shape[1] - math.prod(grid)
@@ -90,13 +92,13 @@ def without_unread(model: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[s
     }
 
 
-def _head_fits(tensors: Tensors, state: Tensors, cfg: Mapping[str, Any]) -> bool:
+def _head_fits(tensors: Tensors, state: Tensors, cfg: PretrainedCfg) -> bool:
     stored = head_weight(tensors, cfg)
     expected = head_weight(state, cfg)
     return stored is not None and expected is not None and stored.shape == expected.shape
 
 
-def _keep_models_head(tensors: Tensors, state: Tensors, cfg: Mapping[str, Any]) -> None:
+def _keep_models_head(tensors: Tensors, state: Tensors, cfg: PretrainedCfg) -> None:
     cause = replaced_head(tensors, cfg)
     if cause:
         warnings.warn(f"{cause}, so it is left out.", stacklevel=3)
@@ -106,7 +108,7 @@ def _keep_models_head(tensors: Tensors, state: Tensors, cfg: Mapping[str, Any]) 
         tensors[key] = state[key]
 
 
-def _adapt_channels(tensors: Tensors, state: Tensors, cfg: Mapping[str, Any]) -> None:
+def _adapt_channels(tensors: Tensors, state: Tensors, cfg: PretrainedCfg) -> None:
     stored = input_channels(tensors, cfg)
     expected = input_channels(state, cfg)
     if stored and expected and stored != expected:
@@ -120,7 +122,7 @@ def has_position_table(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def load_into(
-    model: Any, tensors: Tensors, cfg: Mapping[str, Any], trained_size: tuple[int, int]
+    model: TimmModel, tensors: Tensors, cfg: PretrainedCfg, trained_size: tuple[int, int]
 ) -> bool:
     """Load strictly, adapting what may differ. Returns whether the head came from the tensors."""
     state = model.state_dict()

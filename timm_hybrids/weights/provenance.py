@@ -1,7 +1,6 @@
 """Where a model's weights came from, and whether they are still those weights."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -20,10 +19,11 @@ from ..contracts import (
     with_preprocessing,
 )
 from ..errors import HybridsError
-from .configs import cfg_of_config, contract_from_cfg, read_travelling_copy, sync_cfg
+from .configs import HubConfig, cfg_of_config, contract_from_cfg, read_travelling_copy, sync_cfg
 from .fingerprints import Change, Fingerprint, fingerprint_of
 from .key_maps import Tensors
 from .load_state import head_weight
+from .timm_types import PretrainedCfg, TimmModel, is_timm_model
 
 _ATTRIBUTE = "_hybrids_origin"
 
@@ -72,14 +72,15 @@ def _after_change(contract: Contract, body: Change, head: Change) -> Contract:
     )
 
 
-def stamp(model: Any, contract: Contract, reference: Tensors | None = None) -> None:
+def stamp(model: nn.Module, contract: Contract, reference: Tensors | None = None) -> None:
     """Declare that the model's present weights are the ones that the contract describes."""
-    fingerprint = fingerprint_of(model.state_dict(), getattr(model, "pretrained_cfg", {}))
+    cfg = model.pretrained_cfg if is_timm_model(model) else PretrainedCfg()
+    fingerprint = fingerprint_of(model.state_dict(), cfg)
     setattr(model, _ATTRIBUTE, Origin(contract, fingerprint, reference))
 
 
 def contract_of_config(
-    config: Mapping[str, Any], fingerprint: Fingerprint | None, *, trust_labels: bool
+    config: HubConfig, fingerprint: Fingerprint | None, *, trust_labels: bool
 ) -> Contract:
     """The contract of weights that come with a config.json alone, as they do from transformers.
 
@@ -115,13 +116,13 @@ def _with_classes(contract: Contract, classes: int) -> Contract:
     return remake(contract, num_classes=classes, labels=None, embedding=contract.embedding)
 
 
-def _unrecorded_origin(cfg: Mapping[str, Any]) -> Origin:
+def _unrecorded_origin(cfg: PretrainedCfg) -> Origin:
     """Nothing tells whether one of timm's models still has the weights that its licence is for."""
     stated = contract_from_cfg(cfg)
     return Origin(replace(stated, license=UNKNOWN, parent_license=stated.license))
 
 
-def _out_of_transformers(wrapper: Any) -> Any:
+def _out_of_transformers(wrapper: Any) -> TimmModel:
     """transformers builds its timm model bare, and keeps what it knows in a config of its own."""
     # The same layers under another record, so that the caller's model stays as it is.
     model = copy.copy(wrapper.timm_model)
@@ -138,7 +139,7 @@ def _out_of_transformers(wrapper: Any) -> Any:
     return model
 
 
-def bare(model: Any) -> Any:
+def bare(model: object) -> TimmModel:
     """The timm model inside DistributedDataParallel, AveragedModel, compile or transformers."""
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     if "timm_model" in children and hasattr(getattr(model, "config", None), "id2label"):
@@ -146,12 +147,12 @@ def bare(model: Any) -> Any:
     for name in ("module", "_orig_mod", "timm_model"):
         if name in children:
             return bare(children[name])
-    if not hasattr(model, "pretrained_cfg"):
+    if not is_timm_model(model):
         raise HybridsError(f"Expected a model from timm.create_model, got {type(model).__name__}.")
     return model
 
 
-def _with_live_preprocessing(origin: Origin, model: Any) -> Origin:
+def _with_live_preprocessing(origin: Origin, model: TimmModel) -> Origin:
     """Users set the cfg's preprocessing by hand, and `set_input_size` changes the size."""
     live_input = timm.models.get_model_input_config(model)
     channels, height, width = live_input["input_size"]
@@ -161,7 +162,7 @@ def _with_live_preprocessing(origin: Origin, model: Any) -> Origin:
     return origin if live.to_cfg() == recorded.to_cfg() else origin.with_preprocessing(live)
 
 
-def origin_of(model: Any) -> Origin:
+def origin_of(model: nn.Module) -> Origin:
     """The model's contract as it stands now, and its shift reference if nothing has changed."""
     model = bare(model)
     cfg = model.pretrained_cfg

@@ -1,22 +1,16 @@
 """One record per weight tag. It feeds `pretrained_cfg`, contract.json, the card and `list`."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract, share_of_images
 from .filenames import CONTRACT
+from .timm_types import PretrainedCfg
 
 SHIPPED = Path(__file__).parent / "shipped"
 IMAGENET = "ImageNet-1k"
-IMAGENET_FACTS: dict[str, Any] = {
-    "training_data": IMAGENET,
-    "domain": PHOTOS,
-    "data_terms": "ImageNet's terms allow non-commercial research and education only",
-}
 GREY_24 = Preprocessing(
     channels=1, size=(24, 24), mean=(0.5,), std=(0.5,), crop_pct=1.0, crop_mode="border"
 )
@@ -88,23 +82,31 @@ def _reported(top1: float, top5: float) -> tuple[Metric, ...]:
     )
 
 
-def _imagenet_contract(architecture: str, preprocessing: Preprocessing, **facts: Any) -> Contract:
-    return Contract(
+def trained_on_imagenet(contract: Contract) -> Contract:
+    """The contract with ImageNet's name, domain and terms."""
+    return replace(
+        contract,
+        training_data=IMAGENET,
+        domain=PHOTOS,
+        data_terms="ImageNet's terms allow non-commercial research and education only",
+    )
+
+
+def _imagenet_contract(architecture: str, preprocessing: Preprocessing) -> Contract:
+    contract = Contract(
         architecture=architecture,
         preprocessing=preprocessing,
         num_classes=1000,
         status="trained",
         license="apache-2.0",
-        **IMAGENET_FACTS,
-        **facts,
     )
+    return trained_on_imagenet(contract)
 
 
 def _easycv(size: str, top1: float, top5: float) -> Record:
     place = f"{_EASYCV}/edge{size}/ClsEvaluator_neck_top1_best.pth"
-    contract = _imagenet_contract(
-        f"edgevit_{size}",
-        Preprocessing(),
+    contract = replace(
+        _imagenet_contract(f"edgevit_{size}", Preprocessing()),
         tag="easycv_in1k",
         source=f"http://{place}",
         metrics=_reported(top1, top5),
@@ -123,9 +125,8 @@ def _ceit(width: str, side: int, top1: float, top5: float) -> Record:
             "The authors list two base checkpoints: "
             "this is the one of 150 epochs, not that of 100 (81.9%)."
         )
-    contract = _imagenet_contract(
-        f"ceit_{width}_patch16_{side}",
-        Preprocessing(size=(side, side)),
+    contract = replace(
+        _imagenet_contract(f"ceit_{width}_patch16_{side}", Preprocessing(size=(side, side))),
         tag="in1k",
         source=_CEIT_DRIVE,
         metrics=_reported(top1, top5),
@@ -137,9 +138,8 @@ def _ceit(width: str, side: int, top1: float, top5: float) -> Record:
 def _graft(depth: int) -> Record:
     cnn = f"resnet{depth}.a1_in1k"
     note = f"The transformer blocks are untrained: the model starts as the exact function of {cnn}."
-    contract = _imagenet_contract(
-        f"hybrid_vit_r{depth}_224",
-        Preprocessing(crop_pct=0.95),
+    contract = replace(
+        _imagenet_contract(f"hybrid_vit_r{depth}_224", Preprocessing(crop_pct=0.95)),
         tag="graft_a1_in1k",
         source=f"grafted from timm/{cnn}",
         parent=f"hf-hub:timm/{cnn}",
@@ -180,6 +180,6 @@ def records_of(architecture: str) -> list[Record]:
     return records
 
 
-def record_of(cfg: Mapping[str, Any]) -> Record | None:
+def record_of(cfg: PretrainedCfg) -> Record | None:
     """The record of the tag that a `pretrained_cfg` names, if it is one of ours."""
     return RECORDS.get(f"{cfg['architecture']}.{cfg.get('tag')}")

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Checkpoint:
 
     tensors: Tensors
     layout: str | None = None
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, object] = field(default_factory=dict)
     averaged: bool = False
 
 
@@ -47,7 +47,7 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
 
-def require_finite(tensors: Mapping[str, Any]) -> None:
+def require_finite(tensors: Mapping[str, object]) -> None:
     broken = [
         key
         for key, value in tensors.items()
@@ -64,13 +64,13 @@ def _is_named_tensor(key: object, value: object) -> bool:
     return isinstance(key, str) and isinstance(value, Tensor)
 
 
-def _is_state_dict(stored: object) -> bool:
+def _is_state_dict(stored: object) -> TypeGuard[Mapping[str, Tensor]]:
     if not isinstance(stored, Mapping) or not stored:
         return False
     return all(_is_named_tensor(key, value) for key, value in stored.items())
 
 
-def _one_level_down(stored: Any, keys: tuple[str, ...]) -> Any:
+def _one_level_down(stored: object, keys: tuple[str, ...]) -> object:
     """The mapping under the first of these keys that has one, or else `stored` itself."""
     if isinstance(stored, Mapping):
         for key in keys:
@@ -79,7 +79,7 @@ def _one_level_down(stored: Any, keys: tuple[str, ...]) -> Any:
     return stored
 
 
-def _all_tensors(stored: Any, title: str, usual_keys: tuple[str, ...]) -> Tensors:
+def _all_tensors(stored: object, title: str, usual_keys: tuple[str, ...]) -> Tensors:
     """The state dict under the usual keys. Those under other keys get these as prefixes."""
     for _ in range(_DEEPEST_NESTING):
         stored = _one_level_down(stored, usual_keys)
@@ -172,7 +172,7 @@ def _warn_of_leftovers(tensors: Tensors, prefix: str, prefixes: list[str], title
 
 
 def unwrap(
-    stored: Any,
+    stored: object,
     title: str,
     *,
     first_convs: Collection[str] = (),

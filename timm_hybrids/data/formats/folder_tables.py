@@ -11,7 +11,7 @@ from ..labels import Reading, TagList
 from ..vocabulary import is_fault_name, is_good_name, is_series
 from .columns import LABEL_COLUMNS, Columns, Table
 from .finder import Finder, file_like, split_of
-from .folders import Layout, is_container
+from .folders import FolderLayout, is_container
 from .label_cells import UnclearLabelsError
 from .label_tables import Entry, Mention, entries_of, mentions_in, unmatched
 from .rows import read_table
@@ -98,7 +98,7 @@ def _if_useful(unlabelled: list[Mention]) -> list[Mention]:
 class _Comparison:
     """A table's labels beside the class folders of the same images."""
 
-    def __init__(self, mentions: Sequence[Mention], layout: Layout) -> None:
+    def __init__(self, mentions: Sequence[Mention], layout: FolderLayout) -> None:
         self.classes = {place.label for place in layout.places.values() if place.label}
         labelled = [mention for mention in mentions if mention.entry.label is not None]
         self.pairs = {
@@ -131,7 +131,7 @@ class _Comparison:
 
 
 def _beside_class_folders(
-    table: Table, mentions: list[Mention], layout: Layout, columns: Columns, root: Path
+    table: Table, mentions: list[Mention], layout: FolderLayout, columns: Columns, root: Path
 ) -> list[Mention]:
     """What is left of a table's rows where class folders win."""
     comparison = _Comparison(mentions, layout)
@@ -162,7 +162,7 @@ def _beside_class_folders(
     return [_without_label(one) if one.image in ignored else one for one in mentions]
 
 
-def readable_tables(paths: Sequence[Path], layout: Layout, columns: Columns) -> list[Table]:
+def readable_tables(paths: Sequence[Path], layout: FolderLayout, columns: Columns) -> list[Table]:
     """A table that cannot be read is an error, unless class folders label every image."""
     all_labelled = layout.has_classes() and all(place.label for place in layout.places.values())
     tables = []
@@ -193,7 +193,7 @@ def _as_the_only_labels(
 
 
 def _used_rows(
-    table: Table, file_column: str, finder: Finder, layout: Layout, columns: Columns
+    table: Table, file_column: str, finder: Finder, layout: FolderLayout, columns: Columns
 ) -> list[Mention]:
     meant = is_meant_for_labels(table, columns)
     has_good_folder = any(is_good_name(place.label or "") for place in set(layout.places.values()))
@@ -213,7 +213,7 @@ def _used_rows(
 
 
 def table_facts(
-    tables: Sequence[Table], layout: Layout, root: Path, columns: Columns
+    tables: Sequence[Table], layout: FolderLayout, root: Path, columns: Columns
 ) -> TableFacts:
     finder = Finder(list(layout.places), root)
     facts = TableFacts()
@@ -256,7 +256,9 @@ def table_facts(
     return facts
 
 
-def class_folders_kept(entries: dict[Path, Entry], layout: Layout, columns: Columns) -> set[str]:
+def class_folders_kept(
+    entries: dict[Path, Entry], layout: FolderLayout, columns: Columns
+) -> set[str]:
     """The class folders that still label the images which the tables do not."""
     mentions = [Mention(image, entry, by_whole_path=True) for image, entry in entries.items()]
     comparison = _Comparison(mentions, layout)

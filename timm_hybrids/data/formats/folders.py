@@ -31,7 +31,7 @@ class Place:
 
 
 @dataclass
-class Layout:
+class FolderLayout:
     """How the folders were read.
 
     Args:
@@ -142,7 +142,7 @@ class _Reader:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.layout = Layout()
+        self.layout = FolderLayout()
         self.class_names: set[str] = set()
         self.wrapper_names: set[str] = set()
         self.merged: list[_Folder] = []
@@ -338,7 +338,7 @@ def _classes_again(folders: Sequence[_Folder]) -> list[_Folder]:
     ]
 
 
-def layout_of(images: Sequence[Path], root: Path) -> Layout:
+def layout_of(images: Sequence[Path], root: Path) -> FolderLayout:
     reader = _Reader(root)
     reader.read(_tree(images, root), split=None)
     if reader.merged:

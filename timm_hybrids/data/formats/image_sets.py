@@ -13,7 +13,7 @@ from ..vocabulary import is_fault_name, is_good_name, is_series
 from .columns import Columns
 from .finder import Finder
 from .folder_tables import TableFacts, class_folders_kept, readable_tables, table_facts
-from .folders import Layout, layout_of
+from .folders import FolderLayout, layout_of
 from .label_cells import UnclearLabelsError
 from .label_tables import Entry, entries_of, mask_columns, masks_in, mentions_in, unmatched
 from .listing import Listing, Role, list_folder
@@ -87,7 +87,7 @@ def read_listed(path: Path, columns: Columns) -> Dataset:
     return replace(_dataset(path.name, entries, [path]), unlisted=unlisted, objection=objection)
 
 
-def _entries(layout: Layout, facts: TableFacts, columns: Columns) -> dict[Path, Entry]:
+def _entries(layout: FolderLayout, facts: TableFacts, columns: Columns) -> dict[Path, Entry]:
     """For every image, what the tables say, and else what its folders say."""
     kept_classes = class_folders_kept(facts.entries, layout, columns)
     entries = {}
@@ -128,7 +128,7 @@ def _marked_by_masks(
 
 
 def _doubt_about_unlabelled(
-    entries: Mapping[Path, Entry], layout: Layout, facts: TableFacts, root: Path
+    entries: Mapping[Path, Entry], layout: FolderLayout, facts: TableFacts, root: Path
 ) -> str | None:
     """Why the images without a label may be a class of their own, which a model must not miss."""
     training = {image: entry for image, entry in entries.items() if is_training(entry.split)}

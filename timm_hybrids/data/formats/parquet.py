@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import HybridsError, some
 from ..arrays import Part, reading
@@ -13,8 +13,12 @@ from .columns import Columns, Table, heading_key
 from .label_cells import labels_beside_pixels
 from .rows import Row, as_cell
 
+if TYPE_CHECKING:
+    from pyarrow import DataType, Schema
+    from pyarrow.parquet import ParquetFile
 
-def _is_encoded(column_type: Any) -> bool:
+
+def _is_encoded(column_type: "DataType") -> bool:
     import pyarrow as arrow
 
     if arrow.types.is_struct(column_type) and column_type.get_field_index("bytes") >= 0:
@@ -22,7 +26,7 @@ def _is_encoded(column_type: Any) -> bool:
     return column_type in (arrow.binary(), arrow.large_binary(), arrow.binary_view())
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _class_names(schema: "Schema") -> dict[str, list[str]]:
     """The names that the whole numbers of a column stand for, alone or in lists."""
     notes = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     class_names = {}
@@ -36,7 +40,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return class_names
 
 
-def _contents(file: Any, path: Path) -> tuple[list[bytes], Table]:
+def _contents(file: "ParquetFile", path: Path) -> tuple[list[bytes], Table]:
     """The images, and the other columns."""
     require_rows(file.metadata.num_rows, str(path))
     row_groups = map(file.metadata.row_group, range(file.num_row_groups))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,18 +18,19 @@ from ...weights.load_state import (
     input_weight,
     square_side,
 )
+from ...weights.timm_types import PretrainedCfg, TimmModel
 from ..resolve import create, pretrained_cfg_of
 
 # With this share of tensors in common, a checkpoint is taken for an altered architecture.
 _NEARLY_THE_SAME = 0.6
 
 
-def _skeleton(name: str, args: Mapping[str, Any]) -> Any:
+def _skeleton(name: str, args: Mapping[str, object]) -> TimmModel:
     with shapes_only():
         return create(name, **args)
 
 
-def arguments_in_shapes(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -> dict[str, int]:
+def arguments_in_shapes(tensors: Mapping[str, Tensor], cfg: PretrainedCfg) -> dict[str, int]:
     """The classes and the channels, as constructor arguments."""
     head = head_weight(tensors, cfg)
     args = {"num_classes": 0 if head is None else len(head)}
@@ -41,7 +41,7 @@ def arguments_in_shapes(tensors: Mapping[str, Tensor], cfg: Mapping[str, Any]) -
 
 
 def size_in_shapes(
-    name: str, args: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    name: str, args: Mapping[str, object], tensors: Mapping[str, Tensor]
 ) -> tuple[int, int] | None:
     """The image size that the position embedding was made for, unless it is the architecture's."""
     if not has_position_table(tensors):

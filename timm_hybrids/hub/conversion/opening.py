@@ -21,9 +21,10 @@ from ...weights.filenames import CONFIG, WEIGHT_SUFFIXES, WEIGHTS
 from ...weights.find import file_contract
 from ...weights.folders import Folder, Weights
 from ...weights.state_dicts import Checkpoint, unwrap
+from ...weights.timm_types import TimmModel
 from ..resolve import create, model_sources, open_model, pretrained_cfg_of, timm_name
 from .identify import architecture_of, arguments_in_shapes, size_in_shapes
-from .train_run import Run, find_run
+from .train_run import TrainRun, find_run
 
 # Arguments of `timm.create_model` that name other weights than the checkpoint's.
 _OTHER_WEIGHTS = ("pretrained", "checkpoint_path")
@@ -36,7 +37,7 @@ class ReadingOptions:
     model: str | None = None
     ema: bool = False
     prefix: str | None = None
-    model_args: Mapping[str, Any] = field(default_factory=dict)
+    model_args: Mapping[str, object] = field(default_factory=dict)
     data_config: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -51,10 +52,10 @@ class ReadingOptions:
 class Opened:
     """A model with its origin recorded, and the files that it was read from."""
 
-    model: Any
+    model: TimmModel
     sources: tuple[Path, ...]
     checkpoint: Checkpoint | None = None
-    run: Run | None = None
+    run: TrainRun | None = None
 
 
 def _first_convs(name: str | None) -> list[str]:
@@ -66,8 +67,8 @@ def _first_convs(name: str | None) -> list[str]:
 
 
 def _constructor_args(
-    checkpoint: Checkpoint, name: str, run: Run | None, given: Mapping[str, Any]
-) -> dict[str, Any]:
+    checkpoint: Checkpoint, name: str, run: TrainRun | None, given: Mapping[str, object]
+) -> dict[str, object]:
     """The user's outrank those that the shapes show, which outrank the run's."""
     cfg = pretrained_cfg_of(name)
     cause = replaced_head(checkpoint.tensors, cfg)
@@ -95,7 +96,11 @@ def _with_data_config(
 
 
 def _run_contract(
-    run: Run, model: Any, checkpoint: Checkpoint, reading: ReadingOptions, want_labels: bool
+    run: TrainRun,
+    model: TimmModel,
+    checkpoint: Checkpoint,
+    reading: ReadingOptions,
+    want_labels: bool,
 ) -> Contract:
     contract = run.contract(model, checkpoint.averaged)
     if want_labels:

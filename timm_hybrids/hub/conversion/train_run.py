@@ -15,6 +15,7 @@ from typing import Any
 import timm
 import yaml
 from timm.data.readers.class_map import load_class_map
+from timm.data.readers.reader_image_folder import ReaderImageFolder
 
 from ...contracts import (
     UNKNOWN,
@@ -29,6 +30,7 @@ from ...contracts import (
 )
 from ...data.dataset import label_name
 from ...errors import HybridsError, first_line, option
+from ...weights.timm_types import PretrainedCfg, TimmModel
 from .. import resolve
 
 # The file in which `prepare` leaves the `DataFacts`.
@@ -104,14 +106,14 @@ def _as_typed(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainRun:
     """train.py's arguments, the rest of its checkpoint, and the folder that holds that."""
 
     args: Mapping[str, Any]
-    extras: Mapping[str, Any]
+    extras: Mapping[str, object]
     folder: Path
 
-    def model_arguments(self, cfg: Mapping[str, Any]) -> dict[str, Any]:
+    def model_arguments(self, cfg: PretrainedCfg) -> dict[str, object]:
         """The constructor arguments that the run's flags stand for."""
         model_args = dict(self.args.get("model_kwargs") or {})
         for flag, name in _ARGUMENT_OF_FLAG.items():
@@ -122,7 +124,7 @@ class Run:
             model_args.setdefault("img_size", tuple(data_config["input_size"][1:]))
         return model_args
 
-    def contract(self, model: Any, averaged: bool) -> Contract:
+    def contract(self, model: TimmModel, averaged: bool) -> Contract:
         """The preprocessing as train.py resolved it, the score, settings and parent's terms."""
         cautions = self._cautions()
         contract = Contract(
@@ -217,7 +219,7 @@ class Run:
             facts = replace(facts, **{name: stored[name] for name in names})
         return facts
 
-    def _split_reader(self, split: str) -> Any:
+    def _split_reader(self, split: str) -> ReaderImageFolder | None:
         """timm's reader of a split's class folders as they are now; None if there are none."""
         root = self.prepared_images or Path(self._data_dir)
         if self.args.get("dataset") or root == Path() or not root.is_dir():
@@ -244,7 +246,7 @@ class Run:
                 return load_class_map(str(file))
         return None
 
-    def _preprocessing(self, model: Any) -> Preprocessing:
+    def _preprocessing(self, model: TimmModel) -> Preprocessing:
         data_config = timm.data.resolve_data_config(dict(self.args), model=model)
         preprocessing = Preprocessing.from_cfg(data_config).for_input(model.in_chans)
         # train.py validates on a centre crop. A run that never crops had images that were padded.
@@ -333,7 +335,7 @@ class Run:
             return None
 
 
-def stored_args(extras: Mapping[str, Any]) -> Mapping[str, Any]:
+def stored_args(extras: Mapping[str, object]) -> Mapping[str, Any]:
     """The command-line arguments that a trainer stored beside the weights."""
     args = extras.get("args")
     if isinstance(args, argparse.Namespace):
@@ -351,7 +353,7 @@ def _args_in_yaml(file: Path) -> Mapping[str, Any]:
     return args if isinstance(args, Mapping) else {}
 
 
-def find_run(extras: Mapping[str, Any], checkpoint: Path) -> Run | None:
+def find_run(extras: Mapping[str, object], checkpoint: Path) -> TrainRun | None:
     """The run of train.py that wrote a checkpoint, if one did."""
     args = stored_args(extras)
     # args.yaml comes second, since a later run may have replaced it.
@@ -359,5 +361,5 @@ def find_run(extras: Mapping[str, Any], checkpoint: Path) -> Run | None:
     if not args and "arch" in extras and args_file.is_file():
         args = _args_in_yaml(args_file)
     if "model" in args and "class_map" in args:
-        return Run(args=args, extras=extras, folder=checkpoint.parent)
+        return TrainRun(args=args, extras=extras, folder=checkpoint.parent)
     return None
