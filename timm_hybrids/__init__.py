@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .hub.resolve import contract
     from .inference.scores import ClassScores, Scores
     from .inference.shift.batch import ShiftReport
-    from .tasks.good_only.detections import Detection
+    from .tasks.good_only.detections import Detection, OperatingPoint
     from .tasks.good_only.regions import Region
     from .tasks.numbers import NumberScores
     from .tasks.predictions import Guess, Prediction, Predictions
@@ -49,6 +49,7 @@ _HOMES = {
     "Metric": "contracts",
     "NumberScores": "tasks.numbers",
     "OneTagScores": "tasks.tags",
+    "OperatingPoint": "tasks.good_only.detections",
     "Prediction": "tasks.predictions",
     "Predictions": "tasks.predictions",
     "Preprocessing": "contracts",
@@ -90,6 +91,7 @@ __all__ = [
     "Metric",
     "NumberScores",
     "OneTagScores",
+    "OperatingPoint",
     "Prediction",
     "Predictions",
     "Preprocessing",

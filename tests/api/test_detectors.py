@@ -1,20 +1,28 @@
 """Detectors: learnt from good images alone, with a verdict at a stated rate and a map of the fault."""
 
+import json
+
 import numpy as np
+import onnxruntime
 import pytest
+import timm
 import torch
 from helpers import write_folders
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import timm_hybrids as th
+from timm_hybrids.api import running
+from timm_hybrids.hub.backbones import FOUNDATION
+from timm_hybrids.models.tiles import Tiling, tile_side
+from timm_hybrids.tasks.good_only import banks, views
 
 SIZE = (24, 32)
 
 
-def cloth(count, seed):
+def cloth(count, seed, size=SIZE):
     """A smooth random texture, new in each image."""
-    noise = gaussian_filter(np.random.RandomState(seed).randn(count, *SIZE), (0, 1.5, 1.5))
+    noise = gaussian_filter(np.random.RandomState(seed).randn(count, *size), (0, 1.5, 1.5))
     return (128 + 100 * noise).clip(0, 255).astype(np.uint8)
 
 
@@ -112,6 +120,9 @@ def test_mvtecs_layout_is_scored_and_drawn(cli, tmp_path):
         {"stain": 1},
         {"good": 6, "stain": 4},
     )
+    points = found["thresholds"]
+    assert len(points) >= 3 and points[0]["threshold"] > points[-1]["threshold"]
+    assert points[-1]["caught"] == 1 and points[0]["false_alarms"] <= points[-1]["false_alarms"]
     assert found["false_alarms"] < 0.5 and found["interval"][0] < 0.9
 
     outputs = "--maps", tmp_path / "maps", "--plot", tmp_path / "oddest.png"
@@ -127,3 +138,205 @@ def test_mvtecs_layout_is_scored_and_drawn(cli, tmp_path):
     assert "--force" in cli.refuses(
         "predict", tmp_path / "detector", tmp_path / "parts/test", *outputs[:2]
     )
+
+
+def offline(images, **options):
+    return th.fit(images, method="one-class", backbones=[FOUNDATION], **options)
+
+
+def covers(region, row, column):
+    left, top, right, bottom = region.box
+    return left <= column < right and top <= row < bottom
+
+
+def test_map_regions_and_verdict_agree_at_any_threshold(detector, tmp_path):
+    images = [*cloth(20, 1), *stained(cloth(2, 2)), *cloth(2, 3, (50, 61))]
+    novelty = th.predict(detector, images).novelty
+    for number, threshold in enumerate(map(float, np.sort(novelty)[[5, 20]])):
+        found = th.predict(detector, images, maps=True, threshold=threshold)
+        assert found.threshold == threshold and 0 < found.unfamiliar.sum() < len(images)
+        assert [values.max() for values in found.maps] == found.novelty.tolist()
+        assert [bool(regions) for regions in found.regions] == found.unfamiliar.tolist()
+        for values, regions in zip(found.maps, found.regions, strict=True):
+            for row, column in np.argwhere(values > threshold):
+                assert any(covers(region, row, column) for region in regions)
+        th.predict(detector, images, maps=tmp_path / str(number), threshold=threshold)
+        files = sorted(tmp_path.glob(f"{number}/*.png"))
+        brightest = np.array([np.asarray(Image.open(path)).max() for path in files])
+        assert np.array_equal(brightest > 128, found.unfamiliar) and 128 not in brightest
+
+
+def test_two_faults_get_two_boxes(detector):
+    [regions] = th.predict(detector, stained(stained(cloth(1, 2)), 16, 3)).regions
+    assert len(regions) == 2 and regions[0].novelty >= regions[1].novelty
+    for place in ((6, 24), (18, 5)):
+        assert sum(covers(region, *place) for region in regions) == 1
+
+
+def test_strays_are_left_out_and_do_not_set_the_threshold():
+    good = cloth(40, 0)
+    clean = offline(good)
+    good[7] = np.indices(SIZE).sum(0) // 4 % 2 * 255
+    good[30] = stained(good[30:31])[0]
+    result = offline(good)
+    assert (clean.strays, result.strays) == ([], [7, 30])
+    assert result.threshold == pytest.approx(clean.threshold, rel=0.2)
+    assert th.predict(result.model, stained(cloth(10, 2))).unfamiliar.all()
+
+
+def retaken(count, seed, times):
+    """Each piece several times, in a light that falls off in another way."""
+    pieces = np.repeat(cloth(count, seed), times, 0).astype(float)
+    slopes = np.random.RandomState(seed).uniform(-1, 1, (2, len(pieces), 1, 1))
+    rows, columns = np.indices(SIZE)
+    light = slopes[0] * (rows - 12) + slopes[1] * (columns - 16)
+    return (pieces + 1.5 * light).clip(0, 255).astype(np.uint8)
+
+
+def test_the_rate_holds_when_parts_were_taken_several_times():
+    good = retaken(14, 0, times=2)
+    new = retaken(40, 1, times=1)
+    found = th.predict(offline(good).model, new, false_alarm_rate=0.1)
+    told_apart = offline(good, groups=np.arange(len(good))).model
+    assert found.unfamiliar.mean() < 0.25
+    assert th.predict(told_apart, new, false_alarm_rate=0.1).unfamiliar.mean() > 0.5
+
+
+def test_two_kinds_of_product_are_not_taken_for_two_parts():
+    def two_kinds(count, seed):
+        patterns = np.tile(cloth(2, 9).astype(int), (count // 2, 1, 1))
+        return (patterns + (cloth(count, seed).astype(int) - 128) // 4).astype(np.uint8)
+
+    result = offline(two_kinds(24, 0))
+    assert not result.strays and th.predict(result.model, stained(two_kinds(6, 1))).unfamiliar.all()
+
+
+@pytest.mark.parametrize("shade", [0, 20, 255])
+def test_an_empty_or_blinded_frame_is_flagged(shade):
+    dim = cloth(20, 0) // 6
+    dim[:, :, :16] = 20  # So each patch of a plain frame is familiar.
+    with pytest.warns(UserWarning):
+        found = th.predict(offline(dim).model, np.full((1, *SIZE), shade, np.uint8))
+    assert found.unfamiliar[0] and found.regions[0]
+
+
+def test_what_is_ignored_has_no_effect_and_the_mask_is_stored(tmp_path):
+    mask = np.zeros(SIZE, np.uint8)
+    mask[2:11, 20:29] = 255
+    Image.fromarray(mask).save(tmp_path / "clamp.png")
+    offline(cloth(30, 0), ignore=tmp_path / "clamp.png", out=tmp_path / "model")
+    (tmp_path / "clamp.png").unlink()
+    images = cloth(20, 1)
+    plain = th.predict(tmp_path / "model", images)
+    hidden = th.predict(tmp_path / "model", stained(images), maps=True)
+    assert np.array_equal(plain.novelty, hidden.novelty) and plain.unfamiliar.mean() < 0.3
+    assert not hidden.maps[:, mask > 0].any()
+    assert th.predict(tmp_path / "model", stained(images, 16, 3)).unfamiliar.all()
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.ones(SIZE, bool), "nothing to inspect"),
+        (np.zeros(SIZE), "all black"),
+        (np.eye(24), "24×24 pixels, but the images are 24×32"),
+        (cloth(1, 0)[0], "no black and white mask"),
+        ("missing.png", "must name an image"),
+        (np.zeros(5), "H×W array"),
+    ],
+)
+def test_a_mask_that_cannot_be_meant_is_refused(mask, message):
+    with pytest.raises(th.HybridsError, match=message):
+        offline(cloth(8, 0), ignore=mask)
+
+
+@pytest.mark.parametrize(
+    ("frame", "expected"),
+    [
+        ((8, 8), (24, 24)),
+        ((300, 400), (300, 400)),
+        ((1024, 1024), (512, 512)),
+        ((1260, 500), (816, 320)),
+        ((3000, 4000), (1504, 2000)),
+        ((256, 16384), (64, 4096)),
+    ],
+)
+def test_the_input_follows_the_frames(frame, expected):
+    assert views.input_size(frame) == expected
+
+
+def test_tiles_join_to_the_whole():
+    random = np.random.RandomState(0)
+    for _ in range(50):
+        cells = random.randint(1, 60, 2).tolist()
+        tile = [tile_side(count, random.randint(6, 30)) for count in cells]
+        tiling = Tiling([2 * count for count in cells], [2 * side for side in tile], cell=2)
+        image = torch.rand(1, 1, 2 * cells[0], 2 * cells[1])
+        grids = [part[..., ::2, ::2] for part in tiling.cut(image)]
+        assert {grid.shape[2:] for grid in grids} == {tuple(tile)}
+        assert torch.equal(tiling.join(grids), image[..., ::2, ::2])
+
+
+STRIP = (48, 640)
+
+
+def specked(images):
+    images = images.copy()
+    images[:, 20:23, 590:593] = 0
+    return images
+
+
+@pytest.fixture(scope="module")
+def tiled():
+    return offline(cloth(8, 0, STRIP))
+
+
+def test_a_speck_is_found_in_a_long_frame(tiled):
+    assert tiled.input_size == (1, *STRIP) and len(tiled.model.backbones[0].tiling.columns) > 1
+    for regions in th.predict(tiled.model, specked(cloth(3, 1, STRIP))).regions:
+        left, _, right, _ = regions[0].box
+        assert covers(regions[0], 21, 591) and right - left < 64
+
+
+def test_the_onnx_file_holds_the_tiles(tiled, tmp_path):
+    images = np.concatenate([cloth(2, 1, STRIP), specked(cloth(1, 2, STRIP))])
+    session = onnxruntime.InferenceSession(th.export(tiled.model, tmp_path / "a.onnx").out)
+    stated = json.loads(session.get_modelmeta().custom_metadata_map["input"])
+    x = (images[:, None] / stated["divisor"] - stated["mean"][0]) / stated["std"][0]
+    flags, maps = session.run(["unfamiliar", "map"], {"images": x.astype(np.float32)})
+    expected = th.predict(tiled.model, images, maps=True)
+    assert np.array_equal(flags, expected.unfamiliar) and flags[2]
+    np.testing.assert_allclose(maps, expected.maps, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cnn_and_a_transformer_obey_img_size(tmp_path):
+    backbones = [timm.create_model(name) for name in ("test_vit", "test_resnet")]
+    result = th.fit(
+        cloth(8, 0),
+        method="one-class",
+        backbones=backbones,
+        img_size=(64, 1120),
+        out=tmp_path / "a",
+    )
+    assert [branch.size for branch in result.branches] == [(64, 1120)] * 2
+    live = th.predict(result.model, cloth(2, 1)).novelty
+    assert th.predict(tmp_path / "a", cloth(2, 1)).novelty == pytest.approx(live, rel=1e-4)
+
+
+def test_only_as_many_frames_are_held_as_there_is_room_for(monkeypatch):
+    monkeypatch.setattr(banks, "MOST_BYTES_HELD", 10 * 64 * 24 * 24 * 2)
+    result = offline(cloth(30, 0))
+    assert "room for 10 of the 30" in result.reason and not result.strays
+
+
+def test_a_live_detector_is_set_up_once(monkeypatch):
+    model = offline(cloth(8, 0)).model
+    optimized = []
+    monkeypatch.setattr(running, "optimize", lambda net: optimized.append(net) or net)
+    th.predict(model, cloth(1, 1))
+    assert not optimized
+    model.banks[0].patches.data.mul_(2)
+    running.fast_for(model, 1)
+    running.fast_for(model, 1)
+    assert len(optimized) == 1

@@ -139,7 +139,11 @@ def fit(
         backbones=listed(backbones),
         channels=in_chans,
         learning=LearningOptions(
-            size=image_size(img_size), max_parameters=max_parameters, flip=bool(flip), ignore=ignore
+            size=image_size(img_size),
+            max_parameters=max_parameters,
+            flip=bool(flip),
+            ignore=ignore,
+            names_backbones=backbones is not None,
         ),
         recipe=recipe,
     )

@@ -171,10 +171,11 @@ def predict(
         task.require_possible(contract, len(rows), options)
         if options.maps and not maps_folder:
             _require_room_for_maps(data.image.sizes(rows))
+        origin = origin_of(net)
         predictor = Predictor(
-            fast_for(on_device(net, device), len(rows)),
+            fast_for(on_device(net, device), len(rows), origin.fingerprint),
             preprocessing,
-            origin_of(net).reference,
+            origin.reference,
             false_alarm_rate=false_alarm_rate,
             threshold=threshold,
             explain=options.maps or options.plot,

@@ -6,16 +6,17 @@ Only its filling runs a frozen backbone. Heads, folds, references and suggestion
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..contracts import Preprocessing
 from ..data.dataset import require_memory
 from ..output.progress import progress
 from .cache import FeatureCache
 from .extraction import Extractor
-from .images import DecodedImages
 from .views import View, by_branch
 
 # Some columns of the table, for some images.
@@ -23,6 +24,16 @@ FeatureColumns = dict[View, Tensor]
 # So many pixels go through the backbones together, and into one file of the cache.
 PIXELS_AT_ONCE = 3_300_000
 MOST_IMAGES_AT_ONCE = 512
+
+
+class ImageSource(Protocol):
+    """What the table needs of `DecodedImages`."""
+
+    preprocessing: Preprocessing
+
+    def pixels(self, rows: np.ndarray) -> Tensor: ...
+
+    def digests(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class _Filling:
 class Features:
     """Gives any views of any rows: from memory, from the cache, or by running the backbones."""
 
-    def __init__(self, images: DecodedImages, device: torch.device) -> None:
+    def __init__(self, images: ImageSource, device: torch.device) -> None:
         self.images = images
         self._device = device
         self._cache = FeatureCache(images.preprocessing, device)

@@ -20,6 +20,7 @@ from ..models.detector import patch_detector
 from ..models.guard import InputGuard
 from ..models.pooling import SUMMARY, Pool
 from ..models.seeding import seeded
+from ..models.tiles import backbone_of
 from ..weights.provenance import origin_of
 
 # The version of each of these says what its layers do.
@@ -84,17 +85,21 @@ def _as_bytes(tensor: Tensor) -> memoryview:
 class SizedBackbone:
     """A backbone at one size. Every view that goes through it shares its weights.
 
-    With `whole`, it is not cut at a level, and gives its classifier's input.
+    With `whole`, it is not cut at a level, and gives its classifier's input. With a `tile` and a
+    `cell`, which only views of patches take, it is a `TiledBackbone`.
     """
 
     pretrained: Pretrained
     size: tuple[int, int]
     whole: bool = False
+    tile: tuple[int, int] | None = None
+    cell: int | None = None
 
     def settings(self, depth: int) -> dict[str, Any]:
         """The arguments of a `Backbone`, as config.json stores them."""
         contract = self.pretrained.contract
         low, high = contract.preprocessing.value_range
+        tiling = {"tile": self.tile, "cell": self.cell} if self.tile else {}
         return {
             "net": contract.architecture,
             "args": timm.models.get_model_args(self.pretrained.model),
@@ -102,10 +107,12 @@ class SizedBackbone:
             "std": tuple(std / (high - low) for std in contract.preprocessing.std),
             "size": self.size,
             "depth": None if self.whole else depth,
+            **tiling,
         }
 
     def cut(self, depth: int) -> Backbone:
-        return Backbone(self.size, **self.settings(depth) | {"net": self.pretrained.copy()}).eval()
+        settings = self.settings(depth) | {"net": self.pretrained.copy()}
+        return backbone_of(self.size, **settings).eval()
 
 
 class BranchKey(NamedTuple):

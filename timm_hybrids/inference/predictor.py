@@ -111,7 +111,10 @@ class Predictor(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """What `output_names` lists, with any map at the size of the input."""
         outputs = self.forward_outputs(x)
-        if outputs.map is not None:
+        if hasattr(self.named, "enlarged_map"):
+            enlarged = self.named.enlarged_map(outputs.map, outputs.novelty, x.shape[2:])
+            outputs = replace(outputs, map=enlarged)
+        elif outputs.map is not None:
             enlarged = F.interpolate(outputs.map[:, None], x.shape[2:], mode="bilinear")
             outputs = replace(outputs, map=enlarged[:, 0])
         return tuple(getattr(outputs, name) for name in self.output_names)

@@ -31,6 +31,7 @@ class LearningOptions:
     max_parameters: int | None = None
     flip: bool = False
     ignore: Images | None = None
+    names_backbones: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,12 +36,14 @@ class Calibration:
         novelty: The novelty at each of these places.
         images: How many images there were.
         independent: How many independent groups they made.
+        whole_ranks: Whether a rate is rounded down to a rank, as it was in formats 2 and 3.
     """
 
     ranks: np.ndarray
     novelty: np.ndarray
     images: int
     independent: int
+    whole_ranks: bool = False
 
     @classmethod
     def of(cls, held_out: Tensor, independent: int) -> Self:
@@ -64,10 +66,12 @@ class Calibration:
         """A new image is the oddest of n + 1 once in n + 1, so no lower rate can be promised."""
         return max(rate, 1 / (self.independent + 1))
 
-    def _rank(self, rate: float) -> int:
-        return min(self.images, math.floor(self.rate_that_holds(rate) * (self.images + 1) + 1e-9))
+    def _rank(self, rate: float) -> float:
+        """Between two ranks, since whole ones would make 2.6% of a rate of 5% with 38 images."""
+        rank = min(self.images, self.rate_that_holds(rate) * (self.images + 1))
+        return math.floor(rank + 1e-9) if self.whole_ranks else rank
 
-    def _normal_score(self, rank: int) -> float:
+    def _normal_score(self, rank: float) -> float:
         """Against this, novelty is nearly a straight line."""
         return _NORMAL.inv_cdf(rank / (self.images + 1))
 
@@ -124,6 +128,7 @@ class Calibration:
             novelty=novelty.double().numpy(),
             images=images,
             independent=int(reference[_INDEPENDENT]),
+            whole_ranks=_RANKS not in reference,
         )
 
 

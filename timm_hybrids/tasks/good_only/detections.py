@@ -1,11 +1,41 @@
 """How well a detector tells faults from good images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...contracts import Metric, share_of_images
+from ...inference.shift.threshold import Calibration
+
+# The report also gives the catch at the thresholds for these rates.
+OTHER_RATES = (0.01, 0.05, 0.1, 0.2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatingPoint:
+    """What one threshold does on the labelled images.
+
+    Args:
+        threshold: The novelty above which an image is flagged.
+        caught: The share of all faulty images that are over it.
+        false_alarms: The share of good images that are over it; None without any.
+
+    Example:
+        >>> print(OperatingPoint(threshold=1.25, caught=0.9, false_alarms=0.05))
+        threshold 1.25: catches 90% of the faults, and flags 5.0% of the good images
+    """
+
+    threshold: float
+    caught: float
+    false_alarms: float | None
+
+    def __str__(self) -> str:
+        line = f"threshold {self.threshold:g}: catches {self.caught:.0%} of the faults"
+        if self.false_alarms is None:
+            return line
+        return f"{line}, and flags {self.false_alarms:.1%} of the good images"
 
 
 @dataclass(frozen=True)
@@ -20,6 +50,8 @@ class Detection:
         false_alarms: The share of good images that were flagged; None without any.
         false_alarm_rate: The rate that the threshold was set for.
         images: How many images each class has.
+        thresholds: What a few thresholds would do, highest first. One of them catches every
+            fault. It is empty without faults.
 
     Example:
         >>> from sklearn.datasets import load_digits
@@ -37,13 +69,14 @@ class Detection:
     false_alarms: float | None
     false_alarm_rate: float
     images: dict[str, int]
+    thresholds: tuple[OperatingPoint, ...] = ()
 
     def _good_images(self) -> int:
         return sum(count for name, count in self.images.items() if name not in self.caught)
 
     def details(self) -> list[str]:
         """Further lines of a report."""
-        return []
+        return [str(point) for point in self.thresholds]
 
     def __str__(self) -> str:
         parts = [
@@ -89,6 +122,25 @@ def _auroc_interval(auroc: float, good: int, faulty: int) -> tuple[float, float]
     return float(inside[0]), float(inside[-1])
 
 
+def _operating_points(
+    novelty: np.ndarray, faulty: np.ndarray, calibration: Calibration
+) -> tuple[OperatingPoint, ...]:
+    """The thresholds have two decimals, so that they can be typed as they are shown."""
+    if not faulty.any():
+        return ()
+    thresholds = {round(calibration.threshold_at(rate), 2) for rate in OTHER_RATES}
+    under_every_fault = (math.ceil(100 * float(novelty[faulty].min()) - 1e-3) - 1) / 100
+    thresholds.add(under_every_fault)
+    return tuple(
+        OperatingPoint(
+            threshold=threshold,
+            caught=float((novelty[faulty] > threshold).mean()),
+            false_alarms=None if faulty.all() else float((novelty[~faulty] > threshold).mean()),
+        )
+        for threshold in sorted(thresholds, reverse=True)
+    )
+
+
 def score_detection(
     labels: Sequence[str],
     *,
@@ -96,6 +148,7 @@ def score_detection(
     novelty: np.ndarray,
     threshold: float,
     rate: float,
+    calibration: Calibration,
     groups: np.ndarray,
 ) -> Detection:
     """The images of one group count as one in the interval."""
@@ -117,4 +170,5 @@ def score_detection(
         false_alarms=shares.get(good),
         false_alarm_rate=rate,
         images={name: int((names == name).sum()) for name in shares},
+        thresholds=_operating_points(novelty, faulty, calibration),
     )

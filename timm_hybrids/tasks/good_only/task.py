@@ -5,40 +5,49 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
 
 from ...contracts import ONE_CLASS, Contract, Preprocessing
 from ...data.dataset import Dataset
-from ...data.preprocess import decode
 from ...data.spec import ImageSpec
 from ...data.splits import Splits, good_splits, is_good_name
-from ...errors import HybridsError
-from ...features.branches import describe, main_parent
-from ...features.candidates import input_size
 from ...features.training_data import TrainingData
 from ...features.views import Pretrained, raw_input
 from ...inference.model_run import ModelRun
 from ...inference.predictor import USUAL_RATE
-from ...inference.shift.reference import NO_ROWS, batch_reference, statistics_of
+from ...inference.shift.reference import NO_ROWS
 from ...inference.shift.threshold import Calibration
-from ...output.sheet import MOST_SHOWN, image_sheet, short_name
 from ..base import CardText, LearningOptions, PredictOptions, Task
 from ..predictions import Predictions, predictions_of
 from ..trained import Assessment, Trained, contract_of, look_at
-from .banks import fill_banks, patch_views
 from .detections import Detection, detection_metrics, score_detection
+from .ignoring import blanked
+from .learning import GOOD_CLASS, learn_detector
+from .pictures import enlarged_map, oddest_images, shades_of, verdict_map
+from .regions import Region, regions_of
+from .views import DEFAULT_BACKBONES, LEAST_FOR_ALL_BACKBONES, input_size
 
-FEWEST_IMAGES = 8
-MOST_IMAGES = 500
-GOOD_CLASS = "good class"
 FAULT = "fault"
+
+
+def _sizes(run: ModelRun) -> list[list[int]]:
+    return run.data.image.sizes(run.rows).tolist()
+
+
+def _regions(run: ModelRun) -> list[list[Region]]:
+    assert run.unfamiliar is not None and run.predictor.threshold is not None
+    regions: list[list[Region]] = [[] for _ in run.rows]
+    sizes = _sizes(run)
+    for position in np.flatnonzero(run.unfamiliar).tolist():
+        values = verdict_map(run, position, sizes[position])
+        regions[position] = regions_of(values, run.predictor.threshold)
+    return regions
 
 
 class GoodOnly(Task):
     name = ONE_CLASS
     noun = "a detector"
-    options = frozenset({"maps"})
+    options = frozenset({"maps", "ignore"})
     answers_by_flag = True
 
     def split(self, data: Dataset) -> Splits:
@@ -49,50 +58,28 @@ class GoodOnly(Task):
         # Stretched and not padded, so that a map covers its image exactly.
         return replace(whole, crop_mode="squash")
 
+    def hub_backbones(self, spec: ImageSpec, options: LearningOptions) -> Sequence[str]:
+        if options.max_parameters and options.max_parameters < LEAST_FOR_ALL_BACKBONES:
+            return DEFAULT_BACKBONES[:1]
+        return DEFAULT_BACKBONES
+
     def learn(
         self, data: TrainingData, backbones: Sequence[Pretrained], options: LearningOptions
     ) -> Trained:
-        shuffled = np.random.RandomState(data.settings.seed).permutation(data.splits.rows["train"])
-        rows = np.sort(shuffled[:MOST_IMAGES])
-        groups = data.images.groups(rows)
-        independent = len(np.unique(groups))
-        if len(rows) < FEWEST_IMAGES or independent < 2:
-            has = (
-                len(rows) if len(rows) < FEWEST_IMAGES else "only copies of one image, or one group"
-            )
-            raise HybridsError(
-                f"A detector needs {FEWEST_IMAGES} good images, and {data.dataset.title} has {has}."
-            )
-        enlarge = options.max_parameters is None
-        views = patch_views(backbones, data.preprocessing.input_size, enlarge)
-        model, views, novelty = fill_banks(data, views, rows, options.max_parameters)
-        statistics = statistics_of(data.images, rows)
-        reference = batch_reference(statistics, groups, np.ones(len(rows), bool))
-        return Trained(
-            model=model,
-            method=ONE_CLASS,
-            reason="Each patch of an image is compared with patches of the good images.",
-            learnt=rows,
-            parent=main_parent(views),
-            settings={
-                GOOD_CLASS: data.splits.classes[0],
-                "patches kept": len(model.get_buffer("banks.0.patches")),
-            },
-            branches=describe(views, data.preprocessing.size),
-            frozen_views=views,
-            reference=reference | Calibration.of(novelty, independent).to_tensors(),
-        )
+        return learn_detector(data, backbones, options)
 
     def _test(self, data: TrainingData, trained: Trained, rows: np.ndarray) -> Detection:
         calibration = Calibration.stored_in(trained.reference)
         assert calibration is not None
-        novelty = torch.cat([batch.output[:, 0] for batch in look_at(data, trained)(rows)])
+        look = look_at(blanked(data, trained.model.inspected), trained)
+        novelty = torch.cat([batch.output[:, 0] for batch in look(rows)])
         return score_detection(
             [str(data.dataset.labels[row]) for row in rows],
             good=data.splits.classes[0],
             novelty=novelty.numpy(),
             threshold=calibration.threshold_at(USUAL_RATE),
             rate=calibration.rate_that_holds(USUAL_RATE),
+            calibration=calibration,
             groups=data.images.groups(rows),
         )
 
@@ -119,6 +106,7 @@ class GoodOnly(Task):
     def answer(self, contract: Contract, run: ModelRun, options: PredictOptions) -> Predictions:
         assert run.novelty is not None and run.unfamiliar is not None
         assert run.predictor.threshold is not None and run.predictor.false_alarm_rate is not None
+        assert run.predictor.calibration is not None
         good = dict(contract.settings).get(GOOD_CLASS, "good")
         classes = np.array([good, FAULT])
         given = [run.data.labels[row] for row in run.rows]
@@ -129,6 +117,7 @@ class GoodOnly(Task):
             labels=classes[run.unfamiliar.astype(int)],
             classes=classes,
             true_labels=truth,
+            regions=_regions(run),
         )
         scored = [
             position
@@ -143,6 +132,7 @@ class GoodOnly(Task):
             novelty=run.novelty[scored],
             threshold=run.predictor.threshold,
             rate=run.predictor.false_alarm_rate,
+            calibration=run.predictor.calibration,
             groups=run.groups[scored],
         )
         return replace(predictions, detection=detection)
@@ -171,26 +161,13 @@ class GoodOnly(Task):
         )
 
     def picture(self, predictions: Predictions, run: ModelRun) -> Figure:
-        """The oddest images under their maps, which show from two thirds of the threshold."""
-        assert run.novelty is not None and run.predictor.threshold is not None
-        chosen = np.argsort(-run.novelty, kind="stable")[:MOST_SHOWN]
-        captions = []
-        heat = []
-        for position in chosen:
-            row = predictions.predictions[position]
-            captions.append(f"{short_name(row.image)}\n{row.label[:16]}, novelty {row.novelty:.1f}")
-            relative = run.maps[position].numpy() / run.predictor.threshold
-            heat.append(((relative - 2 / 3) / (4 / 3)).clip(0, 1))
-        images = decode(run.data, run.rows[chosen], run.predictor.preprocessing, warn=False)
-        return image_sheet(images, captions, "the oddest images", heat)
+        return oddest_images(predictions, run)
 
     def maps(self, run: ModelRun) -> Iterator[np.ndarray]:
-        for grid, size in zip(run.maps, run.data.image.sizes(run.rows).tolist(), strict=True):
-            enlarged = F.interpolate(grid[None, None], size, mode="bilinear")
-            yield enlarged[0, 0].clamp(min=0).numpy()
+        for position, size in enumerate(_sizes(run)):
+            yield enlarged_map(run, position, size)
 
     def map_shades(self, run: ModelRun) -> Iterator[np.ndarray]:
-        """On one scale, with the threshold at mid grey."""
         assert run.predictor.threshold is not None
-        for values in self.maps(run):
-            yield (127.5 * values / run.predictor.threshold).round().clip(0, 255).astype(np.uint8)
+        for position, size in enumerate(_sizes(run)):
+            yield shades_of(verdict_map(run, position, size), run.predictor.threshold)

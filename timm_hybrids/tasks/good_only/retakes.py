@@ -1,0 +1,49 @@
+"""Several pictures of one part, among good images that name no groups.
+
+A part that was taken again, in other light, lends its own marks to the bank. Scored against those,
+it looks more familiar than any new part will, and the threshold comes out too low. Such pictures
+are no copies by their pixels, but they depart from the average image in the same fine detail.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Correlations. Two pictures of one part are typically at 0.65, and two parts at 0.1.
+SAME_PART = 0.5
+RELATED = 0.35
+# A larger family of related images is a kind of product, or a pose, and not one part.
+LARGEST_SHARE = 1 / 6
+_VALUES_AT_ONCE = 2**24
+
+
+def _correlations(grids: Tensor, images: np.ndarray) -> Tensor:
+    """Between images, of what is fine in their features and is not in those of the average."""
+    products = torch.zeros(len(images), len(images))
+    step = max(1, _VALUES_AT_ONCE // grids[:, 0].numel())
+    for part in grids.split(step, dim=1):
+        features = part[images].float()
+        fine = features - F.avg_pool2d(features, 3, stride=1, padding=1, count_include_pad=False)
+        departures = (fine - fine.mean(0)).flatten(1)
+        products += departures @ departures.T
+    lengths = products.diagonal().sqrt().clamp(min=1e-12)
+    return products / lengths / lengths[:, None]
+
+
+def _families(linked: np.ndarray) -> np.ndarray:
+    from scipy.sparse.csgraph import connected_components
+
+    return connected_components(linked, directed=False)[1]
+
+
+def with_retakes(grids: Sequence[Tensor], images: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The groups of all images of `grids`, with those joined that show one part among `images`."""
+    correlations = torch.stack([_correlations(grid, images) for grid in grids]).mean(0).numpy()
+    families = _families(correlations > RELATED)
+    is_small = np.bincount(families)[families] <= max(2, LARGEST_SHARE * len(images))
+    linked = groups[:, None] == groups
+    linked[np.ix_(images, images)] |= (correlations > SAME_PART) & is_small
+    return _families(linked)
