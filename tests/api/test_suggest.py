@@ -63,6 +63,15 @@ def test_wrong_labels_come_with_the_likelier_class(digits, names):
     assert not len(advice.to_label) and len(advice.sheet().axes) == 8
 
 
+def test_a_mistyped_label_is_listed_and_a_rare_class_is_not(digits):
+    images, labels = some_digits(digits, 12, 12, 12, 0, 1)
+    given = [["nought", "one", "two", "three", "four"][label] for label in labels]
+    given[3] = "nougth"
+    advice = th.suggest(images, given, count=0)
+    assert advice.to_check.tolist() == [3]
+    assert advice.likelier == ["nought"]
+
+
 def test_copies_do_not_vouch_for_a_wrong_label(digits):
     images, labels = some_digits(digits, 12, 12, 12)
     labels[0] = 1

@@ -1,24 +1,27 @@
 """How much each view counts, by the head's error on images that it did not learn from."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..features.table import FeatureColumns
-from ..features.views import View, by_branch
+from ..features.views import Pretrained, View, by_branch
+from ..models.macs import count_parameters
 from .ridge import USUAL_PENALTY, left_out_errors, standardisation
 from .targets import Targets
 
-STEPS = 8
 STEP_SIZE = 0.4
 # With fewer scored images than this the steps are shorter, so that luck moves the weights less.
 ENOUGH_IMAGES = 40
 # A branch must lower the error by this share of what guessing gives.
 LEAST_GAIN = 0.002
+# Any backbone but the cheapest must lower it by this share, and by more than a standard error.
+LEAST_COSTLY_GAIN = 0.01
 # A view must have this share of the largest weight.
 LEAST_WEIGHT = 0.02
 
@@ -54,34 +57,77 @@ def kernels_of(columns: FeatureColumns) -> Kernels:
     return kernels or {first: torch.zeros(len(values), len(values))}
 
 
-class _LeftOutError:
+def rivals(views: Iterable[View]) -> list[list[View]]:
+    """The views of each backbone, the cheapest first. Those without a backbone go with that one."""
+    plain = []
+    by_backbone: dict[Pretrained, list[View]] = {}
+    for view in views:
+        if view.backbone:
+            by_backbone.setdefault(view.backbone.pretrained, []).append(view)
+        else:
+            plain.append(view)
+    ordered = sorted(by_backbone.values(), key=_rough_cost) or [[]]
+    return [plain + ordered[0], *ordered[1:]]
+
+
+def _rough_cost(views: list[View]) -> int:
+    backbone = views[0].backbone
+    assert backbone
+    return count_parameters(backbone.pretrained.model) * math.prod(backbone.size)
+
+
+def even_mix(views: Collection[View]) -> Mix:
+    """Each backbone has the same weight, however many views it gives."""
+    weights = {view: 1 / len(rival) for rival in rivals(views) for view in rival}
+    return Mix({view: weights[view] for view in views}).only(weights)
+
+
+class Gain(NamedTuple):
+    """By how much an error is lower, as a share of the error of guessing."""
+
+    mean: float
+    standard_error: float
+
+
+class LeftOutError:
     """The squared error of a mix on left-out groups, as a share of the error of guessing."""
 
     def __init__(self, kernels: Kernels, targets: Targets, positions: np.ndarray) -> None:
         self.views = list(kernels)
-        self.kernels = torch.stack([one[positions][:, positions] for one in kernels.values()])
+        self.kernels = torch.stack(list(kernels.values()))[:, positions[:, None], positions]
         targets = targets.part(positions)
         self.matrix = targets.matrix()
         self.weights = targets.weights()
         self.groups = targets.groups
-        scored = targets.can_be_scored()
-        self.scored_images = int(scored.sum())
-        self.error_weights = self.weights * torch.from_numpy(scored)
+        self.scored = torch.from_numpy(targets.can_be_scored())
+        self.scored_images = int(self.scored.sum())
+        self.error_weights = self.weights * self.scored
         self.of_guessing = self.error_weights @ self.matrix.square().sum(1)
 
     def vector(self, mix: Mix) -> Tensor:
         return torch.tensor([mix.weights.get(view, 0.0) for view in self.views])
 
-    def at(self, view_weights: Tensor, penalty: float | Tensor) -> Tensor:
+    def _residuals_at(self, view_weights: Tensor, penalty: float | Tensor) -> Tensor:
         kernel = torch.tensordot(view_weights, self.kernels, 1)
-        errors = left_out_errors(kernel, self.matrix, self.weights, self.groups, penalty)
-        return self.error_weights @ errors.square().sum(1) / self.of_guessing
+        return left_out_errors(kernel, self.matrix, self.weights, self.groups, penalty)
+
+    def residuals(self, mix: Mix) -> Tensor:
+        return self._residuals_at(self.vector(mix), mix.penalty)
+
+    def at(self, view_weights: Tensor, penalty: float | Tensor) -> Tensor:
+        errors = self._residuals_at(view_weights, penalty).square().sum(1)
+        return self.error_weights @ errors / self.of_guessing
 
     def of(self, mix: Mix) -> float:
         return float(self.at(self.vector(mix), mix.penalty))
 
+    def gain(self, mix: Mix, over: Mix) -> Gain:
+        differences = (self.residuals(over).square() - self.residuals(mix).square()).sum(1)
+        parts = (self.error_weights * differences / self.of_guessing)[self.scored]
+        return Gain(float(parts.sum()), float(parts.std(correction=0)) * len(parts) ** 0.5)
 
-def _descend(error: _LeftOutError, mix: Mix, steps: int) -> Mix:
+
+def _descend(error: LeftOutError, mix: Mix, steps: int) -> Mix:
     """Exponentiated gradient descent. Stopping early keeps the weights near even."""
     weights = error.vector(mix)
     penalty = torch.tensor(mix.penalty)
@@ -99,7 +145,17 @@ def _descend(error: _LeftOutError, mix: Mix, steps: int) -> Mix:
     return Mix({view: by_view[view] for view in mix.weights}, float(penalty))
 
 
-def _prune(error: _LeftOutError, mix: Mix) -> Mix:
+def _without_costly(error: LeftOutError, mix: Mix) -> Mix:
+    """Without each backbone whose gain may be luck, from the costliest down."""
+    for rival in reversed(rivals(mix.weights)[1:]):
+        smaller = mix.only([view for view in mix.weights if view not in rival])
+        gain = error.gain(mix, over=smaller)
+        if gain.mean < max(LEAST_COSTLY_GAIN, gain.standard_error):
+            mix = smaller
+    return mix
+
+
+def _prune(error: LeftOutError, mix: Mix) -> Mix:
     """Without faint views, and without each branch that adds nothing, from the costliest down."""
     least = LEAST_WEIGHT * max(mix.weights.values())
     mix = mix.only([view for view, weight in mix.weights.items() if weight >= least])
@@ -118,12 +174,12 @@ def _prune(error: _LeftOutError, mix: Mix) -> Mix:
 
 def choose_mix(kernels: Kernels, targets: Targets, positions: np.ndarray, trim: Trim) -> Mix:
     """The mix that the labels at these positions speak for; an even one where they cannot tell."""
-    error = _LeftOutError(kernels, targets, positions)
-    mix = Mix(dict.fromkeys(kernels, 1 / len(kernels)))
+    error = LeftOutError(kernels, targets, positions)
+    mix = even_mix(kernels)
     if not error.of_guessing > 0:
         return trim(mix)
-    mix = _descend(error, mix, STEPS)
+    mix = _descend(error, mix, targets.descent_steps)
     trimmed = trim(mix)
     if len(trimmed.weights) < len(mix.weights):
-        mix = _descend(error, trimmed, STEPS // 2)
-    return _prune(error, mix)
+        mix = _descend(error, trimmed, targets.descent_steps // 2)
+    return _prune(error, _without_costly(error, mix))

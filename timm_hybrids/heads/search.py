@@ -8,25 +8,11 @@ from ..features.table import Features
 from ..features.views import View, with_summaries
 from .budget import Budget
 from .mixing import choose_mix, kernels_of
+from .race import Race
 from .solver import Fold, Head, Solver
-from .targets import Targets
+from .targets import Targets, even_sample
 
 MOST_SEARCHED = 600
-
-
-def even_sample(strata: np.ndarray, seed: int, most: int = MOST_SEARCHED) -> np.ndarray:
-    """Positions to search on: every stratum's first image, then its second, and so on."""
-    if len(strata) <= most:
-        return np.arange(len(strata))
-    random = np.random.RandomState(seed)
-    order = random.permutation(len(strata))
-    counts = np.bincount(strata)
-    # Of very many strata only some are taken, so that each has several images.
-    taken = np.lexsort((random.permutation(len(counts)), counts < 2))[: most // 4]
-    order = order[np.isin(strata[order], taken)]
-    order = order[strata[order].argsort(kind="stable")]
-    turn = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
-    return np.sort(order[turn.argsort(kind="stable")[:most]])
 
 
 class HeadSearch:
@@ -42,16 +28,21 @@ class HeadSearch:
         max_parameters: int | None = None,
     ) -> None:
         self.targets = targets
-        sample = even_sample(targets.strata(), seed)
-        # The summaries come with the same pass, so that the reference needs no other.
-        self.columns = features.read(with_summaries(views), rows[sample])
+        sample = even_sample(targets.strata(), seed, MOST_SEARCHED)
+        # Under a budget, the backbone that leads may be one that does not fit.
+        admit_all = max_parameters is not None
+        race = Race(features, views, rows[sample], targets.part(sample), seed, admit_all)
+        self.columns = race.columns
         self.budget = Budget(
-            widths={view: self.columns[view].shape[1] for view in views},
+            widths={view: self.columns[view].shape[1] for view in views if view in race.columns},
             images=len(rows),
             outputs=len(targets.output_scaling().scale),
             max_parameters=max_parameters,
         )
-        self.kernels = kernels_of({view: self.columns[view] for view in self.budget.affordable()})
+        affordable = self.budget.affordable()
+        self.kernels = {view: race.kernels[view] for view in affordable if view in race.kernels}
+        if not self.kernels:  # None of them varies.
+            self.kernels = kernels_of({view: self.columns[view] for view in affordable})
         everything = np.arange(len(sample))
         self.mix = choose_mix(self.kernels, targets.part(sample), everything, self.budget.trim)
         self.searched_all = len(sample) == len(rows)

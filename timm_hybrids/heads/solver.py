@@ -18,10 +18,14 @@ from .targets import Targets
 
 @dataclass(frozen=True)
 class Head:
-    """A linear layer on the views' features, each view times its gain."""
+    """A linear layer on the views' features, each view times its gain.
+
+    `centre` is the layer's mean input.
+    """
 
     gains: dict[View, float]
     layer: Linear
+    centre: Tensor
 
     @property
     def views(self) -> list[View]:
@@ -29,7 +33,9 @@ class Head:
 
     def model(self, input_size: Sequence[int], **args: bool) -> BranchedClassifier:
         """`args` are for the model's constructor."""
-        model = assemble(self.views, input_size, num_classes=len(self.layer.bias), **args)
+        outputs = len(self.layer.bias)
+        model = assemble(self.views, input_size, num_classes=outputs, centred=True, **args)
+        model.centre.copy_(self.centre)
         model.gains.copy_(torch.tensor(list(self.gains.values())))
         model.head.load_state_dict(self.layer._asdict())
         return model
@@ -57,6 +63,7 @@ class Solver:
     def __init__(self, columns: FeatureColumns, targets: Targets, mix: Mix) -> None:
         self.gains = {}
         means = []
+        means_after_gain = []
         scales = []
         # A view's gain takes the bulk of its scale, so that the layer's weights are of one size.
         scales_after_gain = []
@@ -65,9 +72,11 @@ class Solver:
             scale = scale * weight**0.5
             self.gains[view] = float(scale.mean()) or 1.0
             means.append(mean)
+            means_after_gain.append(mean * self.gains[view])
             scales.append(scale)
             scales_after_gain.append(scale / self.gains[view])
         self.mean = torch.cat(means)
+        self.centre = torch.cat(means_after_gain)
         self.scale = torch.cat(scales)
         self.scale_after_gain = torch.cat(scales_after_gain)
         self.output_scaling = targets.output_scaling()
@@ -83,7 +92,7 @@ class Solver:
 
     def _head(self, layer: Linear) -> Head:
         bias = layer.bias - layer.weight @ (self.mean * self.scale)
-        return Head(self.gains, Linear(layer.weight * self.scale_after_gain, bias))
+        return Head(self.gains, Linear(layer.weight * self.scale_after_gain, bias), self.centre)
 
     def head(self) -> Head:
         return self._head(self._solve(None))

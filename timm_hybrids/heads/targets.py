@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +18,9 @@ class OutputScaling(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Targets(ABC):
     """For each image: its label, its independent group, and the weight that the user gave it."""
+
+    # How far the weights of the views may move from even ones.
+    descent_steps: ClassVar[int] = 8
 
     values: Tensor
     groups: np.ndarray
@@ -42,6 +45,10 @@ class Targets(ABC):
         """Which images the other groups could teach a head to get right."""
         return np.full(len(self), len(np.unique(self.groups)) > 1)
 
+    def is_flawless(self, residuals: Tensor) -> bool:
+        """Whether no head could do better than one whose scores lack this of `matrix`."""
+        return False
+
     @abstractmethod
     def matrix(self) -> Tensor:
         """N×K, for the solver. Each column has a weighted mean of 0."""
@@ -52,3 +59,18 @@ class Targets(ABC):
     @abstractmethod
     def strata(self) -> np.ndarray:
         """A small whole number for each image. Folds and samples have some images of each."""
+
+
+def even_sample(strata: np.ndarray, seed: int, most: int) -> np.ndarray:
+    """Positions to search on: every stratum's first image, then its second, and so on."""
+    if len(strata) <= most:
+        return np.arange(len(strata))
+    random = np.random.RandomState(seed)
+    order = random.permutation(len(strata))
+    counts = np.bincount(strata)
+    # Of very many strata only some are taken, so that each has several images.
+    taken = np.lexsort((random.permutation(len(counts)), counts < 2))[: most // 4]
+    order = order[np.isin(strata[order], taken)]
+    order = order[strata[order].argsort(kind="stable")]
+    turn = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
+    return np.sort(order[turn.argsort(kind="stable")[:most]])

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from ..contracts import Preprocessing
 from ..data.preprocess import normalize
 from ..errors import HybridsError
+from ..models.branched import BranchedClassifier
 from ..models.outputs import ModelOutputs
+from ..weights.provenance import origin_of
 from .hooked import with_named_outputs
 from .shift.novelty import PIXELS, Novelty, how_to_get_a_reference, pixel_layer
 from .shift.statistics import Statistics, grey_statistics
@@ -55,7 +57,8 @@ class Predictor(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
-        self.explain = explain
+        self.explain = explain and isinstance(model, BranchedClassifier) and model.can_explain
+        self.tag_thresholds = origin_of(model).contract.tag_thresholds if self.explain else ()
         self.preprocessing = preprocessing
         self.reference = reference or {}
         self.scorer = Novelty.stored_in(self.reference)
@@ -91,9 +94,14 @@ class Predictor(nn.Module):
         channels = [x[:, index] * std + mean for index, (mean, std) in enumerate(scaling)]
         return (sum(channels[1:], channels[0]) / len(channels) - low) / (high - low)
 
+    def _run(self, x: Tensor) -> ModelOutputs:
+        if self.explain and isinstance(self.named, BranchedClassifier):
+            return self.named.forward_explained(x, self.layers, self.tag_thresholds)
+        return self.named.forward_outputs(x, self.layers)
+
     def forward_outputs(self, x: Tensor, statistics: Statistics | None = None) -> ModelOutputs:
         """On the CPU. A caller that has the pixels' `statistics` spares working them out again."""
-        outputs = self.named.forward_outputs(x, self.layers)
+        outputs = self._run(x)
         novelty = None if outputs.novelty is None else _on_cpu(outputs.novelty)
         if self.scorer:
             layers = {name: _on_cpu(values) for name, values in outputs.layers.items()}

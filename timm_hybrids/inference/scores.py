@@ -12,6 +12,7 @@ from ..errors import some
 
 _Z = 1.959964  # Of a two-sided 95% interval.
 FEWEST_SCORED = 5
+MIN_PROBABILITIES = (0.5, 0.8, 0.9, 0.99)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Scores:
         majority_accuracy: The accuracy of always guessing the commonest class.
         images: How many images were scored.
         per_class: Recall, precision and images, by class name.
+        answered: For a `min_probability` of 0.5, 0.8, 0.9 and 0.99: that value, how many images
+            reach it, and how many of those were right.
 
     Example:
         >>> from sklearn.datasets import load_digits
@@ -60,6 +63,7 @@ class Scores:
     majority_accuracy: float
     images: int
     per_class: dict[str, ClassScores] = field(repr=False)
+    answered: tuple[tuple[float, int, int], ...] = field(default=(), repr=False)
 
     def _classes_scored(self) -> int:
         return sum(scores.images > 0 for scores in self.per_class.values())
@@ -98,9 +102,15 @@ class Scores:
         )
 
     def details(self) -> list[str]:
-        """A line on the classes with the lowest recall, if any image was wrong."""
+        """Lines on the classes with the lowest recall, and on what `min_probability` keeps."""
         worst = [f"{name} {recall:.0%} of {images}" for name, recall, images in self._worst()]
-        return [f"lowest recall: {', '.join(worst)}"] if worst else []
+        lines = [f"lowest recall: {', '.join(worst)}"] if worst else []
+        for least, answered, right in self.answered:
+            line = f"at a probability of {least} or more: {answered} of {self.images} answered"
+            if answered:
+                line += f", {right} right ({right / answered:.1%})"
+            lines.append(line)
+        return lines
 
     def metrics(self, data: str) -> list[Metric]:
         """The accuracy as a contract stores it, with what keeps it from flattering."""
@@ -111,6 +121,11 @@ class Scores:
         details = [balanced, Metric(guessing, self.majority_accuracy, data, "measured")]
         for name, recall, images in self._worst():
             details.append(Metric(f"{RECALL}{name} ({images} images)", recall, data, "measured"))
+        for least, answered, right in self.answered:
+            kept = f"at a probability of {least} or more ({answered} of {self.images} images)"
+            details.append(Metric(f"answered {kept}", answered / self.images, data, "measured"))
+            if answered:
+                details.append(Metric(f"accuracy {kept}", right / answered, data, "measured"))
         accuracy = Metric("accuracy", self.accuracy, data, "measured", images=self.images)
         return [replace(accuracy, details=tuple(details))]
 
@@ -189,15 +204,21 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
+def _answered(right: np.ndarray, probabilities: np.ndarray) -> tuple[tuple[float, int, int], ...]:
+    kept = {least: right[probabilities >= least] for least in MIN_PROBABILITIES}
+    return tuple((least, len(answers), int(answers.sum())) for least, answers in kept.items())
+
+
 def score(
     targets: ArrayLike,
     predicted: ArrayLike,
     classes: Sequence[str],
     groups: ArrayLike | None = None,
+    probabilities: ArrayLike | None = None,
 ) -> Scores:
     """`targets` and `predicted` index `classes`, for one image or more.
 
-    `groups` widen the interval.
+    `groups` widen the interval. `probabilities` are those of the predicted classes.
     """
     targets = np.asarray(targets)
     predicted = np.asarray(predicted)
@@ -223,4 +244,5 @@ def score(
         majority_accuracy=int(counts.max()) / len(right),
         images=len(right),
         per_class=per_class,
+        answered=() if probabilities is None else _answered(right, np.asarray(probabilities)),
     )

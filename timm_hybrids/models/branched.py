@@ -1,6 +1,7 @@
 """What `fit` and `probe` return: several views of an image, under one linear head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from .adapter import RAW_GREY_24
 from .backbone import Backbone, FeatureMap, Resize
 from .builder import Loadable, build, make_cfgs
+from .evidence import cell_evidence, on_one_grid, outputs_to_explain
 from .guard import InputGuard
 from .linear_head import UnderLinearHead
 from .outputs import HEAD_INPUT, ModelOutputs, spread_layers
@@ -29,6 +31,7 @@ PIXELS = "pixels"
 # From red, green and blue to brightness, red less green, and blue less yellow.
 _OPPONENTS = ((0.299, 0.587, 0.114), (1.5, -1.5, 0.0), (-0.75, -0.75, 1.5))
 _HISTOGRAM_STEPS = 16
+_LEAST_LENGTH = 1e-6
 
 
 class StoredView(NamedTuple):
@@ -90,10 +93,10 @@ class Branched(Loadable):
         """One view's features, from the images and the maps of its level."""
         raise NotImplementedError
 
-    def forward_views(self, x: Tensor, views: Sequence[StoredView]) -> dict[StoredView, Tensor]:
-        """The features of each view. Each branch runs once."""
-        x = self.checked(x)
-        features = {}
+    def maps_of_views(
+        self, x: Tensor, views: Sequence[StoredView]
+    ) -> Iterator[tuple[StoredView, list[FeatureMap]]]:
+        """Each view with the maps of its level, for checked images. Each branch runs once."""
         for backbone, channels in dict.fromkeys(view[:2] for view in views):
             branch = [view for view in views if view[:2] == (backbone, channels)]
             maps: dict[int, list[FeatureMap]] = {}
@@ -101,8 +104,12 @@ class Branched(Loadable):
                 levels = sorted({view.level for view in branch})
                 maps = self.run_branch(x, backbone, channels, levels)
             for view in branch:
-                features[view] = self.read_view(x, view, maps.get(view.level, []))
-        return features
+                yield view, maps.get(view.level, [])
+
+    def forward_views(self, x: Tensor, views: Sequence[StoredView]) -> dict[StoredView, Tensor]:
+        """The features of each view."""
+        x = self.checked(x)
+        return {view: self.read_view(x, view, maps) for view, maps in self.maps_of_views(x, views)}
 
     def views_for(self, layers: Sequence[str]) -> list[StoredView]:
         """The views from which the output and these layers are worked out."""
@@ -127,6 +134,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
             pooling.
         frozen: Whether training leaves the backbones' weights and BatchNorm statistics as they
             are.
+        centred: Whether it holds the mean features of its training images, which maps need.
         img_size: The size of the input, which is in 0..1.
         in_chans: 1 or 3.
         num_classes: The head's outputs; 0 gives the features.
@@ -134,6 +142,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
     """
 
     gains: Tensor
+    centre: Tensor | None
     steps: Tensor
     extra_outputs: tuple[str, ...] = ()
 
@@ -146,6 +155,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
         in_chans: int = 1,
         num_classes: int = 0,
         drop_rate: float = 0.0,
+        centred: bool = False,
     ) -> None:
         super().__init__(backbones, img_size, in_chans)
         self.views = [StoredView(*block) for block in blocks]
@@ -158,25 +168,31 @@ class BranchedClassifier(Branched, UnderLinearHead):
             {str(side): Resize(self.img_size, to_2tuple(side)) for side in sides}
         )
         self.add_head(torch.zeros(1, in_chans, *self.img_size), num_classes, drop_rate)
+        self.register_buffer("centre", torch.zeros(self.num_features) if centred else None)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbones.train(mode and not self.frozen)
         return self
 
+    def _above_steps(self, x: Tensor) -> Tensor:
+        """N×C×pixels×steps: how far each value lies above each step.
+
+        Its mean over the pixels tells the histogram, in operators that all runtimes have.
+        """
+        values = self.opponent_channels(x, 0, 3).flatten(2)
+        return (values[..., None] - self.steps).relu_()
+
     def read_view(self, x: Tensor, view: StoredView, maps: list[FeatureMap]) -> Tensor:
         """N×D. Features from a backbone have length 1, but for a summary."""
         if view.channels == PIXELS:
             return self.thumbnails[str(view.pool)](x).flatten(1)
         if view.channels == STATISTICS:
-            # How far each channel lies above each step, on average: its histogram, in operators
-            # that all runtimes have.
-            values = self.opponent_channels(x, 0, 3).flatten(2)
-            return (values[..., None] - self.steps).relu_().mean(2).flatten(1)
+            return self._above_steps(x).mean(2).flatten(1)
         pool = 1 if view.pool == "model" else view.pool
         parts = [pool_features(grid, prefix, pool) for grid, prefix in maps]
         pooled = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        return pooled if pool == SUMMARY else F.normalize(pooled, dim=1, eps=1e-6)
+        return pooled if pool == SUMMARY else F.normalize(pooled, dim=1, eps=_LEAST_LENGTH)
 
     def _joined(self, features: Mapping[StoredView, Tensor]) -> Tensor:
         parts = [features[view] * self.gains[index] for index, view in enumerate(self.views)]
@@ -208,6 +224,51 @@ class BranchedClassifier(Branched, UnderLinearHead):
                 name: joined if name == HEAD_INPUT else features[summaries[name]] for name in layers
             },
         )
+
+    @property
+    def can_explain(self) -> bool:
+        has_places = any(view.pool != "model" for view in self.views)
+        return self.centre is not None and has_places
+
+    def _view_evidence(
+        self, x: Tensor, view: StoredView, maps: list[FeatureMap], weights: Tensor, baseline: Tensor
+    ) -> list[Tensor]:
+        """Maps whose means add up to the sum of `weights * features - baseline` for this view."""
+        pool = 1 if view.pool == "model" else view.pool
+        if view.channels == PIXELS:
+            maps = [FeatureMap(self.thumbnails[str(pool)](x), None)]
+        elif view.channels == STATISTICS:
+            grid = self._above_steps(x).transpose(2, 3).flatten(1, 2).unflatten(2, self.img_size)
+            maps = [FeatureMap(grid, None)]
+            pool = 1
+        else:
+            pooled = torch.cat([pool_features(grid, prefix, pool) for grid, prefix in maps], 1)
+            weights = weights / pooled.norm(dim=1, keepdim=True).clamp(min=_LEAST_LENGTH)
+        parts = zip(maps, weights.chunk(len(maps), 1), baseline.chunk(len(maps), 1), strict=True)
+        return [cell_evidence(level, pool, part, base.sum(1)) for level, part, base in parts]
+
+    def forward_explained(
+        self, x: Tensor, layers: Sequence[str] = (), tag_thresholds: Sequence[float] = ()
+    ) -> ModelOutputs:
+        """With a map of the evidence for the largest output, or for the tags that are given.
+
+        The map's mean is how far that output lies above the one for the mean training image.
+        """
+        assert self.centre is not None and isinstance(self.head, nn.Linear)
+        x = self.checked(x)
+        maps = dict(self.maps_of_views(x, self.views_for(layers)))
+        features = {view: self.read_view(x, view, maps[view]) for view in maps}
+        outputs = self.outputs_from_views(features, layers)
+        weights = outputs_to_explain(outputs.output, tag_thresholds) @ self.head.weight
+        baseline = weights * self.centre
+        evidence = []
+        start = 0
+        for view, gain in zip(self.views, self.gains, strict=True):
+            columns = slice(start, start + features[view].shape[1])
+            view_weights = gain * weights[:, columns]
+            evidence += self._view_evidence(x, view, maps[view], view_weights, baseline[:, columns])
+            start = columns.stop
+        return replace(outputs, map=on_one_grid(evidence))
 
 
 default_cfgs = make_cfgs(

@@ -10,17 +10,21 @@ from PIL import Image
 from ..data.dataset import require_memory
 from ..data.pixels import Header, ImageSource, RawImages
 from ..data.spec import ImageSpec
-from ..features.candidates import candidates
 from ..features.images import DecodedImages
 from ..features.table import Features
 from ..features.training_data import RunSettings, TrainingData
-from ..features.views import with_summaries
-from ..heads.ridge import USUAL_PENALTY, Ridge
 from ..hub.backbones import listed, open_backbones
 from ..inference.run import pick_device
 from ..tasks.base import LearningOptions
 from ..tasks.classes.task import Classes
-from ..training.advice import VECTOR_WIDTH, Pool, _Shortener, doubted_labels, next_to_label
+from ..training.advice import (
+    VECTOR_WIDTH,
+    Pool,
+    ShortVectors,
+    doubted_labels,
+    head_on_vectors,
+    next_to_label,
+)
 from .messages import NO_GUESS, Doubt, Guesses, Similar, Situation, Start
 
 # So many images show how each feature is spread. The first guesses wait for them.
@@ -82,21 +86,16 @@ class Advisor:
         self._copies = self._images.copies(self._images.rows)
         self._features = Features(self._images, self._settings.device)
 
-        views = candidates(self._backbones, preprocessing.input_size, enlarge=False)
-        self._wanted = with_summaries(views)
-        self._views = views
         self._sample = start.shuffled[:SAMPLE]
-        self._shorten: _Shortener | None = None
+        self._short_vectors: ShortVectors | None = None
         self._vectors = torch.zeros(count, VECTOR_WIDTH, dtype=torch.float16)
         self.ready = np.zeros(count, bool)
 
     def compute(self, rows: np.ndarray) -> None:
         """Makes these images ready."""
-        if self._shorten is None:
-            sample = self._features.read(self._wanted, self._sample)
-            self._shorten = _Shortener(self._views, sample)
-        for place, columns in self._features.stream(self._wanted, rows):
-            self._vectors[rows[place]] = self._shorten(columns).half()
+        if self._short_vectors is None:
+            self._short_vectors = ShortVectors(self._features, self._backbones, self._sample)
+        self._vectors[rows] = self._short_vectors.of(rows)
         self.ready[rows] = True
 
     def labelled(self, situation: Situation) -> np.ndarray:
@@ -121,13 +120,9 @@ class Advisor:
         data = self._training_data(situation, among=ready)
         numbers = np.full(len(ready), NO_GUESS)
         if data:
-            rows = data.splits.rows["train"]
-            targets = self._task.targets(data, rows)
-            vectors = self._vectors[rows].float()
-            layer = Ridge(vectors, targets.matrix(), targets.weights(), USUAL_PENALTY).solve()
-            scale, offset = targets.output_scaling()
+            head = head_on_vectors(self._task, data, self._vectors)
             parts = self._vectors.split(VECTORS_AT_ONCE)
-            outputs = torch.cat([layer(part.float()) * scale + offset for part in parts])
+            outputs = torch.cat([head(part.float()) for part in parts])
             numbers[ready] = outputs.argmax(1).numpy()[ready]
         return Guesses(
             version=situation.version,

@@ -2,28 +2,31 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..contracts import Preprocessing
+from ..contracts import Contract, Preprocessing
 from ..data.dataset import Dataset
 from ..data.spec import ImageSpec
 from ..data.splits import Splits, given_splits, make_folds, spare_test
+from ..errors import HybridsError, option
 from ..features.branches import describe, main_parent
 from ..features.candidates import candidates, input_size
 from ..features.training_data import TrainingData
-from ..features.views import Pretrained, raw_input
+from ..features.views import Pretrained, View, raw_input
 from ..heads.search import HeadSearch
 from ..heads.solver import GivesHeads, Head, cross_validate
 from ..heads.targets import Targets
 from ..inference.learnt import scored_apart
+from ..inference.model_run import ModelRun
 from ..inference.shift.reference import NO_ROWS, Reference, make_reference
-from .base import LearningOptions, Task
+from .base import LearningOptions, PredictOptions, Task
 from .trained import (
     CROSS_VALIDATION,
     Assessment,
@@ -37,6 +40,8 @@ from .trained import (
 )
 
 FOLDS = 5
+# What joins the foundation model for colour or larger images.
+RIVALS = ("efficientnet_b0.ra_in1k", "resnet18.a1_in1k", "vit_small_patch14_dinov2.lvd142m")
 
 # A label as the user would give it: a class, a number, or some tags.
 Label = str | int | float | list[str]
@@ -62,11 +67,27 @@ class Folds(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Calibrated:
-    """What calibration found: sentences for the card, and the contract's fields of these names."""
+    """What calibration found: sentences for the card, and the contract's fields of these names.
+
+    A classifier's logits were divided by `temperature`.
+    """
 
     notes: Sequence[str]
+    temperature: float = 1.0
     tag_thresholds: tuple[float, ...] = ()
     error_bound: float | None = None
+
+
+def _no_maps() -> HybridsError:
+    return HybridsError(
+        f"{option('maps')} needs a linear head on feature maps, as this release's `fit` makes "
+        f"without {option('model')}; fit again with {option('method', 'head')}."
+    )
+
+
+def evidence_shades(evidence: np.ndarray) -> np.ndarray:
+    """From 0 where nothing speaks for the answer to 1 at the image's strongest evidence."""
+    return evidence.clip(min=0) / max(float(evidence.max()), 1e-12)
 
 
 class HeadTask(Task):
@@ -118,6 +139,10 @@ class HeadTask(Task):
     def preprocessing(self, spec: ImageSpec, options: LearningOptions) -> Preprocessing:
         return spec.onto(raw_input(spec.channels, options.size or input_size(spec.size)))
 
+    def hub_backbones(self, spec: ImageSpec, options: LearningOptions) -> Sequence[str]:
+        """A model for a device has no room for the larger rivals, so they are not fetched."""
+        return super().hub_backbones(spec, options) if options.max_parameters else RIVALS
+
     def folds(self, data: TrainingData) -> Folds:
         """A validation split is the one fold."""
         train = data.splits.rows["train"]
@@ -163,6 +188,12 @@ class HeadTask(Task):
             frozen_views=head.views,
         )
 
+    def candidate_views(
+        self, backbones: Sequence[Pretrained], input_size: Sequence[int], options: LearningOptions
+    ) -> list[View]:
+        """The views to choose among, for a C×H×W input, cheapest branches first."""
+        return candidates(backbones, input_size, enlarge=options.max_parameters is None)
+
     def search(
         self,
         data: TrainingData,
@@ -172,8 +203,7 @@ class HeadTask(Task):
         options: LearningOptions,
     ) -> GivesHeads:
         """Chooses the views for these rows of the table."""
-        enlarge = options.max_parameters is None
-        views = candidates(backbones, data.preprocessing.input_size, enlarge)
+        views = self.candidate_views(backbones, data.preprocessing.input_size, options)
         return HeadSearch(
             data.features, views, rows, targets, data.settings.seed, options.max_parameters
         )
@@ -281,3 +311,25 @@ class HeadTask(Task):
             main_outcomes=parts[split].outcomes if split else None,
             balanced=self.is_balanced(data),
         )
+
+    def require_possible(self, contract: Contract, images: int, options: PredictOptions) -> None:
+        if options.maps and contract.architecture != "branched_classifier":
+            raise _no_maps()
+
+    def maps(self, run: ModelRun) -> Iterator[np.ndarray]:
+        """Positive where the image speaks for its answer, and negative where against."""
+        if not run.maps:
+            raise _no_maps()
+        for grid, size in zip(run.maps, run.data.image.sizes(run.rows).tolist(), strict=True):
+            yield F.interpolate(grid[None, None], size, mode="bilinear")[0, 0].numpy()
+
+    def map_shades(self, run: ModelRun) -> Iterator[np.ndarray]:
+        for evidence in self.maps(run):
+            yield (255 * evidence_shades(evidence)).round().astype(np.uint8)
+
+    def heat(self, run: ModelRun, positions: Sequence[int]) -> list[np.ndarray]:
+        """What `image_sheet` draws over these images; nothing if the model gives no maps."""
+        if not run.maps:
+            return []
+        # Squared, so that faint evidence does not hide the image.
+        return [evidence_shades(run.maps[position].numpy()) ** 2 for position in positions]

@@ -1,6 +1,6 @@
 """Advice on labels, from the table of features: which to give next, and which to check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,14 +11,15 @@ from torch import Tensor
 from ..data.dataset import require_memory
 from ..data.splits import make_folds
 from ..features.candidates import candidates
-from ..features.table import FeatureColumns, Features
+from ..features.table import Features
 from ..features.training_data import TrainingData
-from ..features.views import Pretrained, View, with_summaries
+from ..features.views import Pretrained, with_summaries
 from ..heads.ridge import USUAL_PENALTY, Ridge, standardisation
 from ..heads.search import HeadSearch
 from ..heads.solver import cross_validate
+from ..tasks.base import LearningOptions
 from ..tasks.head_task import Doubts, HeadTask, Label
-from .picking import Uncertainty, pick
+from .picking import pick
 
 VECTOR_WIDTH = 2048
 # So many images show how each feature is spread.
@@ -26,46 +27,56 @@ SAMPLE = 256
 CHECKING_FOLDS = 15
 
 
-class _Shortener:
-    """Feature hashing: standardised features are summed into few columns, with random signs."""
+class ShortVectors:
+    """For each image a vector of length 1, with about the inner products of its features.
 
-    def __init__(self, views: Sequence[View], sample: FeatureColumns) -> None:
-        self.views = views
-        standardisations = [standardisation(sample[view]) for view in views]
+    This is feature hashing: standardised features are summed into few columns, with random signs.
+    The rows of `sample` show how each feature is spread.
+    """
+
+    def __init__(
+        self, features: Features, backbones: Sequence[Pretrained], sample: np.ndarray
+    ) -> None:
+        self.features = features
+        self.views = candidates(backbones, features.images.preprocessing.input_size, enlarge=False)
+        # With the summaries, `fit` finds all that it needs of these branches in the cache.
+        self.wanted = with_summaries(self.views)
+        columns = features.read(self.wanted, sample)
+        standardisations = [standardisation(columns[view]) for view in self.views]
         self.mean = torch.cat([one.mean for one in standardisations])
         scale = torch.cat([one.scale for one in standardisations])
         signs = 2 * torch.randint(2, scale.shape, generator=torch.Generator().manual_seed(0)) - 1
         self.scale = scale * signs
 
-    def __call__(self, columns: FeatureColumns) -> Tensor:
-        joined = torch.cat([columns[view] for view in self.views], 1)
-        joined = F.pad(joined.sub_(self.mean).mul_(self.scale), (0, -len(self.mean) % VECTOR_WIDTH))
-        return F.normalize(joined.unflatten(1, (-1, VECTOR_WIDTH)).sum(1), dim=1)
+    def of(self, rows: np.ndarray) -> Tensor:
+        """len(rows) × VECTOR_WIDTH, in half precision."""
+        vectors = torch.empty(len(rows), VECTOR_WIDTH, dtype=torch.float16)
+        for place, columns in self.features.stream(self.wanted, rows):
+            joined = torch.cat([columns[view] for view in self.views], 1)
+            joined.sub_(self.mean).mul_(self.scale)
+            padded = F.pad(joined, (0, -len(self.mean) % VECTOR_WIDTH))
+            vectors[place] = F.normalize(padded.unflatten(1, (-1, VECTOR_WIDTH)).sum(1), dim=1)
+        return vectors
 
 
 def short_vectors(features: Features, backbones: Sequence[Pretrained]) -> Tensor:
-    """One of length 1 for each row of the data, with about the inner products of its features."""
-    rows = features.images.rows
+    """One for each row of the data."""
+    rows = np.arange(len(features.images.data))
     require_memory(2 * VECTOR_WIDTH * len(rows), "The features")
-    # Enlarged images choose no better, and cost four times as much.
-    views = candidates(backbones, features.images.preprocessing.input_size, enlarge=False)
-    # With the summaries, `fit` finds all that it needs of these branches in the cache.
-    wanted = with_summaries(views)
     sample = np.sort(np.random.RandomState(0).permutation(rows)[:SAMPLE])
-    shorten = _Shortener(views, features.read(wanted, sample))
-    vectors = torch.zeros(len(features.images.data), VECTOR_WIDTH, dtype=torch.float16)
-    for place, columns in features.stream(wanted, rows):
-        vectors[rows[place]] = shorten(columns).half()
-    return vectors
+    return ShortVectors(features, backbones, sample).of(rows)
 
 
-def _uncertainty(task: HeadTask, data: TrainingData, vectors: Tensor) -> Uncertainty:
+def head_on_vectors(
+    task: HeadTask, data: TrainingData, vectors: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """A quick head on the labels so far, from short vectors in float32 to outputs."""
     rows = data.splits.rows["train"]
     targets = task.targets(data, rows)
     ridge = Ridge(vectors[rows].float(), targets.matrix(), targets.weights(), USUAL_PENALTY)
     layer = ridge.solve()
     scale, offset = targets.output_scaling()
-    return lambda candidates: task.uncertainty(layer(candidates) * scale + offset)
+    return lambda some_vectors: layer(some_vectors) * scale + offset
 
 
 def doubted_labels(
@@ -74,9 +85,16 @@ def doubted_labels(
     """By heads like `fit`'s that did not learn from the image. The positions are rows."""
     rows = data.splits.rows["train"]
     targets = task.targets(data, rows)
-    views = candidates(backbones, data.preprocessing.input_size)
+    views = task.candidate_views(backbones, data.preprocessing.input_size, LearningOptions())
     solver = HeadSearch(data.features, views, rows, targets, data.settings.seed).solver
-    folds = make_folds(targets.strata(), targets.groups, CHECKING_FOLDS, data.settings.seed)
+    # A class's only image is held out too, since its label may be a slip of the pen.
+    folds = make_folds(
+        targets.strata(),
+        targets.groups,
+        CHECKING_FOLDS,
+        data.settings.seed,
+        every_image=task.has_classes,
+    )
     outputs = torch.zeros(len(rows), len(data.splits.classes))
     for number, fold in enumerate(cross_validate(solver, folds)):
         outputs[folds == number] = fold.outputs
@@ -115,11 +133,12 @@ def next_to_label(
     taken = pool.labelled | pool.asked
     if len(pool.without(taken, copies)) < count:
         taken = pool.labelled
+    head = head_on_vectors(task, data, vectors) if data else None
     return pick(
         vectors,
         pool=pool.without(taken, copies),
         taken=np.flatnonzero(pool.usable & taken),
-        uncertainty=_uncertainty(task, data, vectors) if data else None,
+        uncertainty=(lambda some: task.uncertainty(head(some))) if head else None,
         count=count,
         seed=seed,
     )

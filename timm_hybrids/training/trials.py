@@ -21,8 +21,8 @@ from ..features.candidates import (
 from ..features.training_data import TrainingData
 from ..features.views import Pretrained, SizedBackbone, View, with_summaries
 from ..heads.mixing import Mix
-from ..heads.search import even_sample
 from ..heads.solver import Solver
+from ..heads.targets import even_sample
 from ..inference.scores import score
 from ..models.backbone import has_tokens
 from ..models.branched import IMAGE, INVERTED, PIXELS

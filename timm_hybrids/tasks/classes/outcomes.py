@@ -49,6 +49,10 @@ class ClassOutcomes(Outcomes):
         recalls = self.truth.bincount(right.double()) / counts
         return float(recalls[counts > 0].mean())
 
+    def probabilities(self, temperature: float) -> Tensor:
+        """That of each image's answer."""
+        return (F.pad(self.margins, (1, 0)) / temperature).softmax(1).amax(1)
+
     def standard_error(self, balanced: bool) -> float:
         """That of the accuracy."""
         deviations = (self.answers == self.truth).float() - self.accuracy(balanced)

@@ -17,6 +17,8 @@ USUAL_SCALE = 8.0
 PLENTY = 100
 STRETCH = 0.45
 TILT = 0.04
+# A head is flawless if every image's class leads the others by this much, out of 1.
+SAFE_LEAD = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,12 @@ class ClassTargets(Targets):
 
     def matrix(self) -> Tensor:
         return F.one_hot(self.values, self.classes) - self.shares()
+
+    def is_flawless(self, residuals: Tensor) -> bool:
+        scores = F.one_hot(self.values, self.classes) - residuals
+        own = self.values[:, None]
+        best_other = scores.scatter(1, own, -torch.inf).amax(1)
+        return bool((scores.gather(1, own)[:, 0] - best_other > SAFE_LEAD).all())
 
     def output_scaling(self) -> OutputScaling:
         counts = torch.ones(self.classes)

@@ -42,7 +42,8 @@ class Classes(HeadTask):
     name = CLASSES
     noun = "a classifier"
     options = frozenset(
-        {"model", "fine-tune", "flip", "balance", "sample_weight", "top_k", "min_probability"}
+        {"model", "fine-tune", "flip", "balance", "sample_weight"}
+        | {"top_k", "min_probability", "maps"}
     )
     has_classes = True
     score_needs = "two images of two classes that are no copies and share no group"
@@ -85,6 +86,7 @@ class Classes(HeadTask):
         """Folds a temperature into the head."""
         balanced = self.is_balanced(data)
         note = "No validation image was there to calibrate its probabilities on."
+        temperature = 1.0
         if validation:
             outcomes = validation.expected or validation.outcomes
             assert isinstance(outcomes, ClassOutcomes)
@@ -94,14 +96,21 @@ class Classes(HeadTask):
                 "is folded into the head."
             )
             if not fold_temperature(trained.model, temperature, data.preprocessing):
+                temperature = 1.0
                 note = "Its probabilities are not calibrated."
                 warnings.warn(f"This model's head cannot take a temperature. {note}", stacklevel=5)
-        return Calibrated(notes=[note, BALANCED] if balanced else [note])
+        return Calibrated(notes=[note, BALANCED] if balanced else [note], temperature=temperature)
 
     def score(self, data: TrainingData, held_out: HeldOut, calibrated: Calibrated) -> Scores:
         outcomes = held_out.outcomes
-        groups = data.images.groups(held_out.rows)
-        scores = score(outcomes.truth, outcomes.answers, data.splits.classes, groups)
+        assert isinstance(outcomes, ClassOutcomes)
+        scores = score(
+            outcomes.truth,
+            outcomes.answers,
+            data.splits.classes,
+            groups=data.images.groups(held_out.rows),
+            probabilities=outcomes.probabilities(calibrated.temperature),
+        )
         low, high = scores.for_all_classes().interval
         interval = (min(low, held_out.floor), min(1.0, high + held_out.headroom))
         return replace(scores, interval=interval)
@@ -121,12 +130,13 @@ class Classes(HeadTask):
         self, data: TrainingData, targets: Targets, output: Tensor, held_out: np.ndarray
     ) -> Doubts[Label]:
         assert isinstance(targets, ClassTargets)
-        positions, numbers = contradicted(targets, output, held_out)
+        positions, numbers = contradicted(targets, data.splits.classes, output, held_out)
         names = [data.splits.classes[number] for number in numbers]
         as_given = int if data.dataset.label_type == "integer" else str
         return Doubts(positions, [as_given(name) for name in names])
 
     def require_possible(self, contract: Contract, images: int, options: PredictOptions) -> None:
+        super().require_possible(contract, images, options)
         columns = contract.num_classes if options.keep_probabilities else 0
         size = images * (4 * columns + 200 * options.top_k)
         require_memory(size, f"The probabilities of {images} images")
@@ -173,10 +183,12 @@ class Classes(HeadTask):
             return predictions
 
         targets = np.array([truth.get(label or "", -1) for label in given])
-        scores = score_splits(
-            run,
-            lambda chosen: score(targets[chosen], numbers[chosen, 0], names, run.groups[chosen]),
-        )
+
+        def score_of(chosen: np.ndarray) -> Scores:
+            answers = numbers[chosen, 0]
+            return score(targets[chosen], answers, names, run.groups[chosen], highest[chosen, 0])
+
+        scores = score_splits(run, score_of)
         overall = overall_positions(run)
         named_splits = set(run.data.splits)
         return replace(
@@ -244,4 +256,4 @@ class Classes(HeadTask):
         if wrong:
             title = f"the {len(chosen)} most confident of {len(wrong)} errors"
         images = decode(run.data, run.rows[chosen], run.predictor.preprocessing, warn=False)
-        return image_sheet(images, captions, title)
+        return image_sheet(images, captions, title, self.heat(run, chosen))
