@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from sklearn.metrics import mean_absolute_error, r2_score
 
 import timm_hybrids as th
+from timm_hybrids.tasks.mirroring import MirroringTask
 from timm_hybrids.tasks.numbers import score_numbers
 
 
@@ -129,3 +130,24 @@ def test_the_regressor_takes_whole_numbers_and_is_pickled():
     restored = pickle.loads(pickle.dumps(regressor))
     assert restored.score(images[30:].reshape(10, -1), angles[30:] - 91) > 0.9
     assert restored.result_.scores == regressor.result_.scores
+
+
+@pytest.mark.parametrize("target", ["angle", "height", "height, but for the left half"])
+def test_mirror_images_are_learnt_only_with_their_true_labels(target, monkeypatch):
+    images, angles = dials(30, 0)
+    heights = np.sin(np.radians(angles))
+    labels, mirrored = {
+        "angle": (angles, 180 - angles),
+        "height": (heights, heights),
+        "height, but for the left half": (heights * np.where(angles > 90, 0.2, 1) ** 2, None),
+    }[target]
+    chosen = []
+    best_values = MirroringTask._best_values
+    monkeypatch.setattr(
+        MirroringTask, "_best_values", lambda *args: chosen.append(best_values(*args)) or chosen[0]
+    )
+    th.fit(images, labels, task="numbers")
+    if mirrored is None:
+        assert chosen == [None]
+    else:
+        assert chosen[0][:, 0].numpy() == pytest.approx(mirrored, abs=0.05 * np.ptp(labels))

@@ -17,7 +17,8 @@ from ..heads.targets import OutputScaling, Targets
 from ..inference.model_run import ModelRun
 from ..output import plots
 from .base import CardText, PredictOptions
-from .head_task import Calibrated, Doubts, HeadTask, Label
+from .head_task import Calibrated, Doubts, Label
+from .mirroring import MirroringTask, MirrorTrial
 from .predictions import Predictions, predictions_of
 from .scoring import bootstrap_interval, captioned_sheet, labelled_positions, score_splits
 from .trained import HeldOut, Trained
@@ -145,6 +146,8 @@ def score_numbers(truth: np.ndarray, answers: np.ndarray, groups: np.ndarray) ->
 class NumberTargets(Targets):
     """`values` are N×1. The solver gets them standardised."""
 
+    descent_steps = 4  # With more, the mix fits the noise in the labels.
+
     def output_scaling(self) -> OutputScaling:
         shares = self.weights().double() / len(self)
         mean = shares @ self.values.double()
@@ -185,11 +188,11 @@ def _as_text(value: float, error_bound: float | None) -> str:
     return f"{value:.{decimals}f}"
 
 
-class Numbers(HeadTask):
+class Numbers(MirroringTask):
     name = "numbers"
     noun = "a model of numbers"
     reads_labels_as = "numbers"
-    # Mirroring would change a reading or an angle, so `flip` is not among them.
+    # A mirror may change a reading or an angle, so `flip` is not among them.
     options = frozenset({"sample_weight", "maps"})
     scores_type = NumberScores
     score_needs = "four images that are no copies and share no group"
@@ -200,6 +203,18 @@ class Numbers(HeadTask):
             groups=data.images.groups(rows),
             sample_weights=data.sample_weights(rows),
         )
+
+    def mirrored_values(self, trial: MirrorTrial) -> list[Tensor]:
+        """The same number, or as far on the other side of some centre, as an angle is."""
+        values = trial.targets.values
+        mean = values.mean()
+        centred = values - mean
+        # The residuals are linear in the centre, so the best one has a closed form.
+        about_the_mean = trial.residuals(torch.cat([centred, -centred]))
+        ones = torch.ones_like(values)
+        per_step = trial.residuals(torch.cat([0 * ones, 2 * ones]))
+        step = -(about_the_mean * per_step).sum() / per_step.square().sum().clamp(min=1e-12)
+        return [values, mean + 2 * step - centred]
 
     def calibrate(
         self, data: TrainingData, trained: Trained, validation: HeldOut | None
@@ -290,7 +305,7 @@ class Numbers(HeadTask):
         return {"predicted_against_true.png": picture}
 
     def picture(self, predictions: Predictions, run: ModelRun) -> Figure:
-        """Predicted against true; or without labels, images from the lowest number to the highest."""
+        """Predicted against true; or without labels, images in the order of their numbers."""
         assert predictions.values is not None
         labelled = labelled_positions(run)
         if run.data.targets is not None and len(labelled):

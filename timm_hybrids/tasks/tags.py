@@ -17,7 +17,8 @@ from ..features.training_data import TrainingData
 from ..heads.targets import OutputScaling, Targets
 from ..inference.model_run import ModelRun
 from .base import CardText, PredictOptions
-from .head_task import Calibrated, Doubts, HeadTask, Label
+from .head_task import Calibrated, Doubts, Label
+from .mirroring import MirroringTask
 from .predictions import Guess, Predictions, predictions_of
 from .scoring import (
     bootstrap_interval,
@@ -213,6 +214,8 @@ def score_tags(
 class TagTargets(Targets):
     """`values` are N×K zeros and ones. Each tag is standardised, so a rare one counts as much."""
 
+    descent_steps = 4  # With more, the mix fits the noise in the labels.
+
     def _shares(self) -> Tensor:
         return self.weights() @ self.values / len(self)
 
@@ -334,7 +337,7 @@ def _as_text(names: Sequence[str], tags: np.ndarray) -> str:
     return ";".join(name for name, given in zip(names, tags, strict=True) if given) or NO_TAGS
 
 
-class Tags(HeadTask):
+class Tags(MirroringTask):
     name = "tags"
     noun = "a model of tags"
     reads_labels_as = "tags"

@@ -1,0 +1,124 @@
+"""Learning from mirror images too, but only where held-out labels show what a mirror does.
+
+A mirror leaves a count as it is, turns an angle the other way, and makes nonsense of a tag such
+as "left". So nothing is assumed: each way is tried, and none is kept unless it lowers the error.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..features.training_data import TrainingData
+from ..features.views import Pretrained, with_summaries
+from ..heads.mixing import kernels_of
+from ..heads.ridge import USUAL_PENALTY, left_out_errors
+from ..heads.search import MOST_SEARCHED, HeadSearch
+from ..heads.solver import Fold, GivesHeads, Head
+from ..heads.targets import Targets
+from .base import LearningOptions
+from .head_task import HeadTask
+
+FEWEST_GROUPS = 20
+# Mirror images must bring the error down to this share of what it was. No output may get as much
+# worse, and the error must be well under that of guessing, which is 1.
+ENOUGH_GAIN = 0.95
+LARGEST_ERROR = 0.7
+
+
+class MirrorTrial:
+    """Errors on left-out images, of a head on an even mix of views.
+
+    `kernel` is of N images followed by their mirror images, and `targets` are those of the N.
+    """
+
+    def __init__(self, kernel: Tensor, targets: Targets) -> None:
+        self.kernel = kernel
+        self.targets = targets
+        self.twice = targets.part(np.tile(np.arange(len(targets)), 2))
+
+    def with_mirrored(self, values: Tensor) -> Targets:
+        return replace(self.twice, values=torch.cat([self.targets.values, values]))
+
+    def residuals(self, matrix: Tensor) -> Tensor:
+        """Those of the N images, for a matrix with a row for each of them, or for all 2N."""
+        count = len(matrix)
+        kernel = self.kernel[:count, :count]
+        weights = self.twice.weights()[:count]
+        centred = matrix - weights @ matrix / count
+        errors = left_out_errors(kernel, centred, weights, self.twice.groups[:count], USUAL_PENALTY)
+        return errors[: len(self.targets)]
+
+    def errors(self, mirrored_values: Tensor | None) -> Tensor:
+        """For each output, as a share of its variance. With None, no mirror image is learnt."""
+        values = self.targets.values
+        spread = values.std(0, correction=0).clamp(min=1e-12)
+        learnt = values if mirrored_values is None else torch.cat([values, mirrored_values])
+        residuals = self.residuals((learnt - values.mean(0)) / spread)
+        return self.targets.weights() @ residuals.square() / len(values)
+
+
+class _FirstHalf:
+    """Heads that learnt each image and then its mirror image, and are scored on the first."""
+
+    def __init__(self, heads: GivesHeads) -> None:
+        self.heads = heads
+
+    def head(self) -> Head:
+        return self.heads.head()
+
+    def hold_out(self, marked: np.ndarray) -> Fold:
+        head, outputs = self.heads.hold_out(np.tile(marked, 2))
+        return Fold(head, outputs[: marked.sum()])
+
+
+class MirroringTask(HeadTask):
+    def mirrored_values(self, trial: MirrorTrial) -> list[Tensor]:
+        """What the labels of the mirror images might be."""
+        return [trial.targets.values]
+
+    def _best_values(self, trial: MirrorTrial) -> Tensor | None:
+        plain = trial.errors(None)
+        best = None
+        lowest = min(ENOUGH_GAIN * float(plain.mean()), LARGEST_ERROR)
+        for values in self.mirrored_values(trial):
+            errors = trial.errors(values)
+            if errors.mean() < lowest and (ENOUGH_GAIN * errors <= plain).all():
+                best = values
+                lowest = float(errors.mean())
+        return best
+
+    def search(
+        self,
+        data: TrainingData,
+        backbones: Sequence[Pretrained],
+        rows: np.ndarray,
+        targets: Targets,
+        options: LearningOptions,
+    ) -> GivesHeads:
+        plain = super().search(data, backbones, rows, targets, options)
+        # Many labels gain little, and a few cannot tell.
+        can_tell = len(np.unique(targets.groups)) >= FEWEST_GROUPS
+        if options.flip or not can_tell or 2 * len(rows) > MOST_SEARCHED:
+            return plain
+        branches = {view.branch for view in plain.head().views}
+        candidates = self.candidate_views(backbones, data.preprocessing.input_size, options)
+        views = [view for view in candidates if view.branch in branches]
+        rows = np.concatenate([rows, data.images.mirrored(rows)])
+        columns = data.features.read(with_summaries(views), rows)
+        kernels = list(kernels_of({view: columns[view] for view in views}).values())
+        trial = MirrorTrial(torch.stack(kernels).mean(0), targets)
+        values = self._best_values(trial)
+        if values is None:
+            return plain
+        search = HeadSearch(
+            data.features,
+            views,
+            rows,
+            trial.with_mirrored(values),
+            data.settings.seed,
+            options.max_parameters,
+        )
+        return _FirstHalf(search)
