@@ -10,7 +10,7 @@ from torch import Tensor
 from ..contracts import Preprocessing
 from ..data.dataset import Dataset
 from ..data.splits import Splits, for_epochs, hold_out, limit_labels
-from ..errors import HybridsError
+from ..errors import HybridsError, some
 from .images import DecodedImages
 from .table import Features
 
@@ -84,13 +84,27 @@ def load_training_data(
     )
 
 
+def _unseen(data: TrainingData, split: str, earlier: np.ndarray) -> np.ndarray:
+    """The rows of a split that share no group with the earlier rows."""
+    rows = data.splits.rows[split]
+    seen = np.isin(data.images.groups(rows), data.images.groups(earlier))
+    if seen.any():
+        names = data.dataset.groups or data.dataset.names
+        shared = some(dict.fromkeys(names[row] for row in rows[seen]))
+        data.settings.log(
+            f"left out {seen.sum()} {split} images that are copies of images that the model has "
+            f"seen, or share their group: {shared}"
+        )
+    return rows[~seen]
+
+
 def load_for_epochs(
     splits: Splits, preprocessing: Preprocessing, settings: RunSettings, need_test: bool
 ) -> TrainingData:
     """For a loop that gives one score for a split, and so cannot score some images apart.
 
-    There is a validation split, and a test split if that is needed. Neither holds an image that
-    shares its group with one that is learnt, which would inflate the score.
+    There is a validation split, and a test split if that is needed. No scored image shares
+    its group with one that is learnt or chooses the epoch, which would inflate the score.
     """
     if splits.data.task != "classes":
         raise HybridsError(
@@ -99,19 +113,22 @@ def load_for_epochs(
         )
     wanted = ("val", "test") if need_test else for_epochs(splits)
     data = load_training_data(splits, preprocessing, settings, wanted)
-    train = data.splits.rows["train"]
-    rows = {"train": train}
-    for name, part in data.splits.rows.items():
-        if name == "train":
-            continue
-        seen = np.isin(data.images.groups(part), data.images.groups(train))
-        if seen.any():
-            settings.log(f"left out {seen.sum()} {name} images that share a group with train")
-        if not seen.all():
-            rows[name] = part[~seen]
-    if "val" not in rows or (need_test and "test" not in rows):
+    if "val" not in data.splits.rows or (need_test and "test" not in data.splits.rows):
         raise HybridsError(
             f"{splits.data.title} has too few images or groups to hold any out; "
             "add some, or a val split."
         )
+    rows = {"train": data.splits.rows["train"]}
+    rows["val"] = _unseen(data, "val", rows["train"])
+    seen_by_the_model = np.concatenate([rows["train"], rows["val"]])
+    for name in data.splits.rows:
+        if name not in rows:
+            rows[name] = _unseen(data, name, seen_by_the_model)
+    for name, part in rows.items():
+        if not len(part) and (need_test or name == "val"):
+            raise HybridsError(
+                f"Every {name} image of {splits.data.title} is a copy of a training or validation "
+                "image, or shares its group; add images of other groups."
+            )
+    rows = {name: part for name, part in rows.items() if len(part)}
     return replace(data, splits=replace(data.splits, rows=rows))

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..contracts import Preprocessing
 from ..data.corruptions import corrupt
 from ..data.splits import Splits
-from ..errors import HybridsError
 from ..features.training_data import RunSettings, TrainingData, load_for_epochs
 from ..training.batches import Labelled
 
@@ -77,18 +76,10 @@ def _labelled(data: TrainingData, split: str) -> Labelled:
 
 
 def _scored_splits(data: TrainingData) -> dict[str, ScoredSplit]:
-    """Without what shares a group with a validation image, which helps to choose the weights."""
-    validation_groups = data.images.groups(data.splits.rows["val"])
     tests = {}
-    for name, all_rows in data.splits.rows.items():
+    for name, rows in data.splits.rows.items():
         if name in ("train", "val"):
             continue
-        rows = all_rows[~np.isin(data.images.groups(all_rows), validation_groups)]
-        if not len(rows):
-            raise HybridsError(
-                f"Every {name} image of {data.dataset.title} is a copy of a training or validation "
-                "image, or shares its group; add images of other groups."
-            )
         _, groups = np.unique(data.images.groups(rows), return_inverse=True)
         tests[name] = ScoredSplit(
             images=data.images.pixels(rows), classes=data.splits.targets(rows), groups=groups
