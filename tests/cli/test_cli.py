@@ -176,8 +176,6 @@ def test_no_network(tmp_path):
         ("sheet --input 1 24 24 --patch 8 8 32 --latency", "--latency"),
         ("sheet --input 1 24 24 --plot x.png --format csv", "--format"),
         ("sheet plain_cnn_24 --format csv --json", "--format"),
-        ("sheet plain_cnn_24 --force", "--force"),
-        ("check ceit_nano_24 digits --force", "--plot"),
         ("sheet plain_cnn_24 --patch 8 8 32", "--input"),
         ("inspect ceit_nano_24 digits --out x --group writer", "--group"),
     ],

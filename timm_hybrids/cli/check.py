@@ -6,7 +6,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import HybridsError
 from . import flags, options
 from .output import Result, result
 
@@ -47,8 +46,6 @@ def _exit_status(report: ShiftReport) -> int:
 def run(args: Namespace) -> Result:
     from ..api.check import check
 
-    if args.force and not args.plot:
-        raise HybridsError("--force replaces the file of --plot; give that, or leave --force out.")
     report = options.call(check, args, args.model, args.data)
     status = _exit_status(report) if args.fail_on_shift else 0
     return result(report, str(report), status=status)

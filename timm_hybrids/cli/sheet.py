@@ -53,8 +53,6 @@ def _require_usable_flags(args: Namespace) -> None:
         raise HybridsError("--patch and --plot need the image's size; give --input C H W.")
     if args.latency and not args.models:
         raise HybridsError("--latency times models; name one, or leave the flag out.")
-    if args.force and not args.plot:
-        raise HybridsError("--force replaces the file of --plot; give that, or leave --force out.")
     if args.format and args.json:
         raise HybridsError("--format and --json both choose what is printed; give one of them.")
     if args.format and not (args.models or args.patch):
