@@ -1,8 +1,11 @@
-"""Convolution-transformer hybrids for timm. The names in `__all__` are public; every submodule is private."""
+"""Convolution-transformer hybrids for timm.
+
+The names in `__all__` are public; every submodule is private.
+"""
 
 from . import _autoload
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Python imports this file at start-up, so it loads nothing heavy, not even `typing`.
 TYPE_CHECKING = False

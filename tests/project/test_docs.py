@@ -80,3 +80,12 @@ def test_ci_runs_the_readmes_test_command():
         command in (ROOT / "README.md").read_text(encoding="utf-8")
         and command in (ROOT / ".ci/run").read_text()
     )
+
+
+def test_nothing_sends_readers_to_our_name_on_pypi():
+    """It is not ours there, so whoever registered it would run code on their machines."""
+    sources = [*(ROOT / "timm_hybrids").rglob("*.py"), *(ROOT / "timm_hybrids").rglob("*.jinja")]
+    cards = [*(ROOT / "MODEL_CARDS").glob("*.md"), *(ROOT / "timm_hybrids").rglob("README.md")]
+    for path in [*PAGES, *sources, *cards]:
+        text = path.read_text(encoding="utf-8")
+        assert not re.search(r"""pip install\s+["'`]*timm[-_]hybrids""", text), path

@@ -112,8 +112,8 @@ class ImageClassifier(ClassifierMixin, _Learner):
     """`fit` and `predict` as a scikit-learn classifier.
 
     X holds one image for each sample: flat rows (an array or a DataFrame), an N×H×W, N×C×H×W or
-    N×H×W×C array, or a list or column of Pillow images, paths or arrays of any sizes. y holds a class
-    for each, or is an N×K array of zeros and ones for tags.
+    N×H×W×C array, or a list or column of Pillow images, paths or arrays of any sizes. y holds a
+    class for each, or is an N×K array of zeros and ones for tags.
 
     Args:
         model: What to start from, in any form that `fit` takes; by default `fit` chooses.
@@ -131,7 +131,8 @@ class ImageClassifier(ClassifierMixin, _Learner):
         device: Where the model trains and runs.
 
     Attributes:
-        classes_: The sorted labels, or the numbers of the tags, which are the columns of `predict_proba`.
+        classes_: The sorted labels, or the numbers of the tags, which are the columns of
+            `predict_proba`.
         result_: What `fit` returned, with the `model`, its `scores` and `save`.
         white_: The value of a white pixel.
 
