@@ -232,11 +232,11 @@ def test_classes_are_chosen_renamed_and_merged_by_keyboard(tab_on, tmp_path):
 def test_two_tabs_neither_overwrite_nor_undo_each_other(tab_on, visit, tmp_path):
     first = tab_on(write_stripes(tmp_path), "a", "b")
     second = visit(first.page.url)
-    second.page.route("**/state*", lambda route: route.abort())  # It falls behind.
+    second.page.route(re.compile("/state"), lambda route: route.abort())  # It falls behind.
     contested = first.settle("1")
     assert second.settle("2") == contested
     expect(second.page.locator("#toast")).to_contain_text("became a in another tab")
-    second.page.unroute("**/state*")
+    second.page.unroute_all()
     expect(second.card(contested)).to_have_attribute("data-status", "labelled")
     other = second.settle("2")
     assert on_disk(tmp_path) == {contested: "a", other: "b"}

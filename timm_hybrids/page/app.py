@@ -1,5 +1,6 @@
 """The page's addresses. Each lies behind the token, and an image is only ever named by its row."""
 
+import itertools
 import secrets
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -145,6 +146,15 @@ def _routes(session: Session) -> Blueprint:
     routes = Blueprint("page", __name__)
     files = {path.name: path for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
 
+    serials = itertools.count(1)
+
+    def reply(answer: dict[str, Any], problem: str | None = None) -> Response:
+        """Each reply has the whole state, and a serial by which a tab drops one that comes late."""
+        asked = request.args.getlist("row", int)[:MOST_CARDS]
+        rows = list(filter(session.shows, asked))
+        state = state_of(session, rows, request.args.get("like", type=int), problem)
+        return jsonify(answer=answer, state=asdict(state), serial=next(serials))
+
     @routes.get("/")
     @routes.get("/static/<name>")
     def file(name: str = "index.html") -> Response:
@@ -160,22 +170,19 @@ def _routes(session: Session) -> Blueprint:
 
     @routes.get("/state")
     def state() -> Response:
-        rows = [_row(session, row) for row in request.args.getlist("row", int)[:MOST_CARDS]]
-        like = request.args.get("like", type=int)
         with session.lock:
-            problem = None
             try:
                 session.refresh()
             except HybridsError as error:
-                problem = str(error)
-            return jsonify(asdict(state_of(session, rows, like, problem)))
+                return reply({}, problem=str(error))
+            return reply({})
 
     @routes.post("/<action>")
     def act(action: str) -> Response:
         _checked(request.get_json(), dict)  # No form of another site can send JSON.
         with session.lock:
             session.refresh()
-            return jsonify(_act(session, action))
+            return reply(_act(session, action))
 
     return routes
 

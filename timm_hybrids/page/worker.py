@@ -40,8 +40,9 @@ from .messages import (
 )
 from .rounds import ROUND
 
-# Each step sets the backbones up anew, so steps grow as the guesses get less urgent.
-SMALLEST_STEP = 96
+# Saving and checking wait for the step under way, but each step sets the backbones up anew.
+SECONDS_A_STEP = 5
+SMALLEST_STEP = 64
 LARGEST_STEP = 512
 SECONDS_BETWEEN_SUGGESTIONS = 1.0
 READ_BETWEEN_REPORTS = 25
@@ -56,6 +57,7 @@ class Worker:
         self._tasks: list[Request] = []
         self._wanted_similar: int | None = None
         self._advisor: Advisor | None = None
+        self._step = SMALLEST_STEP
         self._has_task = threading.Event()
         self._guesses_are_stale = threading.Event()
         self._suggestions_are_stale = threading.Event()
@@ -133,11 +135,13 @@ class Worker:
         urgency = advisor.labelled(situation).astype(int)
         urgency[[*asked_about, *situation.shown]] = 2
         lacking = shuffled[~advisor.ready[shuffled]]
-        step = np.clip(advisor.ready.sum() // 4, SMALLEST_STEP, LARGEST_STEP)
-        return lacking[np.argsort(-urgency[lacking], kind="stable")[:step]]
+        return lacking[np.argsort(-urgency[lacking], kind="stable")[: self._step]]
 
     def _compute(self, advisor: Advisor, rows: np.ndarray) -> None:
+        start = time.perf_counter()
         advisor.compute(rows)
+        in_time = round(len(rows) * SECONDS_A_STEP / (time.perf_counter() - start))
+        self._step = min(max(in_time, SMALLEST_STEP), LARGEST_STEP)
         done = int(advisor.ready.sum())
         total = len(self._start.shuffled)
         self._report(Progress("ready" if done == total else "features", done, total))

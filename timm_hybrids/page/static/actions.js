@@ -1,8 +1,18 @@
 // What the user does to images. Changes go to the server one by one, in the order of the keys.
 
+import { counted } from "./dom.js";
 import { toast } from "./notices.js";
-import { post } from "./server.js";
-import { changed, isOpen, load, openDoubt, proposal, shownRows, store, targets } from "./store.js";
+import {
+  changed,
+  exchange,
+  isOpen,
+  load,
+  openDoubt,
+  proposal,
+  shownRows,
+  store,
+  targets,
+} from "./store.js";
 
 // Each tab undoes only its own steps, and remembers them over a reload.
 const STEPS_KEY = `steps of ${location.pathname}`;
@@ -24,17 +34,18 @@ function inTurn(task) {
 }
 
 /** Resolves to the server's answer, once the state shows it. The caller draws. */
-export function send(action, body) {
+export function send(action, body = {}) {
   return inTurn(async () => {
     try {
-      const answer = await post(action, body);
+      const answer = await exchange(action, body);
       if ("step" in answer) {
         steps.push(answer.step);
         storeSteps();
       }
       return answer;
-    } finally {
-      await load();
+    } catch (error) {
+      await load(); // A refusal often means that this tab is behind.
+      throw error;
     }
   });
 }
@@ -48,7 +59,7 @@ function moveOn(from) {
 }
 
 /** `labels` has, for each image, the label that it will have. */
-async function settle(labels, action, body) {
+async function settle(labels, action, body, message = "") {
   const rows = [...labels.keys()];
   if (!rows.length) return;
   const changes = new Map(rows.map((row) => [row, { label: labels.get(row) }]));
@@ -58,6 +69,7 @@ async function settle(labels, action, body) {
   changed();
   try {
     await send(action, body);
+    if (message) toast(message);
   } catch (error) {
     toast(error.message);
   }
@@ -73,7 +85,9 @@ function labelSeen(row) {
 
 function giveLabels(labels) {
   const changes = [...labels].map(([row, label]) => ({ row, label, seen: labelSeen(row) }));
-  settle(labels, "label", { changes });
+  const replaced = changes.filter(({ label, seen }) => seen !== null && seen !== label).length;
+  const message = replaced ? `Changed ${counted(replaced, "label")}. Z undoes it.` : "";
+  settle(labels, "label", { changes }, message);
 }
 
 function leaveLabels(action, rows) {
@@ -102,8 +116,7 @@ export function keep(rows = targets()) {
 
 async function revert(step) {
   try {
-    const { rows } = await post("undo", { step });
-    await load();
+    const { rows } = await exchange("undo", { step });
     store.selected.clear();
     store.cursor = shownRows().find((row) => rows.includes(row)) ?? store.cursor;
     toast("Undone.");

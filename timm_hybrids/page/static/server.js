@@ -6,10 +6,13 @@ export class Offline extends Error {
   }
 }
 
-async function answer(address, options) {
+/** Resolves to the answer, with the state after it. Without a body, it only asks for the state. */
+export async function request(action, query, body) {
+  const headers = { "Content-Type": "application/json" };
+  const sending = body ? { method: "POST", headers, body: JSON.stringify(body) } : {};
   let response;
   try {
-    response = await fetch(address, { priority: "high", ...options });
+    response = await fetch(`${action}?${query}`, { priority: "high", ...sending });
   } catch {
     throw new Offline();
   }
@@ -17,15 +20,4 @@ async function answer(address, options) {
   if (response.status === 403) throw new Offline();
   if (!response.ok) throw new Error(await response.text());
   return response.json();
-}
-
-export function post(action, body = {}) {
-  const headers = { "Content-Type": "application/json" };
-  return answer(action, { method: "POST", headers, body: JSON.stringify(body) });
-}
-
-export function fetchState(rows, like) {
-  const query = new URLSearchParams(rows.map((row) => ["row", row]));
-  if (like !== undefined) query.set("like", like);
-  return answer(`state?${query}`);
 }

@@ -1,6 +1,6 @@
 // What this tab knows: the server's latest state, and where the user is. Images go by their row.
 
-import { Offline, fetchState } from "./server.js";
+import { Offline, request } from "./server.js";
 
 export const PAGE_SIZE = 48;
 const GOLDEN_ANGLE = 137.5;
@@ -86,25 +86,31 @@ export function addressOf(size, row) {
   return `${size}/${row}?version=${store.state.pictures_version}`;
 }
 
-let lastAsked = 0;
-let lastTaken = 0;
+let lastSerial = 0;
 
-/** Gets the server's state, without drawing it. An answer that was overtaken is dropped. */
-export async function load() {
-  const turn = ++lastAsked;
+/** Sends an action, and takes the state that comes with its answer. The caller draws. */
+export async function exchange(action, body) {
   const asked = rowsOnPage();
-  try {
-    const state = await fetchState(asked, store.view.row);
-    if (turn < lastTaken) return;
-    lastTaken = turn;
+  const query = new URLSearchParams(asked.map((row) => ["row", row]));
+  if (store.view.kind === "similar") query.set("like", store.view.row);
+  const { answer, state, serial } = await request(action, query, body);
+  store.failure = null;
+  if (serial > lastSerial) {
+    lastSerial = serial;
     store.state = state;
     store.cards = new Map(state.cards.map((card) => [card.row, card]));
-    store.failure = null;
+  }
+  // The state has listed further images, whose cards are still to get.
+  if (rowsOnPage().some((row) => !store.cards.has(row) && !asked.includes(row))) await load();
+  return answer;
+}
+
+export async function load() {
+  try {
+    await exchange("state");
   } catch (error) {
     store.failure = error;
-    return;
   }
-  if (rowsOnPage().some((row) => !store.cards.has(row) && !asked.includes(row))) await load();
 }
 
 export async function refresh() {
