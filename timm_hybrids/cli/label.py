@@ -62,7 +62,10 @@ def run(args: Namespace) -> Result:
     if args.json:
         raise HybridsError("label prints only the page's address; leave out --json.")
     if not (find_spec("flask") and find_spec("waitress")):
-        raise HybridsError('label needs more packages; run `pip install "timm-hybrids[label]"`.')
+        raise HybridsError(
+            "label needs more packages. In a clone of the repository, run "
+            '`pip install ".[label]"`; with a wheel, run `pip install "FILE.whl[label]"`.'
+        )
 
     def serve() -> None:
         with running_learner() as learner:
