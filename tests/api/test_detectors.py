@@ -340,3 +340,9 @@ def test_a_live_detector_is_set_up_once(monkeypatch):
     running.fast_for(model, 1)
     running.fast_for(model, 1)
     assert len(optimized) == 1
+
+
+def test_too_many_maps_are_refused_before_the_work(detector, tmp_path):
+    Image.new("L", (4000, 3000)).save(tmp_path / "frame.png")
+    with pytest.raises(th.HybridsError, match="maps would take 3.8 GiB.* a folder"):
+        th.predict(detector, [tmp_path / "frame.png"] * 85, maps=True)

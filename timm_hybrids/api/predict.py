@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.dataset import folder_name, require_memory, select_rows
+from ..data.dataset import folder_name, select_rows
 from ..data.feed import without_damaged
 from ..data.memory import Images, Values
 from ..data.reader import as_dataset
@@ -31,6 +31,9 @@ from ..weights.provenance import origin_of
 from .keywords import require_valid
 from .running import fast_for, inputs_of, with_background
 
+# Maps that are returned are all in memory, beside the model and a batch of large frames.
+MOST_BYTES_OF_MAPS = 3 * 2**30
+
 
 def _warn_of_shift(report: ShiftReport, predictor: Predictor, task: Task) -> None:
     # An untested batch is no cause for alarm, and some models are there to meet odd images.
@@ -49,7 +52,12 @@ def _warn_of_shift(report: ShiftReport, predictor: Predictor, task: Task) -> Non
 
 
 def _require_room_for_maps(sizes: np.ndarray) -> None:
-    require_memory(4 * int(sizes.prod(1, dtype=np.int64).sum()), "The maps")
+    size = np.dtype(np.float32).itemsize * int(sizes.prod(1, dtype=np.int64).sum())
+    if size > MOST_BYTES_OF_MAPS:
+        raise HybridsError(
+            f"The maps would take {size / 2**30:.1f} GiB, over the limit of "
+            f"{MOST_BYTES_OF_MAPS // 2**30} GiB; give {option('maps')} a folder, or fewer images."
+        )
 
 
 def _collected(maps: Iterator[np.ndarray], run: ModelRun) -> np.ndarray:

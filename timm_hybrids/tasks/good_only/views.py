@@ -12,7 +12,7 @@ from ...features.candidates import SMALLEST_INPUT, is_for_small_images, takes_an
 from ...features.views import Pretrained, SizedBackbone, View
 from ...heads.budget import too_small
 from ...models.branched import BRIGHTNESS, IMAGE
-from ...models.tiles import tile_side
+from ...models.tiles import OVERLAP, tile_side
 
 Size = tuple[int, int]
 
@@ -152,10 +152,12 @@ def _small_backbone_views(
         return [overview]
 
     level = _level_at(pretrained, 4)
-    cell = _strides(pretrained)[level]
+    stride = _strides(pretrained)[level]
+    cell = stride
     while side / cell > DETAIL_CELLS and cell < CNN_CELL:
         cell *= 2
-    detail = _in_tiles(pretrained, _scaled(size, side, cell), cell, USUAL_SIDE // cell)
+    tile = TRANSFORMER_TILE * stride if is_transformer(pretrained) else USUAL_SIDE
+    detail = _in_tiles(pretrained, _scaled(size, side, cell), cell, max(2 * OVERLAP, tile // cell))
     return [_patches(detail, channels, level), overview, _patches(whole, channels, level)]
 
 
