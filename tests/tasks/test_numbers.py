@@ -48,6 +48,7 @@ def test_values_are_in_the_users_units_and_the_intervals_hold(fitted):
         < 1.2 * scored.mean_absolute_error
         < 2 * reported.error_interval[1]
     )
+    assert th.predict(fitted.model, images[:2], maps=True).maps.shape == (2, 24, 24)
     assert th.predict(fitted.model, 255 - images[:5]).unfamiliar.all()
 
 

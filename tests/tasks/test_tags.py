@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 from helpers import write_folders
+from scipy.ndimage import uniform_filter
 from sklearn.metrics import f1_score
 
 import timm_hybrids as th
@@ -100,3 +101,12 @@ def test_the_classifier_takes_tags_and_is_pickled():
     assert restored.score(images[50:], tags[50:].astype(int)) >= 0.8
     assert restored.predict_proba(images[50:]).shape == (20, 2)
     assert restored.result_.scores == classifier.result_.scores
+
+
+def test_the_map_of_a_tag_lies_on_its_mark(folder):
+    images = plates(12, 5, shares=(0, 1))[0]
+    maps = th.predict(folder, images, maps=True).maps
+    dents = uniform_filter(images.astype(float), (0, 3, 3)).reshape(12, -1).argmin(1)
+    peaks = maps.reshape(12, -1).argmax(1)
+    distances = np.abs(np.subtract(*(np.unravel_index(one, (24, 24)) for one in (peaks, dents))))
+    assert np.mean(distances.max(0) <= 4) >= 0.75

@@ -78,7 +78,8 @@ def fit(
         ignore: For a detector: a mask, as a path, a picture or an array. What is white is not
             inspected.
         backbones: The only ones to try, each in any form that `model` takes. By default the
-            foundation model and, for colour or larger images, ResNet-18 from the Hub.
+            foundation model and, for colour or larger images, EfficientNet-B0, ResNet-18 and
+            DINOv2-small from the Hub.
         max_parameters: The most that the result may have. Images are then not enlarged past 24
             pixels.
         groups: One for each image; the images of a group stay in one split and one fold.

@@ -12,7 +12,7 @@ from ..data.splits import Splits, for_epochs, spare_test
 from ..errors import HybridsError, option
 from ..features.candidates import is_tiny_grey
 from ..features.training_data import RunSettings, TrainingData
-from ..hub.backbones import FOUNDATION, open_backbones
+from ..hub.backbones import FOUNDATION, PHOTO_BACKBONE, open_backbones
 from ..hub.choice import LiveModel, ModelChoice
 from ..hub.resolve import ModelLike, as_model
 from ..tasks.base import LearningOptions, Task
@@ -156,7 +156,8 @@ def _on_frozen_backbones(
     if not fine_tunes:
         _require_no_recipe(request, task)
     preprocessing = task.preprocessing(spec, request.learning)
-    from_hub = task.hub_backbones(spec, request.learning)
+    # Fine-tuning the larger rivals in every fold would take hours on a CPU.
+    from_hub = (PHOTO_BACKBONE,) if fine_tunes else task.hub_backbones(spec, request.learning)
     backbones = open_backbones(request.backbones, spec, request.model_args, from_hub)
 
     def learn(data: TrainingData) -> Trained:

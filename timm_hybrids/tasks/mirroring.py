@@ -1,7 +1,8 @@
 """Learning from mirror images too, but only where held-out labels show what a mirror does.
 
 A mirror leaves a count as it is, turns an angle the other way, and makes nonsense of a tag such
-as "left". So nothing is assumed: each way is tried, and none is kept unless it lowers the error.
+as "left". So nothing is assumed: each way is tried on left-out images. Wrong labels for the mirror
+images raise the error several times over.
 """
 
 from collections.abc import Sequence
@@ -22,9 +23,9 @@ from .base import LearningOptions
 from .head_task import HeadTask
 
 FEWEST_GROUPS = 20
-# Mirror images must bring the error down to this share of what it was. No output may get as much
-# worse, and the error must be well under that of guessing, which is 1.
-ENOUGH_GAIN = 0.95
+# Mirror images may raise no output's error by more than this factor, which luck alone can.
+TOLERANCE = 1.1
+# Near the error of guessing, which is 1, wrong labels would not show.
 LARGEST_ERROR = 0.7
 
 
@@ -82,10 +83,10 @@ class MirroringTask(HeadTask):
     def _best_values(self, trial: MirrorTrial) -> Tensor | None:
         plain = trial.errors(None)
         best = None
-        lowest = min(ENOUGH_GAIN * float(plain.mean()), LARGEST_ERROR)
+        lowest = LARGEST_ERROR
         for values in self.mirrored_values(trial):
             errors = trial.errors(values)
-            if errors.mean() < lowest and (ENOUGH_GAIN * errors <= plain).all():
+            if errors.mean() < lowest and (errors <= TOLERANCE * plain).all():
                 best = values
                 lowest = float(errors.mean())
         return best

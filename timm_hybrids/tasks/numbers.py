@@ -313,4 +313,6 @@ class Numbers(MirroringTask):
             return _predicted_against_true(truth, predictions.values[labelled], run.data.title)
         order = np.argsort(predictions.values, kind="stable")
         steps = np.unique(np.linspace(0, len(order) - 1, 32).round().astype(int))
-        return captioned_sheet(predictions, run, order[steps], "from the lowest to the highest")
+        return captioned_sheet(
+            predictions, run, order[steps], "from the lowest to the highest", self
+        )

@@ -12,6 +12,7 @@ from ..data.preprocess import decode
 from ..inference.learnt import SEEN, scored_apart
 from ..inference.model_run import ModelRun
 from ..output.sheet import MOST_SHOWN, image_sheet, short_name
+from .head_task import HeadTask
 from .predictions import Predictions
 from .trained import SplitScores
 
@@ -86,9 +87,9 @@ def bootstrap_interval(
 
 
 def captioned_sheet(
-    predictions: Predictions, run: ModelRun, positions: np.ndarray, title: str
+    predictions: Predictions, run: ModelRun, positions: np.ndarray, title: str, task: HeadTask
 ) -> Figure:
-    """The first of these images, each with its answer and any true label."""
+    """The first of these images, each with its map, its answer and any true label."""
     positions = positions[:MOST_SHOWN]
     captions = []
     for position in positions:
@@ -98,4 +99,4 @@ def captioned_sheet(
             lines.append(f"true: {row.true_label[:16]}")
         captions.append("\n".join(lines))
     images = decode(run.data, run.rows[positions], run.predictor.preprocessing, warn=False)
-    return image_sheet(images, captions, title)
+    return image_sheet(images, captions, title, task.heat(run, positions.tolist()))

@@ -480,6 +480,8 @@ class Tags(MirroringTask):
         wrong = np.flatnonzero([row.true_label not in (None, row.label) for row in rows])
         if len(wrong):
             chosen = wrong[np.argsort(-sureness[wrong], kind="stable")]
-            return captioned_sheet(predictions, run, chosen, f"{len(wrong)} images with wrong tags")
+            return captioned_sheet(
+                predictions, run, chosen, f"{len(wrong)} images with wrong tags", self
+            )
         chosen = np.argsort(sureness, kind="stable")
-        return captioned_sheet(predictions, run, chosen, "the least sure images")
+        return captioned_sheet(predictions, run, chosen, "the least sure images", self)
