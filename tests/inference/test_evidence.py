@@ -62,6 +62,17 @@ def test_the_given_tags_are_explained_or_else_the_likeliest():
     assert outputs_to_explain(logits, ()).tolist() == [[1, 0, 0], [0, 0, 1]]
 
 
+def test_the_peak_lies_on_the_object_after_reloading(placed, tmp_path):
+    result, images, labels = placed
+    canvases, corners = on_a_canvas(images, 1)
+    found = th.predict(result.save(tmp_path / "model"), canvases, maps=True)
+    assert found.maps.shape == canvases.shape
+    peaks = np.stack(np.divmod(found.maps.reshape(len(images), -1).argmax(1), 48), 1)
+    # The strokes reach the digit's top and bottom, and an edge has two sides.
+    inside = ((peaks >= corners - 2) & (peaks < corners + 26)).all(1)
+    assert inside[found.labels == labels].mean() >= 0.9
+
+
 def test_the_command_writes_maps_a_plot_and_what_is_unsure(placed, tmp_path, cli):
     result, images, labels = placed
     np.savez(tmp_path / "new.npz", images=on_a_canvas(images, 1)[0], labels=labels)

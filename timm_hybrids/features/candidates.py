@@ -40,6 +40,10 @@ def is_for_small_images(pretrained: Pretrained) -> bool:
     return max(pretrained.contract.preprocessing.size) <= SMALL
 
 
+def is_large_transformer(pretrained: Pretrained) -> bool:
+    return has_tokens(pretrained.model) and not is_for_small_images(pretrained)
+
+
 def takes_any_size(pretrained: Pretrained) -> bool:
     model = pretrained.model
     fixed = model.pretrained_cfg.get("fixed_input_size") and not hasattr(model, "set_input_size")
@@ -67,8 +71,7 @@ def _pools(backbone: SizedBackbone, level: int, thorough: bool) -> Iterator[Pool
     info = pretrained.levels[level]
     height, width = (math.ceil(side / info["reduction"]) for side in backbone.size)
     yield from _grid_sides(height, width, info["num_chs"], thorough)
-    is_large_transformer = has_tokens(pretrained.model) and not is_for_small_images(pretrained)
-    if height > 3 and not is_large_transformer:
+    if height > 3 and not is_large_transformer(pretrained):
         yield "max"
         if thorough and height <= SMALLEST_INPUT and max(backbone.size) <= TINY:
             # For spectrograms and the like, whose axes mean different things.

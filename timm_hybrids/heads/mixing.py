@@ -1,9 +1,9 @@
 """How much each view counts, by the head's error on images that it did not learn from."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -92,7 +92,9 @@ class Gain(NamedTuple):
 class LeftOutError:
     """The squared error of a mix on left-out groups, as a share of the error of guessing."""
 
-    def __init__(self, kernels: Kernels, targets: Targets, positions: np.ndarray) -> None:
+    def __init__(
+        self, kernels: Mapping[Any, Tensor], targets: Targets, positions: np.ndarray
+    ) -> None:
         self.views = list(kernels)
         self.kernels = torch.stack(list(kernels.values()))[:, positions[:, None], positions]
         targets = targets.part(positions)
@@ -127,10 +129,11 @@ class LeftOutError:
         return Gain(float(parts.sum()), float(parts.std(correction=0)) * len(parts) ** 0.5)
 
 
-def _descend(error: LeftOutError, mix: Mix, steps: int) -> Mix:
-    """Exponentiated gradient descent. Stopping early keeps the weights near even."""
-    weights = error.vector(mix)
-    penalty = torch.tensor(mix.penalty)
+def descend(
+    error: LeftOutError, weights: Tensor, penalty: Tensor, steps: int
+) -> tuple[Tensor, Tensor]:
+    """Exponentiated gradient descent. Stopping early keeps the weights near where they began."""
+    weights = weights.clone()
     step_size = STEP_SIZE * min(1, error.scored_images / ENOUGH_IMAGES) ** 0.5
     for _ in range(steps):
         variables = (weights.clone().requires_grad_(), penalty.clone().requires_grad_())
@@ -141,6 +144,11 @@ def _descend(error: LeftOutError, mix: Mix, steps: int) -> Mix:
         weights[used] *= (-step_size * slopes).exp()
         weights = weights / weights.sum()
         penalty = penalty * (-step_size * penalty_slope.sign() / 3).exp()
+    return weights, penalty
+
+
+def _improved(error: LeftOutError, mix: Mix, steps: int) -> Mix:
+    weights, penalty = descend(error, error.vector(mix), torch.tensor(mix.penalty), steps)
     by_view = dict(zip(error.views, weights.tolist(), strict=True))
     return Mix({view: by_view[view] for view in mix.weights}, float(penalty))
 
@@ -174,12 +182,15 @@ def _prune(error: LeftOutError, mix: Mix) -> Mix:
 
 def choose_mix(kernels: Kernels, targets: Targets, positions: np.ndarray, trim: Trim) -> Mix:
     """The mix that the labels at these positions speak for; an even one where they cannot tell."""
+    if len(np.unique(targets.groups[positions])) == 1:
+        # As in a fold of two groups, whose head must be like the final one to calibrate it.
+        targets = replace(targets, groups=np.arange(len(targets)))
     error = LeftOutError(kernels, targets, positions)
     mix = even_mix(kernels)
     if not error.of_guessing > 0:
         return trim(mix)
-    mix = _descend(error, mix, targets.descent_steps)
+    mix = _improved(error, mix, targets.descent_steps)
     trimmed = trim(mix)
     if len(trimmed.weights) < len(mix.weights):
-        mix = _descend(error, trimmed, targets.descent_steps // 2)
+        mix = _improved(error, trimmed, targets.descent_steps // 2)
     return _prune(error, _without_costly(error, mix))

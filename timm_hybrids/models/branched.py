@@ -16,6 +16,7 @@ from .builder import Loadable, build, make_cfgs
 from .evidence import cell_evidence, on_one_grid, outputs_to_explain
 from .guard import InputGuard
 from .linear_head import UnderLinearHead
+from .macs import count_parameters
 from .outputs import HEAD_INPUT, ModelOutputs, spread_layers
 from .pooling import SUMMARY, Pool, pool_features
 
@@ -32,6 +33,8 @@ PIXELS = "pixels"
 _OPPONENTS = ((0.299, 0.587, 0.114), (1.5, -1.5, 0.0), (-0.75, -0.75, 1.5))
 _HISTOGRAM_STEPS = 16
 _LEAST_LENGTH = 1e-6
+# With so many parameters, `predict` gains from packed layers even on a few images.
+_FEWEST_WORTH_PACKING = 3_000_000
 
 
 class StoredView(NamedTuple):
@@ -161,6 +164,7 @@ class BranchedClassifier(Branched, UnderLinearHead):
         self.views = [StoredView(*block) for block in blocks]
         self.frozen = frozen
         self.backbones.requires_grad_(not frozen)
+        self.keeps_fast_copy = count_parameters(self.backbones) >= _FEWEST_WORTH_PACKING
         self.register_buffer("gains", torch.ones(len(blocks)))
         self.register_buffer("steps", torch.arange(_HISTOGRAM_STEPS) / _HISTOGRAM_STEPS)
         sides = [view.pool for view in self.views if view.channels == PIXELS]
@@ -231,9 +235,9 @@ class BranchedClassifier(Branched, UnderLinearHead):
         return self.centre is not None and has_places
 
     def _view_evidence(
-        self, x: Tensor, view: StoredView, maps: list[FeatureMap], weights: Tensor, baseline: Tensor
+        self, x: Tensor, view: StoredView, maps: list[FeatureMap], weights: Tensor, centre: Tensor
     ) -> list[Tensor]:
-        """Maps whose means add up to the sum of `weights * features - baseline` for this view."""
+        """Maps whose means add up to the sum of `weights * (features - centre)` for one view."""
         pool = 1 if view.pool == "model" else view.pool
         if view.channels == PIXELS:
             maps = [FeatureMap(self.thumbnails[str(pool)](x), None)]
@@ -243,9 +247,11 @@ class BranchedClassifier(Branched, UnderLinearHead):
             pool = 1
         else:
             pooled = torch.cat([pool_features(grid, prefix, pool) for grid, prefix in maps], 1)
-            weights = weights / pooled.norm(dim=1, keepdim=True).clamp(min=_LEAST_LENGTH)
-        parts = zip(maps, weights.chunk(len(maps), 1), baseline.chunk(len(maps), 1), strict=True)
-        return [cell_evidence(level, pool, part, base.sum(1)) for level, part, base in parts]
+            length = pooled.norm(dim=1, keepdim=True).clamp(min=_LEAST_LENGTH)
+            weights = weights / length
+            centre = centre * length
+        parts = zip(maps, weights.chunk(len(maps), 1), centre.chunk(len(maps), 1), strict=True)
+        return [cell_evidence(level, pool, weight, mean) for level, weight, mean in parts]
 
     def forward_explained(
         self, x: Tensor, layers: Sequence[str] = (), tag_thresholds: Sequence[float] = ()
@@ -260,13 +266,13 @@ class BranchedClassifier(Branched, UnderLinearHead):
         features = {view: self.read_view(x, view, maps[view]) for view in maps}
         outputs = self.outputs_from_views(features, layers)
         weights = outputs_to_explain(outputs.output, tag_thresholds) @ self.head.weight
-        baseline = weights * self.centre
         evidence = []
         start = 0
         for view, gain in zip(self.views, self.gains, strict=True):
             columns = slice(start, start + features[view].shape[1])
             view_weights = gain * weights[:, columns]
-            evidence += self._view_evidence(x, view, maps[view], view_weights, baseline[:, columns])
+            centre = self.centre[None, columns] / gain
+            evidence += self._view_evidence(x, view, maps[view], view_weights, centre)
             start = columns.stop
         return replace(outputs, map=on_one_grid(evidence))
 

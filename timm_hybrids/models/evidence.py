@@ -16,28 +16,49 @@ from .pooling import Pool, pool_features
 MAP_SIDE = 32
 # A cell's evidence is spread with a standard deviation of so many of its own sides, since it sees
 # past its edges, and of this share of the image, since single edges are mostly noise.
-SPREAD_IN_CELLS = 0.5
-LEAST_SPREAD = 0.07
+SPREAD_IN_CELLS = 0.35
+LEAST_SPREAD = 0.03
+FEWEST_CELLS_WITH_EDGES = 8
 
 
-def cell_evidence(level: FeatureMap, pool: Pool, weights: Tensor, baseline: Tensor) -> Tensor:
-    """N×H×W, whose mean is the sum of `weights * pooled`, less `baseline`.
+def _relative(values: Tensor) -> Tensor:
+    """Values of 0 or more, scaled to a mean of 1 over the last two axes."""
+    values = values + 1e-12
+    return values / values.mean((-2, -1), keepdim=True)
 
-    `weights` is N×D. Each cell gets its own term, counted from the image's median cell, so an
-    empty background gets none. What has no place, such as a class token's part, is shared among
-    the cells by how far they stand out.
+
+def _departures(grid: Tensor) -> Tensor:
+    """Each cell less the median one. Padding marks the edges, so each has a median of its own."""
+    departures = grid - grid.flatten(2).median(2).values[..., None, None]
+    if min(grid.shape[2:]) >= FEWEST_CELLS_WITH_EDGES:
+        for end in (0, -1):
+            for edge in (departures[:, :, end], departures[:, :, :, end]):
+                edge -= edge.median(2, keepdim=True).values
+    return departures
+
+
+def cell_evidence(level: FeatureMap, pool: Pool, weights: Tensor, centre: Tensor) -> Tensor:
+    """N×H×W, whose mean is the sum of `weights * (pooled - centre)`. Both are N×D.
+
+    Each cell gets its own term, counted from the image's median cell, so an empty background gets
+    none. What has no place, such as a class token's part or a feature that is absent, is shared
+    among the cells by how far they stand out.
     """
     grid = level.grid
-    total = (weights * pool_features(grid, level.prefix, pool)).sum(1) - baseline
-    departures = grid - grid.flatten(2).median(2).values[..., None, None]
-    terms = torch.zeros_like(grid[:, 0])
-    if pool != "token":
+    excess = pool_features(grid, level.prefix, pool) - centre
+    departures = _departures(grid)
+    if pool == "token":
+        terms = torch.zeros_like(grid[:, 0])
+    elif pool == "max":
+        # Which cell is the very highest is partly luck, so those near it share the term.
+        shares = _relative(departures.relu().square())
+        terms = torch.einsum("nc,nchw->nhw", weights * excess.relu(), shares)
+    else:
         # The gradient of a pooled feature is the share that each cell has in it.
         to_cells = torch.func.vjp(lambda cells: pool_features(cells, None, pool), grid)[1]
-        terms = (to_cells(weights)[0] * departures).sum(1) * terms[0].numel()
-    prominence = departures.square().sum(1) + 1e-12
-    shares = prominence / prominence.mean((1, 2), keepdim=True)
-    return terms + shares * (total - terms.mean((1, 2)))[:, None, None]
+        terms = (to_cells(weights)[0] * departures).sum(1) * grid.shape[2] * grid.shape[3]
+    placeless = (weights * excess).sum(1) - terms.mean((1, 2))
+    return terms + placeless[:, None, None] * _relative(departures.square().sum(1))
 
 
 def _spreading(cells: int, like: Tensor) -> Tensor:

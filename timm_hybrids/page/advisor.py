@@ -24,6 +24,7 @@ from ..training.advice import (
     doubted_labels,
     head_on_vectors,
     next_to_label,
+    quick_views,
 )
 from .messages import NO_GUESS, Doubt, Guesses, Similar, Situation, Start
 
@@ -94,7 +95,8 @@ class Advisor:
     def compute(self, rows: np.ndarray) -> None:
         """Makes these images ready."""
         if self._short_vectors is None:
-            self._short_vectors = ShortVectors(self._features, self._backbones, self._sample)
+            views = quick_views(self._backbones, self._images.preprocessing.input_size)
+            self._short_vectors = ShortVectors(self._features, views, self._sample)
         self._vectors[rows] = self._short_vectors.of(rows)
         self.ready[rows] = True
 

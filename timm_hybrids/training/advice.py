@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,21 +11,50 @@ from torch import Tensor
 
 from ..data.dataset import require_memory
 from ..data.splits import make_folds
-from ..features.candidates import candidates
-from ..features.table import Features
+from ..features.candidates import candidates, is_large_transformer
+from ..features.table import FeatureColumns, Features
 from ..features.training_data import TrainingData
-from ..features.views import Pretrained, with_summaries
-from ..heads.ridge import USUAL_PENALTY, Ridge, standardisation
+from ..features.views import Pretrained, View, with_summaries
+from ..heads.mixing import LeftOutError, descend, even_mix, rivals
+from ..heads.ridge import USUAL_PENALTY, Ridge, Standardisation, standardisation
 from ..heads.search import HeadSearch
 from ..heads.solver import cross_validate
+from ..heads.targets import even_sample
 from ..tasks.base import LearningOptions
 from ..tasks.head_task import Doubts, HeadTask, Label
-from .picking import pick
+from .picking import ClassGuesses, pick
 
-VECTOR_WIDTH = 2048
+# A short vector has a block for each backbone and depth, so that labels can say which to heed.
+BLOCKS = 8
+BLOCK_WIDTH = 512
+VECTOR_WIDTH = BLOCKS * BLOCK_WIDTH
+WEIGHING_STEPS = 6
+MOST_WEIGHING_LABELS = 300
+VECTORS_AT_ONCE = 2048
+# Up to so many images are all seen as `fit` would see them, at about ten a second on a core.
+MOST_SEEN_IN_FULL = 2000
 # So many images show how each feature is spread.
 SAMPLE = 256
 CHECKING_FOLDS = 15
+
+
+def quick_views(backbones: Sequence[Pretrained], input_size: Sequence[int]) -> list[View]:
+    """For many images: none is enlarged, and a large transformer is used only if it is alone."""
+    quick = [backbone for backbone in backbones if not is_large_transformer(backbone)]
+    return candidates(quick or backbones, input_size, enlarge=False)
+
+
+def _blocks(views: Sequence[View]) -> list[list[View]]:
+    """Each backbone has its share of the blocks: one for each last level, and one for the rest."""
+    blocks: list[list[View]] = [[] for _ in range(BLOCKS)]
+    by_backbone = rivals(views)
+    share = max(1, BLOCKS // len(by_backbone))
+    for number, rival in enumerate(by_backbone):
+        levels = sorted({view.level for view in rival}, reverse=True)
+        for view in rival:
+            within = min(levels.index(view.level), share - 1)
+            blocks[(number * share + within) % BLOCKS].append(view)
+    return blocks
 
 
 class ShortVectors:
@@ -34,37 +64,72 @@ class ShortVectors:
     The rows of `sample` show how each feature is spread.
     """
 
-    def __init__(
-        self, features: Features, backbones: Sequence[Pretrained], sample: np.ndarray
-    ) -> None:
+    def __init__(self, features: Features, views: Sequence[View], sample: np.ndarray) -> None:
         self.features = features
-        self.views = candidates(backbones, features.images.preprocessing.input_size, enlarge=False)
+        self.blocks = _blocks(views)
         # With the summaries, `fit` finds all that it needs of these branches in the cache.
-        self.wanted = with_summaries(self.views)
+        self.wanted = with_summaries(views)
         columns = features.read(self.wanted, sample)
-        standardisations = [standardisation(columns[view]) for view in self.views]
-        self.mean = torch.cat([one.mean for one in standardisations])
-        scale = torch.cat([one.scale for one in standardisations])
-        signs = 2 * torch.randint(2, scale.shape, generator=torch.Generator().manual_seed(0)) - 1
-        self.scale = scale * signs
+        random = torch.Generator().manual_seed(0)
+        self.scalings = {}
+        for view, weight in even_mix(views).weights.items():
+            mean, scale = standardisation(columns[view])
+            signs = 2 * torch.randint(2, scale.shape, generator=random) - 1
+            self.scalings[view] = Standardisation(mean, scale * signs * weight**0.5)
+
+    def _hashed(self, columns: FeatureColumns, block: Sequence[View]) -> Tensor:
+        parts = [
+            (columns[view] - self.scalings[view].mean) * self.scalings[view].scale for view in block
+        ]
+        joined = torch.cat(parts, 1)
+        padded = F.pad(joined, (0, -joined.shape[1] % BLOCK_WIDTH))
+        return padded.unflatten(1, (-1, BLOCK_WIDTH)).sum(1)
 
     def of(self, rows: np.ndarray) -> Tensor:
         """len(rows) × VECTOR_WIDTH, in half precision."""
         vectors = torch.empty(len(rows), VECTOR_WIDTH, dtype=torch.float16)
         for place, columns in self.features.stream(self.wanted, rows):
-            joined = torch.cat([columns[view] for view in self.views], 1)
-            joined.sub_(self.mean).mul_(self.scale)
-            padded = F.pad(joined, (0, -len(self.mean) % VECTOR_WIDTH))
-            vectors[place] = F.normalize(padded.unflatten(1, (-1, VECTOR_WIDTH)).sum(1), dim=1)
+            hashed = torch.zeros(len(rows[place]), BLOCKS, BLOCK_WIDTH)
+            for number, block in enumerate(self.blocks):
+                if block:
+                    hashed[:, number] = self._hashed(columns, block)
+            vectors[place] = F.normalize(hashed.flatten(1), dim=1)
         return vectors
 
 
-def short_vectors(features: Features, backbones: Sequence[Pretrained]) -> Tensor:
+def short_vectors(task: HeadTask, features: Features, backbones: Sequence[Pretrained]) -> Tensor:
     """One for each row of the data."""
-    rows = np.arange(len(features.images.data))
-    require_memory(2 * VECTOR_WIDTH * len(rows), "The features")
+    rows = features.images.rows
+    # In half precision, and once more when they are weighed.
+    require_memory(4 * VECTOR_WIDTH * len(rows), "The features")
+    input_size = features.images.preprocessing.input_size
+    if len(rows) <= MOST_SEEN_IN_FULL:
+        views = task.candidate_views(backbones, input_size, LearningOptions())
+    else:
+        views = quick_views(backbones, input_size)
     sample = np.sort(np.random.RandomState(0).permutation(rows)[:SAMPLE])
-    return ShortVectors(features, backbones, sample).of(rows)
+    return ShortVectors(features, views, sample).of(rows)
+
+
+def weighed_by_labels(task: HeadTask, data: TrainingData, vectors: Tensor) -> Tensor:
+    """The vectors, with each block counting for what it tells of the labels, as in `fit`."""
+    rows = data.splits.rows["train"]
+    targets = task.targets(data, rows)
+    sample = even_sample(targets.strata(), data.settings.seed, MOST_WEIGHING_LABELS)
+    blocks = vectors[rows[sample]].float().split(BLOCK_WIDTH, 1)
+    shares = torch.stack([block.square().sum(1).mean() for block in blocks]).clamp(min=1e-9)
+    used = shares > 1e-6
+    kernels = {number: block @ block.T / shares[number] for number, block in enumerate(blocks)}
+    error = LeftOutError(kernels, targets.part(sample), np.arange(len(sample)))
+    if not (error.of_guessing > 0 and used.any()):
+        return vectors
+    weights, _ = descend(error, shares * used, torch.tensor(USUAL_PENALTY), WEIGHING_STEPS)
+    factors = (weights / shares).sqrt().repeat_interleave(BLOCK_WIDTH)
+    weighed = torch.empty_like(vectors)
+    for start in range(0, len(vectors), VECTORS_AT_ONCE):
+        place = slice(start, start + VECTORS_AT_ONCE)
+        weighed[place] = F.normalize(vectors[place].float() * factors, dim=1)
+    return weighed
 
 
 def head_on_vectors(
@@ -133,12 +198,19 @@ def next_to_label(
     taken = pool.labelled | pool.asked
     if len(pool.without(taken, copies)) < count:
         taken = pool.labelled
-    head = head_on_vectors(task, data, vectors) if data else None
-    return pick(
-        vectors,
+    choose = partial(
+        pick,
         pool=pool.without(taken, copies),
         taken=np.flatnonzero(pool.usable & taken),
-        uncertainty=(lambda some: task.uncertainty(head(some))) if head else None,
         count=count,
         seed=seed,
     )
+    if data is None:
+        return choose(vectors, uncertainty=None)
+    vectors = weighed_by_labels(task, data, vectors)
+    head = head_on_vectors(task, data, vectors)
+    guesses = None
+    if task.has_classes:
+        counts = data.splits.targets(data.splits.rows["train"]).bincount().float()
+        guesses = ClassGuesses(counts, lambda some: head(some).softmax(1))
+    return choose(vectors, uncertainty=lambda some: task.uncertainty(head(some)), guesses=guesses)

@@ -4,6 +4,7 @@ Images are compared by short vectors of length 1.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,10 @@ from torch import Tensor
 # for the rest.
 MOST_WEIGHED = 3000
 FURTHEST = 500
+# Similarity falls by e where the cosine of two vectors falls by this much.
+REACH = 0.5
+# What an image counts for even when a head is sure of it, since few labels make a head wrong.
+LEAST_UNCERTAINTY = 0.15
 # A label's noise, beside a similarity of at most 1.
 NOISE = 0.1
 # Without this discount, a lone odd image would be picked for its own sake.
@@ -20,14 +25,23 @@ SELF_DISCOUNT = 0.3
 # Which picks go to a small cluster that is far from every label, and how small that may be.
 EXPLORE_FIRST = 4
 EXPLORE_EVERY = 8
-NEIGHBOURS = 3
+NEIGHBOURS = 2
+# How much a cluster's tightness counts, beside its distance.
+TIGHTNESS = 0.25
 
 # For each vector, from 1 where a head on the labels so far cannot tell, to 0 where it is sure.
 Uncertainty = Callable[[Tensor], Tensor]
 
 
+class ClassGuesses(NamedTuple):
+    """The labels that each class has so far, and what gives vectors their classes' probabilities."""
+
+    counts: Tensor
+    probabilities: Callable[[Tensor], Tensor]
+
+
 def _similarity(vectors: Tensor, others: Tensor) -> Tensor:
-    return (vectors @ others.T).sub_(1).exp_()
+    return (vectors @ others.T).sub_(1).div_(REACH).exp_()
 
 
 def _coverage(vectors: Tensor, labelled: Tensor) -> Tensor:
@@ -70,16 +84,23 @@ def pick(
     uncertainty: Uncertainty | None,
     count: int,
     seed: int,
+    guesses: ClassGuesses | None = None,
 ) -> np.ndarray:
     """Rows of the pool, best first. The rows that are `taken` are labelled, or about to be."""
     labelled = vectors[np.random.RandomState(seed).permutation(taken)[:MOST_WEIGHED]].float()
     rows, weights = _representatives(vectors, pool, labelled, seed)
     candidates = vectors[rows].float()
     if uncertainty:
-        weights = weights * uncertainty(candidates)
+        weights = weights * (uncertainty(candidates) + LEAST_UNCERTAINTY)
+    # Without guesses, all images count as one class.
+    probabilities = guesses.probabilities(candidates) if guesses else torch.ones(len(rows), 1)
+    class_counts = guesses.counts if guesses else torch.ones(1)
     similarity = _similarity(candidates, candidates)
-    similarity.diagonal().sub_(SELF_DISCOUNT)
     neighbours = similarity.topk(min(NEIGHBOURS + 1, len(rows)))
+    # Exploring takes a reach of 1, which still tells the far from the very far.
+    closeness = neighbours.values**REACH
+    closeness[:, :1] -= SELF_DISCOUNT
+    similarity.diagonal().sub_(SELF_DISCOUNT)
     coverage = _coverage(candidates, labelled)
     covariance = _covariance(candidates, labelled)
     scratch = torch.empty_like(similarity)
@@ -88,15 +109,18 @@ def pick(
         variance = covariance.diagonal() + NOISE
         if turn % EXPLORE_EVERY == EXPLORE_FIRST:
             # A small cluster that is far from every label may be a rare class.
-            gains = (neighbours.values - coverage[neighbours.indices]).sum(1)
+            gains = (TIGHTNESS * closeness - coverage[neighbours.indices] ** REACH).sum(1)
         else:
             # How much nearer it brings the others to a label, times how much of their variance
             # it takes away.
             gains = torch.sub(similarity, coverage, out=scratch).clamp_(min=0) @ weights
             gains *= torch.square(covariance, out=scratch).fill_diagonal_(0) @ weights / variance
+            # A label is worth more in a class that has few.
+            gains *= probabilities @ (1 / class_counts)
         gains[chosen] = -torch.inf
         best = int(gains.argmax())
         chosen.append(best)
+        class_counts = class_counts + probabilities[best]
         coverage = coverage.maximum(similarity[best])
         explained = covariance[best] / variance[best].sqrt()
         covariance.addr_(explained, explained, alpha=-1)
