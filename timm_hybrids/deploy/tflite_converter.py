@@ -12,6 +12,10 @@ from ai_edge_litert.tools import flatbuffer_utils
 _FLOORS = {"GELU": -3.5, "LOGISTIC": -8.0}
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _MASKED = -1e30  # Max pooling pads with minus infinity.
+# If int8's error is over this share of how the output varies, the norms are tried in float.
+_COARSE = 0.1
+_WORTH_FLOATS = 0.75  # They stay so if that leaves at most this share of the error.
+_TRIAL_IMAGES = 64
 
 Ranges = dict[int, tuple[float, float]]  # The lowest and highest value, by a tensor's index.
 
@@ -81,11 +85,11 @@ def _raise_floors(model: schema.ModelT, ranges: Ranges) -> None:
             ranges[source] = (max(low, floor), high)
 
 
-def _before_the_last_layer(model: schema.ModelT) -> str:
-    """A pattern for the operators that a layer follows on the way to the first output."""
+def _before_the_last_layer(model: schema.ModelT) -> set[int]:
+    """The tensors that a layer follows on the way to the first output."""
     (signature,) = model.signatureDefs
     layers_after = {signature.outputs[0].tensorIndex: 0}
-    chosen: list[int] = []
+    chosen: set[int] = set()
     for operator in reversed(model.subgraphs[0].operators):
         counts = [layers_after[index] for index in operator.outputs if index in layers_after]
         if not counts:
@@ -94,21 +98,31 @@ def _before_the_last_layer(model: schema.ModelT) -> str:
         for index in operator.inputs:
             layers_after[index] = max(layers_from_here, layers_after.get(index, 0))
         if layers_from_here > 1:
-            chosen.extend(operator.outputs)
-    return f"^({'|'.join(map(str, chosen))});"
+            chosen.update(operator.outputs)
+    return chosen
 
 
-def _in_int8(
-    model: schema.ModelT, images: np.ndarray, input_range: tuple[float, float], float_head: bool
-) -> bytes:
+def _of_norms_and_sums(model: schema.ModelT) -> set[int]:
+    """The tensors of the residual stream, and those that a norm makes of it."""
+    graph = model.subgraphs[0]
+    roots = {one.outputs[0] for one in graph.operators if _name(model, one) == "RSQRT"}
+    chosen = set(roots)
+    for operator in graph.operators:
+        name = _name(model, operator)
+        output = operator.outputs[0]
+        is_a_moment = name == "FULLY_CONNECTED" and graph.tensors[output].shape[-1] == 1
+        is_a_square = name == "MUL" and len(set(operator.inputs)) == 1
+        is_scaled = name == "MUL" and not roots.isdisjoint(operator.inputs)
+        if name in ("ADD", "SUB") or is_a_moment or is_a_square or is_scaled:
+            chosen.add(output)
+    return chosen
+
+
+def _quantized(content: bytes, graph: schema.SubGraphT, ranges: Ranges, tensors: set[int]) -> bytes:
+    """With the input in int8, and the operators that make these tensors."""
     from ai_edge_quantizer import quantizer
     from ai_edge_quantizer.qtyping import TFLOperationName
 
-    graph = model.subgraphs[0]
-    content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-    ranges = _measure_ranges(model, content, images)
-    _raise_floors(model, ranges)
-    ranges[graph.inputs[0]] = input_range
     calibration = {}
     for index, (low, high) in ranges.items():
         shape = [1] * len(graph.tensors[index].shape)
@@ -117,11 +131,54 @@ def _in_int8(
             "max": np.full(shape, high, np.float32),
         }
     converter = quantizer.Quantizer(bytearray(content))
-    pattern = _before_the_last_layer(model) if float_head else ".*"
+    everything = tensors.issuperset(range(len(graph.tensors)))
+    pattern = ".*" if everything else f"^({'|'.join(map(str, sorted(tensors)))});"
     bits = {"activation_num_bits": 8, "weight_num_bits": 8}
     converter.add_static_config(pattern, TFLOperationName.ALL_SUPPORTED, **bits)
     converter.add_static_config(".*", TFLOperationName.INPUT, **bits)
     return bytes(converter.quantize(calibration, enable_progress_report=False).quantized_model)
+
+
+def _first_output(content: bytes, name: str, images: np.ndarray) -> np.ndarray:
+    """In floats, whatever the file takes and gives."""
+    runner = Interpreter(model_content=content).get_signature_runner()
+    step, zero = runner.get_input_details()["images"]["quantization"]
+    if step:
+        images = (np.rint(images / step) + zero).clip(-128, 127).astype(np.int8)
+    outputs = np.concatenate([runner(images=image[None])[name] for image in images]).astype(float)
+    step, zero = runner.get_output_details()[name]["quantization"]
+    return (outputs - zero) * step if step else outputs
+
+
+def _in_int8(
+    model: schema.ModelT, images: np.ndarray, input_range: tuple[float, float], float_head: bool
+) -> bytes:
+    """Where a few tokens are far larger than the rest, the rest get too few of a tensor's bytes.
+
+    A norm then magnifies their rounding, so such a model keeps its sums and norms in float.
+    """
+    graph = model.subgraphs[0]
+    content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    ranges = _measure_ranges(model, content, images)
+    _raise_floors(model, ranges)
+    ranges[graph.inputs[0]] = input_range
+    tensors = _before_the_last_layer(model) if float_head else set(range(len(graph.tensors)))
+    in_bytes = _quantized(content, graph, ranges, tensors)
+    if not any(_name(model, operator) == "RSQRT" for operator in graph.operators):
+        return in_bytes
+
+    name = model.signatureDefs[0].outputs[0].name.decode()
+    trial_images = images[:_TRIAL_IMAGES]
+    exact = _first_output(content, name, trial_images)
+
+    def error(file: bytes) -> float:
+        return float(np.mean((_first_output(file, name, trial_images) - exact) ** 2)) ** 0.5
+
+    error_in_bytes = error(in_bytes)
+    if error_in_bytes <= _COARSE * exact.var(0).mean() ** 0.5:
+        return in_bytes
+    mixed = _quantized(content, graph, ranges, tensors - _of_norms_and_sums(model))
+    return mixed if error(mixed) <= _WORTH_FLOATS * error_in_bytes else in_bytes
 
 
 def convert(
