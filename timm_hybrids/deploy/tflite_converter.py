@@ -102,6 +102,17 @@ def _before_the_last_layer(model: schema.ModelT) -> set[int]:
     return chosen
 
 
+def _has_a_wide_norm(model: schema.ModelT, ranges: Ranges) -> bool:
+    """Whether some norm's smallest variance is under one step of the bytes that hold them all."""
+    for operator in model.subgraphs[0].operators:
+        if _name(model, operator) == "RSQRT":
+            _, largest_variance = ranges[operator.inputs[0]]
+            _, largest_root = ranges[operator.outputs[0]]
+            if largest_variance * largest_root**2 > 255:
+                return True
+    return False
+
+
 def _of_norms_and_sums(model: schema.ModelT) -> set[int]:
     """The tensors of the residual stream, and those that a norm makes of it."""
     graph = model.subgraphs[0]
@@ -164,7 +175,7 @@ def _in_int8(
     ranges[graph.inputs[0]] = input_range
     tensors = _before_the_last_layer(model) if float_head else set(range(len(graph.tensors)))
     in_bytes = _quantized(content, graph, ranges, tensors)
-    if not any(_name(model, operator) == "RSQRT" for operator in graph.operators):
+    if not _has_a_wide_norm(model, ranges):
         return in_bytes
 
     name = model.signatureDefs[0].outputs[0].name.decode()
