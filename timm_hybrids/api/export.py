@@ -54,8 +54,9 @@ def _require_no_need_of_data(precision: Precision, has_labels: bool, device: Dev
 
 
 def _open(model: ModelLike, untrained: bool) -> nn.Module:
+    live: nn.Module
     if untrained and not isinstance(model, nn.Module):
-        live = open_model(model, pretrained=False)  # type: ignore[arg-type]
+        live = open_model(model, pretrained=False)
     else:
         live = as_model(model)
     contract = origin_of(live).contract

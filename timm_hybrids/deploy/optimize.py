@@ -45,7 +45,7 @@ def optimize(
     origin = origin_of(model)
     with torch_defaults():
         fast = fused_copy(model)
-        fast.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        fast.to(memory_format=torch.channels_last)
         if precision == "bf16":
             fast.bfloat16()
             fast.register_forward_pre_hook(_to_bfloat16)
