@@ -41,7 +41,10 @@ def _families(linked: np.ndarray) -> np.ndarray:
 
 def with_retakes(grids: Sequence[Tensor], images: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The groups of all images of `grids`, with those joined that show one part among `images`."""
-    correlations = torch.stack([_correlations(grid, images) for grid in grids]).mean(0).numpy()
+    # By their cells, since on a coarse grid two parts in one pose look the same.
+    cells = [grid[0, 0].numel() for grid in grids]
+    by_bank = [_correlations(grid, images).numpy() for grid in grids]
+    correlations = np.average(by_bank, axis=0, weights=cells)
     families = _families(correlations > RELATED)
     is_small = np.bincount(families)[families] <= max(2, LARGEST_SHARE * len(images))
     linked = groups[:, None] == groups
