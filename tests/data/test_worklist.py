@@ -8,8 +8,6 @@ from timm_hybrids.data.formats.columns import Columns
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.data.worklist import Worklist
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def worklist(root, content=None, name="labels.csv"):
     write_images(root, "s{row}.png", range(5))
@@ -98,3 +96,10 @@ def test_labels_in_the_table_add_to_class_folders_and_correct_them(classes, tmp_
     changes = {0: "crack", 6: "crack", 7: labels[0]}
     table.set_labels(changes)
     assert as_dataset(tmp_path).labels == [changes.get(row, old) for row, old in enumerate(labels)]
+
+
+def test_a_correction_to_a_new_class_keeps_the_labels_of_the_folders(tmp_path):
+    for name, rows in {"cat": [0, 1], "dog": [2, 3], "hen": [4, 5]}.items():
+        write_images(tmp_path, name + "/{row}.png", rows)
+    (tmp_path / "labels.csv").write_text("file,label\ncat/0.png,cat\ndog/2.png,wolf\n")
+    assert as_dataset(tmp_path).labels == ["cat", "cat", "wolf", "dog", "hen", "hen"]

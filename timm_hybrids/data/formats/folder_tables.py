@@ -158,7 +158,9 @@ def _beside_class_folders(
     if overruled:
         names = some(image.relative_to(root) for image in overruled)
         table.notes.append(f"class folders win over it, so the labels of {names} are not from it")
-    ignored = comparison.pairs.keys() - corrected.intersection(comparison.differing)
+    # Rows that agree keep their labels, which shows that the table uses the folders' classes.
+    agreeing = {image for image, (folder, label) in comparison.pairs.items() if folder == label}
+    ignored = comparison.pairs.keys() - agreeing - corrected.intersection(comparison.differing)
     return [_without_label(one) if one.image in ignored else one for one in mentions]
 
 
