@@ -100,3 +100,12 @@ def write_folders(root, images, labels):
 def same_weights(first, second):
     a, b = first.state_dict(), second.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def holds(read, stored):
+    """Whether every stored value is still there, beside any newer fields."""
+    if isinstance(stored, dict):
+        return all(holds(read[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(holds(*pair) for pair in zip(read, stored, strict=True))
+    return read == stored

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import NANOS, python_with_own_hub, same_weights, scrambled
+from helpers import NANOS, holds, python_with_own_hub, same_weights, scrambled
 from huggingface_hub import ModelCard
 from PIL import Image
 from servers import hub_server
@@ -230,15 +230,6 @@ def test_folders_of_formats_1_and_2_open(folder, cli):
     assert_close(reload(folder)(X), torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     assert list(contract(folder).labels) == expected["labels"]
     assert cli.json("check", folder, "digits")["shifted"] is False
-
-
-def holds(read, stored):
-    """Whether every stored value is still there, beside any newer fields."""
-    if isinstance(stored, dict):
-        return all(holds(read[key], value) for key, value in stored.items())
-    if isinstance(stored, list):
-        return all(holds(*pair) for pair in zip(read, stored, strict=True))
-    return read == stored
 
 
 def test_what_format_2_added_keeps_its_meaning(digits):
