@@ -26,7 +26,7 @@ PIXELS_AT_ONCE = 3_300_000
 MOST_IMAGES_AT_ONCE = 512
 
 
-class ImageSource(Protocol):
+class TableImages(Protocol):
     """What the table needs of `DecodedImages`."""
 
     preprocessing: Preprocessing
@@ -74,7 +74,7 @@ class _Filling:
 class Features:
     """Gives any views of any rows: from memory, from the cache, or by running the backbones."""
 
-    def __init__(self, images: ImageSource, device: torch.device) -> None:
+    def __init__(self, images: TableImages, device: torch.device) -> None:
         self.images = images
         self._device = device
         self._cache = FeatureCache(images.preprocessing, device)

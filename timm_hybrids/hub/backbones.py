@@ -72,7 +72,7 @@ def open_hub_backbone(name: str, **model_args: Any) -> Pretrained:
 
 
 def open_backbone(model: ModelLike) -> Pretrained:
-    """A backbone that the user names. A default one has the same weights as when it is not named."""
+    """A backbone that the user names. A default one keeps its pinned revision."""
     if isinstance(model, str) and model in HUB_BACKBONES:
         try:
             return open_hub_backbone(model)

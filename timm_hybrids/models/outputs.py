@@ -8,7 +8,8 @@ from torch import Tensor
 
 # The layer that the classifier reads.
 HEAD_INPUT = "head input"
-MOST_SUMMARIES, WIDEST_HEAD_INPUT = 4, 4096
+MOST_SUMMARIES = 4
+WIDEST_HEAD_INPUT = 4096
 
 
 @dataclass(frozen=True)

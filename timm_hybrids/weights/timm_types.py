@@ -11,7 +11,7 @@ from ..contracts import DataConfig
 
 
 class PretrainedCfg(DataConfig, total=False):
-    """A model's `pretrained_cfg`, as a dict. timm's has further fields, which are passed on unread."""
+    """A model's `pretrained_cfg`, as a dict. timm's further fields are passed on unread."""
 
     architecture: str
     tag: str
