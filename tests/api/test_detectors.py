@@ -309,7 +309,6 @@ def test_the_onnx_file_holds_the_tiles(tiled, tmp_path):
     np.testing.assert_allclose(maps, expected.maps, atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_cnn_and_a_transformer_obey_img_size(tmp_path):
     backbones = [timm.create_model(name) for name in ("test_vit", "test_resnet")]
     result = th.fit(

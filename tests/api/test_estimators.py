@@ -17,7 +17,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import timm_hybrids as th
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, Y = (part[:90] for part in load_digits(n_class=3, return_X_y=True))
 
 

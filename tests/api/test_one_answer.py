@@ -11,8 +11,6 @@ from PIL import Image
 
 import timm_hybrids as th
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 FOUNDATION = "hybrid_vit_micro_24"
 LABELS = np.arange(12) % 3
 # The type, black and white of each kind of image.

@@ -14,8 +14,6 @@ from timm_hybrids.data.splits import given_splits, good_splits, has_one_class, w
 from timm_hybrids.output import plots
 from timm_hybrids.output.marks import write_picture
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 PHOTO = np.random.RandomState(0).randint(0, 256, (16, 16), np.uint8)
 MASK = np.pad(np.full((4, 4), 255, np.uint8), 6)
 

@@ -14,8 +14,6 @@ from readings import RIGHT, labelled, not_learnt, pixels, quietly, refused, warn
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.output.markup import write_csv as print_csv
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 @pytest.mark.parametrize(
     ("labels", "names", "wanted", "text"),

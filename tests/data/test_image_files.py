@@ -17,8 +17,6 @@ from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.weights.registry import GREY_24
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 WIDE = IMAGES[1, :4]
 
 

@@ -9,8 +9,6 @@ from timm_hybrids import HybridsError
 from timm_hybrids.data.reader import as_dataset, with_unlisted_images
 from timm_hybrids.data.splits import given_splits
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def with_rows(root, *more, headings=("file_name", "label")):
     write_csv(root / "metadata.csv", [headings, *named(), *more])

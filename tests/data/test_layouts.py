@@ -13,7 +13,6 @@ from readings import RIGHT, labelled, pixels
 from timm_hybrids import HybridsError
 from timm_hybrids.data.reader import as_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 each_layout = pytest.mark.parametrize("layout", layouts.LAYOUTS, ids=lambda layout: layout.__name__)
 MUTATIONS = int(os.environ.get("MUTATIONS", 30))
 

@@ -14,7 +14,6 @@ from timm_hybrids import HybridsError
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.data.splits import given_splits, has_one_class, hold_out, limit_labels
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NAN = float("nan")
 TAGS = [[1, 0], [1, 1], [0, 0], [NAN, NAN]]
 

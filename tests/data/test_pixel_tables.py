@@ -15,8 +15,6 @@ from timm_hybrids.data.preprocess import decode
 from timm_hybrids.data.reader import as_dataset
 from timm_hybrids.weights.registry import GREY_24
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def test_the_end_that_holds_the_labels_is_named_or_asked_for(tmp_path):
     warned(write_csv(tmp_path / "first.csv", flat()), "first is read as the labels")

@@ -171,7 +171,6 @@ def test_torch_export_with_dynamic_sizes(name):
         assert_same(exported, model, torch.rand(shape))
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NANOS)
 def test_core_ml_converts(name):
     coremltools = pytest.importorskip("coremltools")

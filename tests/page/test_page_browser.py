@@ -21,7 +21,6 @@ pytest.importorskip("waitress")
 from timm_hybrids.page.app import HOST, Access, make_app  # noqa: E402
 from timm_hybrids.page.server import listen  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 expect = playwright.expect
 PATIENCE = 90_000  # Milliseconds, for a machine that runs other tests too.
 expect.set_options(timeout=PATIENCE)

@@ -17,8 +17,6 @@ from timm_hybrids.page import book
 from timm_hybrids.page.messages import Guesses, Suggested
 from timm_hybrids.page.score import learning_curve
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):

@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 import shlex
 
 import make_api_reference
@@ -34,6 +35,8 @@ def test_python_snippets_run(page, tmp_path, monkeypatch, need_hub, request):
     if "fashion-mnist" in source:
         request.getfixturevalue("fashion")
     monkeypatch.chdir(tmp_path)
+    if "digits/labelled" in source:
+        runpy.run_path(ROOT / "examples/make_digits.py")
     exec(compile(source, page.name, "exec"), {})
 
 

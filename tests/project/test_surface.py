@@ -1,4 +1,4 @@
-"""The JSON fields that docs/commands.md names exist. test_docs.py runs the manual's Python and parses its commands."""
+"""The JSON fields that docs/commands.md names exist."""
 
 import re
 
