@@ -1,4 +1,4 @@
-"""Writes scikit-learn's handwritten digits as two folders of class folders.
+"""Writes scikit-learn's handwritten digits, at 24×24 pixels, as two folders of class folders.
 
 `digits/labelled` has ten images of each digit, and `digits/new` has 500 others.
 """
@@ -19,4 +19,4 @@ for name, rows in {"labelled": labelled, "new": new}.items():
         path = Path("digits", name, str(digits.target[row]), f"{row:04d}.png")
         path.parent.mkdir(parents=True, exist_ok=True)
         pixels = (digits.images[row] * 255 / 16).round().astype(np.uint8)
-        Image.fromarray(pixels).save(path)
+        Image.fromarray(pixels).resize((24, 24), Image.BICUBIC).save(path)
