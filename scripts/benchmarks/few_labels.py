@@ -1,4 +1,4 @@
-"""`fit` with its defaults on few labels and rare classes, beside `probe` with ResNet-18 and an SVM on pixels.
+"""`fit` on few labels and rare classes, beside `probe` with ResNet-18 and an SVM on pixels.
 
 Each draw gives every learner the same labelled images, and scores it on images that it never saw.
 """
@@ -29,7 +29,7 @@ LEARNERS = ("fit", "probe", "svm")
 
 @dataclass(frozen=True)
 class Task:
-    """`counts` are the labels for each class in order, or one number for all; a class with 0 is left out."""
+    """`counts` are the labels of each class, or one number for all. A class with 0 is left out."""
 
     title: str
     source: str
@@ -59,26 +59,26 @@ def load(source: str, folder: Path) -> tuple[Labelled, Labelled | None]:
         return (images[kept], np.unique(names[kept], return_inverse=True)[1]), None
     data = read_data(source)
     labels = np.array([list(data.class_order or ()).index(str(label)) for label in data.labels])
-    train, test = (select_rows(data, split) for split in ("train", "test"))
-    return (decode(data, train, GREY_24).numpy(), labels[train]), (
-        decode(data, test, GREY_24).numpy(),
-        labels[test],
-    )
+
+    def images_of(split: str) -> Labelled:
+        rows = select_rows(data, split)
+        return decode(data, rows, GREY_24).numpy(), labels[rows]
+
+    return images_of("train"), images_of("test")
 
 
 def draw(task: Task, folder: Path, seed: int) -> tuple[Labelled, Labelled]:
     (images, labels), test = load(task.source, folder)
-    random, counts = np.random.RandomState(seed), np.broadcast_to(task.counts, labels.max() + 1)
+    random = np.random.RandomState(seed)
+    counts = np.broadcast_to(task.counts, labels.max() + 1)
     order = random.permutation(len(labels))
     taken = np.concatenate(
         [order[labels[order] == label][:count] for label, count in enumerate(counts)]
     )
     unseen, answers = test or (np.delete(images, taken, 0), np.delete(labels, taken))
-    given, known = (
-        random.permutation(labels[taken]) if task.shuffled else labels[taken],
-        counts[answers] > 0,
-    )
-    return (images[taken], given), (unseen[known], answers[known])
+    given = random.permutation(labels[taken]) if task.shuffled else labels[taken]
+    in_task = counts[answers] > 0
+    return (images[taken], given), (unseen[in_task], answers[in_task])
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
@@ -102,36 +102,35 @@ class Run:
     warned: bool
 
 
-def run_fit(known: Labelled, unseen: Labelled, seed: int, method: str) -> Run:
+def run_fit(labelled: Labelled, unseen: Labelled, seed: int, method: str) -> Run:
     start = time.perf_counter()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        result = fit(*known, seed=seed, method=method)
-    seconds, found = time.perf_counter() - start, predict(result.model, unseen[0])
-    recalls, scores = (
-        recall_score(unseen[1], found.labels, average=None),
-        result.scores[str(main_split(result.scores))],
-    )
+        result = fit(*labelled, seed=seed, method=method)
+    seconds = time.perf_counter() - start
+    found = predict(result.model, unseen[0])
+    recalls = recall_score(unseen[1], found.labels, average=None)
+    scores = result.scores[str(main_split(result.scores))]
+    cautions = ("Too few", "The model is not clearly")
     return Run(
-        recalls,
-        scores.balanced_accuracy,
-        scores.interval[0] <= recalls.mean() <= scores.interval[1],
-        calibration_error(found.probabilities.max(1), found.labels == unseen[1]),
-        result.method,
-        seconds,
-        any(
-            str(warning.message).startswith(("Too few", "The model is not clearly"))
-            for warning in caught
-        ),
+        recalls=recalls,
+        reported=scores.balanced_accuracy,
+        held=scores.interval[0] <= recalls.mean() <= scores.interval[1],
+        calibration_error=calibration_error(found.probabilities.max(1), found.labels == unseen[1]),
+        method=result.method,
+        seconds=seconds,
+        warned=any(str(warning.message).startswith(cautions) for warning in caught),
     )
 
 
-def run_baseline(learner: str, known: Labelled, unseen: Labelled, seed: int) -> np.ndarray:
+def run_baseline(learner: str, labelled: Labelled, unseen: Labelled, seed: int) -> np.ndarray:
     if learner == "probe":
         guesses = predict(
-            probe(*known, model="resnet18.a1_in1k", seed=seed).model, unseen[0]
+            probe(*labelled, model="resnet18.a1_in1k", seed=seed).model, unseen[0]
         ).labels
     else:
-        svm = SVC(C=10, class_weight="balanced").fit(known[0].reshape(len(known[0]), -1), known[1])
+        svm = SVC(C=10, class_weight="balanced").fit(
+            labelled[0].reshape(len(labelled[0]), -1), labelled[1]
+        )
         guesses = svm.predict(unseen[0].reshape(len(unseen[0]), -1))
     return recall_score(unseen[1], guesses, average=None)
 
@@ -182,7 +181,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     print(
-        "| Labels | fit | probe | SVM | Reported | Interval held | Warned | Calibration error | Chose | Slowest, s |"
+        "| Labels | fit | probe | SVM | Reported | Interval held "
+        "| Warned | Calibration error | Chose | Slowest, s |"
     )
     print("| --- " * 10 + "|")
     seeds = range(args.first_draw, args.first_draw + args.draws)

@@ -9,7 +9,8 @@ from sklearn.metrics import balanced_accuracy_score
 from timm_hybrids import fit, predict
 
 TASKS = ("latin", "steel", "clothes", "colour_photos", "satellite", "blood", "speech", "tiles")
-TEST_SHARE, MOST_IMAGES = 0.4, 1000
+TEST_SHARE = 0.4
+MOST_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Task:
         return cls(data["images"][rows], data["labels"][rows], groups)
 
     def split(self, seed: int, labels_a_class: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows of the labelled images, of the pool that they come from, and of the test, which shares no group."""
-        random, classes = np.random.RandomState(seed), np.unique(self.labels)
+        """Rows of the labelled images, of their pool, and of a test with other groups."""
+        random = np.random.RandomState(seed)
+        classes = np.unique(self.labels)
         in_test = np.zeros(len(self.labels), bool)
         for label in classes:
             candidates = random.permutation(np.unique(self.groups[self.labels == label]))

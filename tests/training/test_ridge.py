@@ -24,7 +24,7 @@ def labels_of(units=None, balanced=True):
 
 
 def refitted(features, labels, kept):
-    """scikit-learn's scores for every row, less the classes' shares. A column of ones stands for the bias."""
+    """scikit-learn's scores, less the classes' shares. A column of ones stands for the bias."""
     inputs = F.pad(features, (0, 1), value=1).double().numpy()
     theirs = linear_model.Ridge(PENALTY, fit_intercept=False)
     theirs.fit(inputs[kept], labels.matrix().numpy()[kept], labels.weights().numpy()[kept])

@@ -20,8 +20,10 @@ STEP_SIZE = 0.4
 ENOUGH_IMAGES = 40
 # A branch must lower the error by this share of what guessing gives.
 LEAST_GAIN = 0.002
-# Any backbone but the cheapest must lower it by this share, and by more than a standard error.
+# A costly backbone must lower it by this share, and by more than a standard error.
 LEAST_COSTLY_GAIN = 0.01
+# In parameters times pixels: about ResNet-18 at 200 pixels.
+COSTLY = 5e11
 # A view must have this share of the largest weight.
 LEAST_WEIGHT = 0.02
 
@@ -154,8 +156,10 @@ def _improved(error: LeftOutError, mix: Mix, steps: int) -> Mix:
 
 
 def _without_costly(error: LeftOutError, mix: Mix) -> Mix:
-    """Without each backbone whose gain may be luck, from the costliest down."""
+    """Without each costly backbone whose gain may be luck, from the costliest down."""
     for rival in reversed(rivals(mix.weights)[1:]):
+        if _rough_cost(rival) < COSTLY:
+            break
         smaller = mix.only([view for view in mix.weights if view not in rival])
         gain = error.gain(mix, over=smaller)
         if gain.mean < max(LEAST_COSTLY_GAIN, gain.standard_error):

@@ -14,8 +14,9 @@ from ..features.views import View, with_summaries
 from .mixing import Kernels, LeftOutError, even_mix, kernels_of, rivals
 from .targets import Targets, even_sample
 
-# The first sample has a fifth of the images, but at least so many. Each next one has twice as many.
+# The first sample has a fifth of the images, but at least so many. The next ones are multiples.
 FIRST_SAMPLE = 20
+GROWTH = (1, 1.5, 2.5)
 FEWEST_SCORED = 12
 # A rival is clearly behind if its error is higher by this share of what guessing gives, even after
 # so many standard errors are taken off.
@@ -26,7 +27,8 @@ STANDARD_ERRORS = 2
 def _sample_sizes(images: int) -> list[int]:
     """Those that would spare a third of the work or more."""
     first = max(FIRST_SAMPLE, math.ceil(images / 5))
-    return [size for size in (first, 2 * first) if 3 * size <= 2 * images]
+    sizes = [round(first * factor) for factor in GROWTH]
+    return [size for size in sizes if 3 * size <= 2 * images]
 
 
 class Race:

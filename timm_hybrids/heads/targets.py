@@ -20,7 +20,7 @@ class Targets(ABC):
     """For each image: its label, its independent group, and the weight that the user gave it."""
 
     # How far the weights of the views may move from even ones.
-    descent_steps: ClassVar[int] = 8
+    descent_steps: ClassVar[int] = 6
 
     values: Tensor
     groups: np.ndarray

@@ -34,7 +34,7 @@ Uncertainty = Callable[[Tensor], Tensor]
 
 
 class ClassGuesses(NamedTuple):
-    """The labels that each class has so far, and what gives vectors their classes' probabilities."""
+    """How many labels each class has, and a head from vectors to the classes' probabilities."""
 
     counts: Tensor
     probabilities: Callable[[Tensor], Tensor]
