@@ -185,9 +185,9 @@ def suggest(
             doubts = doubted_labels(head_task, data, opened)
         to_label = np.zeros(0, int)
         if count:
-            vectors = short_vectors(head_task, features, opened)
+            vectors = short_vectors(head_task, decoded, features, opened)
             to_label = next_to_label(
-                head_task, data, features, vectors, pool, count=int(count), seed=settings.seed
+                head_task, data, decoded, vectors, pool, count=int(count), seed=settings.seed
             )
     return Suggestions(
         to_label=to_label,

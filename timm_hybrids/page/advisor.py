@@ -145,7 +145,7 @@ class Advisor:
             return []
         data = self._training_data(situation, among=ready)
         picked = next_to_label(
-            self._task, data, self._features, self._vectors, pool, count=count, seed=0
+            self._task, data, self._images, self._vectors, pool, count=count, seed=0
         )
         return picked.tolist()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..data.dataset import require_memory
 from ..data.splits import make_folds
 from ..features.candidates import candidates, is_large_transformer
+from ..features.images import DecodedImages
 from ..features.table import FeatureColumns, Features
 from ..features.training_data import TrainingData
 from ..features.views import Pretrained, View, with_summaries
@@ -97,12 +98,14 @@ class ShortVectors:
         return vectors
 
 
-def short_vectors(task: HeadTask, features: Features, backbones: Sequence[Pretrained]) -> Tensor:
+def short_vectors(
+    task: HeadTask, images: DecodedImages, features: Features, backbones: Sequence[Pretrained]
+) -> Tensor:
     """One for each row of the data."""
-    rows = features.images.rows
+    rows = images.rows
     # In half precision, and once more when they are weighed.
     require_memory(4 * VECTOR_WIDTH * len(rows), "The features")
-    input_size = features.images.preprocessing.input_size
+    input_size = images.preprocessing.input_size
     if len(rows) <= MOST_SEEN_IN_FULL:
         views = task.candidate_views(backbones, input_size, LearningOptions())
     else:
@@ -185,7 +188,7 @@ class Pool:
 def next_to_label(
     task: HeadTask,
     data: TrainingData | None,
-    features: Features,
+    images: DecodedImages,
     vectors: Tensor,
     pool: Pool,
     *,
@@ -193,7 +196,7 @@ def next_to_label(
     seed: int,
 ) -> np.ndarray:
     """Rows, best first. `data` is None until the labels are enough for a head."""
-    copies = features.images.copies(features.images.rows)
+    copies = images.copies(images.rows)
     # Rows that were asked for before count as taken too, while enough others are left.
     taken = pool.labelled | pool.asked
     if len(pool.without(taken, copies)) < count:
