@@ -34,6 +34,7 @@ QUICK = {"model": "plain_cnn_24", "epochs": 1}
 def without_times(document):
     return document | {
         "out": None,
+        "seconds_per_image": None,
         "epochs": [row | {"seconds": 0} for row in document.get("epochs", [])],
     }
 
