@@ -51,6 +51,7 @@ with hub_server(repos, faults, requests) as address:
 
     # A Hub that stays unavailable is given up soon, and is not asked for the other backbones.
     constants.HF_HUB_ETAG_TIMEOUT = 0.5
+    requests.clear()
     for fault in (503, "drop", "stall", 0.9):
         faults["model.safetensors"] = fault
         start = time.monotonic()

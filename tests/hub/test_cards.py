@@ -65,7 +65,7 @@ import re, shutil, timm_hybrids
 from huggingface_hub import ModelCard
 shutil.rmtree(timm_hybrids.save("ceit_nano_24", "out", labels=list("abcdefghij"), push="team/letters"))
 text = ModelCard.load("team/letters").text
-assert "pip install timm-hybrids" in text and "local-dir" not in text
+assert "pip install ." in text and "local-dir" not in text
 for snippet in re.findall(r"```python\\n(.*?)```", text, re.DOTALL):
     exec(snippet)
 """
@@ -108,7 +108,8 @@ def test_a_fitted_models_card_tells_what_it_is_and_what_it_stands_on():
 
 def test_a_detectors_card():
     text = card(
-        replace(MINE, architecture="patch_detector", num_classes=1, labels=None, detector=True), "x"
+        replace(MINE, architecture="patch_detector", num_classes=1, labels=None, task="one-class"),
+        "x",
     ).text
     assert "# One-class detector" in text and "features of patches of the training images" in text
     (snippet,) = snippets(text)

@@ -114,7 +114,12 @@ def tab_on(serve, visit):
 @contextmanager
 def command(root):
     # Without the collector, the imports take a third less.
-    code = "import gc; gc.disable(); import timm_hybrids.__main__"
+    code = """if True:
+        import gc, signal
+        gc.disable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        import timm_hybrids.__main__
+    """
     words = [sys.executable, "-c", code, "label", root, "--no-browser"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(words, **pipes) as process:

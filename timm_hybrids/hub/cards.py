@@ -194,13 +194,14 @@ def _steps(preprocessing: Preprocessing) -> list[Row]:
 
 def _branch(branch: Branch) -> Row:
     terms = (branch.license, branch.training_data, branch.data_terms)
+    has_terms = branch.levels or branch.license != UNKNOWN  # Plain pixels have no weights.
     return (
         f"{branch.backbone}@{branch.revision}" if branch.revision else branch.backbone,
         branch.view,
         "{}×{}".format(*branch.size),
         ", ".join(map(str, branch.levels)),
         f"{branch.parameters:,}",
-        *(terms if branch.levels else ("", "", "")),
+        *(terms if has_terms else ("", "", "")),
     )
 
 
