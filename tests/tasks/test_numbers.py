@@ -86,8 +86,10 @@ def test_scores_are_scikit_learns_and_their_intervals_hold():
 
 
 def test_shuffled_numbers_do_not_flatter(digits):
+    # Those of seed 0 happen to follow the digit: its mean alone gives a left-out R² of 0.35.
+    labels = np.random.RandomState(1).rand(40)
     with pytest.warns(UserWarning, match="not clearly better than always guessing the median"):
-        result = th.fit(digits[0][:40], np.random.RandomState(0).rand(40))
+        result = th.fit(digits[0][:40], labels)
     assert result.scores["cross-validation"].r2 < 0.2
 
 
@@ -143,12 +145,17 @@ def test_mirror_images_are_learnt_only_with_their_true_labels(target, monkeypatc
         "height, but for the left half": (heights * np.where(angles > 90, 0.2, 1) ** 2, None),
     }[target]
     chosen = []
-    best_values = MirroringTask._best_values
-    monkeypatch.setattr(
-        MirroringTask, "_best_values", lambda *args: chosen.append(best_values(*args)) or chosen[0]
-    )
+    best_reading = MirroringTask._best_reading
+
+    def spy(task, trial):
+        reading = best_reading(task, trial)
+        chosen.append(None if reading is None else task.mirrored_values(trial)[reading])
+        return reading
+
+    monkeypatch.setattr(MirroringTask, "_best_reading", spy)
     th.fit(images, labels, task="numbers")
     if mirrored is None:
         assert chosen == [None]
     else:
+        assert [len(values) for values in chosen] == [30] + 5 * [24]  # Each fold chooses again.
         assert chosen[0][:, 0].numpy() == pytest.approx(mirrored, abs=0.05 * np.ptp(labels))

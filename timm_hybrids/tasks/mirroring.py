@@ -5,8 +5,8 @@ as "left". So nothing is assumed: each way is tried on left-out images. Wrong la
 images raise the error several times over.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -40,6 +40,10 @@ class MirrorTrial:
         self.targets = targets
         self.twice = targets.part(np.tile(np.arange(len(targets)), 2))
 
+    def part(self, positions: np.ndarray) -> "MirrorTrial":
+        pairs = np.concatenate([positions, positions + len(self.targets)])
+        return MirrorTrial(self.kernel[pairs][:, pairs], self.targets.part(positions))
+
     def with_mirrored(self, values: Tensor) -> Targets:
         return replace(self.twice, values=torch.cat([self.targets.values, values]))
 
@@ -61,33 +65,42 @@ class MirrorTrial:
         return self.targets.weights() @ residuals.square() / len(values)
 
 
-class _FirstHalf:
-    """Heads that learnt each image and then its mirror image, and are scored on the first."""
+@dataclass(frozen=True)
+class _MirroredHeads:
+    """Heads that learnt each image and then its mirror image, and are scored on the first.
 
-    def __init__(self, heads: GivesHeads) -> None:
-        self.heads = heads
+    Args:
+        bears_out: Whether the images at some positions alone would have led to that choice. A fold
+            for which they would not gets a `plain` head, or luck would flatter the score.
+    """
+
+    mirrored: GivesHeads
+    plain: GivesHeads
+    bears_out: Callable[[np.ndarray], bool]
 
     def head(self) -> Head:
-        return self.heads.head()
+        return self.mirrored.head()
 
     def hold_out(self, marked: np.ndarray) -> Fold:
-        head, outputs = self.heads.hold_out(np.tile(marked, 2))
+        if not self.bears_out(np.flatnonzero(~marked)):
+            return self.plain.hold_out(marked)
+        head, outputs = self.mirrored.hold_out(np.tile(marked, 2))
         return Fold(head, outputs[: marked.sum()])
 
 
 class MirroringTask(HeadTask):
     def mirrored_values(self, trial: MirrorTrial) -> list[Tensor]:
-        """What the labels of the mirror images might be."""
+        """The readings: what the labels of the mirror images might be."""
         return [trial.targets.values]
 
-    def _best_values(self, trial: MirrorTrial) -> Tensor | None:
+    def _best_reading(self, trial: MirrorTrial) -> int | None:
         plain = trial.errors(None)
         best = None
         lowest = LARGEST_ERROR
-        for values in self.mirrored_values(trial):
+        for reading, values in enumerate(self.mirrored_values(trial)):
             errors = trial.errors(values)
             if errors.mean() < lowest and (errors <= TOLERANCE * plain).all():
-                best = values
+                best = reading
                 lowest = float(errors.mean())
         return best
 
@@ -111,15 +124,19 @@ class MirroringTask(HeadTask):
         columns = data.features.read(with_summaries(views), rows)
         kernels = list(kernels_of({view: columns[view] for view in views}).values())
         trial = MirrorTrial(torch.stack(kernels).mean(0), targets)
-        values = self._best_values(trial)
-        if values is None:
+        reading = self._best_reading(trial)
+        if reading is None:
             return plain
         search = HeadSearch(
             data.features,
             views,
             rows,
-            trial.with_mirrored(values),
+            trial.with_mirrored(self.mirrored_values(trial)[reading]),
             data.settings.seed,
             options.max_parameters,
         )
-        return _FirstHalf(search)
+        return _MirroredHeads(
+            mirrored=search,
+            plain=plain,
+            bears_out=lambda positions: self._best_reading(trial.part(positions)) == reading,
+        )
