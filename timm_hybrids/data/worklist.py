@@ -174,7 +174,7 @@ class Worklist:
         row_of = {image: row for row, image in enumerate(self._images)}
         folder = self._finder.folder_of(table.path)
         table_split = split_of(table.path, self._finder.root)
-        splits = table.splits() or [table_split] * len(table)
+        splits: Sequence[str | None] = table.splits() or [table_split] * len(table)
         positions: dict[int, list[int]] = {}
         for position, name in enumerate(table.column(file_column)):
             images = self._finder.find(name, folder, table_split)
