@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from .inference.shift.batch import ShiftReport
     from .tasks.good_only.detections import Detection, OperatingPoint
     from .tasks.good_only.regions import Region
-    from .tasks.numbers import NumberScores
+    from .tasks.number_scores import NumberScores
     from .tasks.predictions import Guess, Prediction, Predictions
-    from .tasks.tags import OneTagScores, TagScores
+    from .tasks.tag_scores import OneTagScores, TagScores
     from .training.trials import Trial
 
 _HOMES = {
@@ -50,8 +50,8 @@ _HOMES = {
     "ImageEmbedder": "estimators",
     "ImageRegressor": "estimators",
     "Metric": "contracts",
-    "NumberScores": "tasks.numbers",
-    "OneTagScores": "tasks.tags",
+    "NumberScores": "tasks.number_scores",
+    "OneTagScores": "tasks.tag_scores",
     "OperatingPoint": "tasks.good_only.detections",
     "Prediction": "tasks.predictions",
     "Predictions": "tasks.predictions",
@@ -61,7 +61,7 @@ _HOMES = {
     "Scores": "inference.scores",
     "ShiftReport": "inference.shift.batch",
     "Suggestions": "api.suggest",
-    "TagScores": "tasks.tags",
+    "TagScores": "tasks.tag_scores",
     "Tap": "contracts",
     "TrainingResult": "api.results",
     "Trial": "training.trials",

@@ -11,7 +11,7 @@ from scipy.ndimage import uniform_filter
 from sklearn.metrics import f1_score
 
 import timm_hybrids as th
-from timm_hybrids.tasks.tags import score_tags
+from timm_hybrids.tasks.tag_scores import score_tags
 
 NAMES = ("scratch", "dent")
 
