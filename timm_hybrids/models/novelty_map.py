@@ -9,7 +9,7 @@ from torch import Tensor, nn
 ODDEST_SHARE = 0.01
 # One cell is less sure a sign than many, and one bank than all, so each counts for less.
 PEAK_WEIGHT = 0.85
-SHARPEST_PEAK_WEIGHT = 0.65
+SHARPEST_PEAK_WEIGHT = 0.8
 # The novelty of an image whose average patch is as far from the usual as that of any good image.
 # It is low, so that only a gross change counts.
 AVERAGE_WEIGHT = 0.4
