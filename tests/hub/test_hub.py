@@ -351,7 +351,7 @@ def test_push_and_pull(tmp_path):
     )
 
 
-@pytest.mark.parametrize("depth", [18, 50])
+@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.large)])
 def test_grafts_are_their_resnets_and_learn(depth, tmp_path, need_hub):
     need_hub(f"timm/resnet{depth}.a1_in1k")
     resnet = timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).eval()

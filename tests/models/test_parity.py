@@ -4,7 +4,7 @@ import timm
 import torch
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize("name", cases.BY_SIZE)
 def test_published_numbers(name, tmp_path):
     case = cases.case(name)
     file = cases.publish(name, tmp_path / "weights.pth")
