@@ -9,10 +9,10 @@ import torch
 from helpers import write_folders
 from PIL import Image, ImageDraw
 from sklearn.metrics import mean_absolute_error, r2_score
-from timm_hybrids.tasks.number_scores import score_numbers
 
 import timm_hybrids as th
 from timm_hybrids.tasks.mirroring import MirroringTask
+from timm_hybrids.tasks.number_scores import score_numbers
 
 
 def dials(count, seed):
