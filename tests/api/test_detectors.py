@@ -211,6 +211,34 @@ def test_two_kinds_of_product_are_not_taken_for_two_parts():
     assert not result.strays and th.predict(result.model, stained(two_kinds(6, 1))).unfamiliar.all()
 
 
+TURNED = "turned copies of each image"
+
+
+def washers(count, seed, mark_at=None):
+    """Bright rings with a dark mark, at a random angle or at this one."""
+    random = np.random.RandomState(seed)
+    angles = random.uniform(0, 2 * np.pi, count) if mark_at is None else np.full(count, mark_at)
+    rows, columns = np.indices((32, 32)) - 15.5
+    places = columns + 1j * rows
+    ring = np.exp(-((np.abs(places) - 10) ** 2) / 12)
+    marks = np.exp(-(np.abs(places - 10 * np.exp(1j * angles)[:, None, None]) ** 2) / 8)
+    return (30 + 190 * ring * (1 - marks) + random.normal(0, 2, marks.shape)).astype(np.uint8)
+
+
+def test_turned_copies_are_learnt_of_parts_that_lie_at_any_angle():
+    good = washers(8, 0)
+    model = offline(good).model
+    assert int(dict(th.contract(model).settings)[TURNED]) == 3
+    assert th.predict(model, np.rot90(good, axes=(1, 2))).novelty.max() < 0.6
+    assert th.predict(model, washers(60, 1)).unfamiliar.mean() < 0.35
+
+
+def test_a_part_that_always_lies_one_way_is_a_fault_the_other_way_round():
+    model = offline(washers(8, 0, mark_at=0), groups=np.arange(8)).model
+    assert TURNED not in dict(th.contract(model).settings)
+    assert th.predict(model, washers(4, 1, mark_at=np.pi)).unfamiliar.all()
+
+
 @pytest.mark.parametrize("shade", [0, 20, 255])
 def test_an_empty_or_blinded_frame_is_flagged(shade):
     dim = cloth(20, 0) // 6

@@ -27,10 +27,10 @@ _FEWEST_PATCHES_AT_ONCE = 256
 
 
 def by_bank(views: Iterable[StoredView]) -> list[list[StoredView]]:
-    """The levels of one backbone that are pooled alike make one patch, and so share a bank."""
+    """The levels of one backbone whose patches are single cells share a bank."""
     banks: dict[object, list[StoredView]] = {}
     for view in views:
-        banks.setdefault((view.backbone, view.pool), []).append(view)
+        banks.setdefault(view.backbone if view.pool == 1 else view, []).append(view)
     return list(banks.values())
 
 

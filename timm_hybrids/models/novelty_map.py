@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# Stored detectors rely on this value.
 ODDEST_SHARE = 0.01
 # One cell is less sure a sign than many, and one bank than all, so each counts for less.
 PEAK_WEIGHT = 0.85
@@ -61,17 +62,19 @@ class JointScoring(nn.Module):
     odd. The signs are the mean of the oddest cells, for broad faults; the oddest cell, for small
     ones; the oddest cell of the first bank alone, for specks that the others cannot see; and the
     average patch, for an empty or blinded frame, in which each patch alone may be familiar.
+
+    Each sign has a stored unit: the value of it that gives a novelty of 1.
     """
 
-    usual_broad: Tensor
-    usual_peak: Tensor
-    usual_sharpest: Tensor
+    broad_unit: Tensor
+    peak_unit: Tensor
+    speck_unit: Tensor
+    average_unit: Tensor
     centre: Tensor
-    reach: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        for name in ("usual_broad", "usual_peak", "usual_sharpest", "reach"):
+        for name in ("broad_unit", "peak_unit", "speck_unit", "average_unit"):
             self.register_buffer(name, torch.ones(()))
         self.register_buffer("centre", torch.zeros(width))
 
@@ -89,18 +92,19 @@ class JointScoring(nn.Module):
     def calibrate(self, distances: Sequence[Tensor], averages: Tensor) -> None:
         """On the distances of good images to the patches of others."""
         joint, sharpest = self.joined(distances)
-        self.usual_broad.copy_(_oddest_mean(joint).median())
-        self.usual_peak.copy_(peak(joint).median())
-        self.usual_sharpest.copy_(peak(sharpest).median())
+        self.broad_unit.copy_(_oddest_mean(joint).median())
+        self.peak_unit.copy_(peak(joint).median() / PEAK_WEIGHT)
+        self.speck_unit.copy_(peak(sharpest).median() / SHARPEST_PEAK_WEIGHT)
         self.centre.copy_(averages.mean(0))
-        self.reach.copy_(self._off_centre(averages).max().clamp(min=_DISTANCE_FLOOR**0.5))
+        farthest = self._off_centre(averages).max().clamp(min=_DISTANCE_FLOOR**0.5)
+        self.average_unit.copy_(farthest / AVERAGE_WEIGHT)
 
     def forward(self, distances: Sequence[Tensor], averages: Tensor) -> tuple[Tensor, Tensor]:
         """The N×1×H×W map, and the N×1 novelty, which is its peak. `averages` is N×D."""
         joint, sharpest = self.joined(distances)
-        broad = _oddest_mean(joint) / self.usual_broad
-        small = PEAK_WEIGHT * peak(joint) / self.usual_peak
-        specks = SHARPEST_PEAK_WEIGHT * sharpest / self.usual_sharpest
-        gross = AVERAGE_WEIGHT * self._off_centre(averages) / self.reach
+        broad = _oddest_mean(joint) / self.broad_unit
+        small = peak(joint) / self.peak_unit
+        specks = sharpest / self.speck_unit
+        gross = self._off_centre(averages) / self.average_unit
         grid = with_peak(joint, broad.maximum(small).maximum(gross)).maximum(specks)
         return grid, peak(grid).flatten(1)

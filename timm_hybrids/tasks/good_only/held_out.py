@@ -1,7 +1,7 @@
 """Scoring each good image as if it were new, which finds the strays and sets the threshold."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ _DEVIATION_PER_MEDIAN_GAP = 1.4826
 class Learnt:
     """`kept` are the positions of the images that are no strays, and the arrays after it theirs.
 
-    `novelty` is each one's, scored without the patches of its group.
+    `novelty` is each one's, scored without the patches of its group. `turns` says how many turned
+    copies of each the banks were drawn from.
     """
 
     banks: list[Bank]
@@ -36,6 +37,7 @@ class Learnt:
     kept: np.ndarray
     groups: np.ndarray
     novelty: Tensor
+    turns: int
 
 
 def _far_out(values: Tensor, factor: float) -> np.ndarray:
@@ -56,9 +58,13 @@ def _scored(distances: Sequence[Tensor], averages: Tensor) -> tuple[JointScoring
     return scoring, novelty[:, 0]
 
 
+def _no_averages(distances: Sequence[Tensor]) -> Tensor:
+    """To judge by patches alone, since the scale of the average one is set by the oddest image."""
+    return torch.zeros(len(distances[0]), 1)
+
+
 def _are_strays(distances: Sequence[Tensor], groups: np.ndarray) -> np.ndarray:
-    # By their patches alone: the scale of the average patch is set by the oddest image.
-    scoring, novelty = _scored(distances, averages=torch.zeros(len(groups), 1))
+    scoring, novelty = _scored(distances, _no_averages(distances))
     joint, _ = scoring.joined(distances)
     strays = _far_out(novelty, STRAY_NOVELTY) | _far_out(joint.mean((1, 2, 3)), STRAY_DISTANCE)
     leaves_two_groups = len(np.unique(groups[~strays])) >= 2
@@ -84,11 +90,41 @@ def _hold_out_retakes(
     return joined
 
 
+def _turns_that_pass(
+    turned: Iterable[list[Tensor]],
+    banks: Sequence[DrawnBank],
+    kept: np.ndarray,
+    groups: np.ndarray,
+    distances: Sequence[Tensor],
+) -> list[list[Tensor]]:
+    """The first turns, as long as the usual turned image is less odd than the oddest good one."""
+    scoring, novelty = _scored(distances, _no_averages(distances))
+    passed = []
+    for grids in turned:
+        asked = [replace(bank, grids=grid) for bank, grid in zip(banks, grids, strict=True)]
+        _, turned_novelty = scoring(
+            held_out_distances(asked, kept, groups), _no_averages(distances)
+        )
+        if turned_novelty.median() >= novelty.max():
+            break
+        passed.append(grids)
+    return passed
+
+
 @torch.no_grad()
 def learn_banks(
-    grids: Sequence[Tensor], groups: np.ndarray, *, find_retakes: bool, most_values: int, seed: int
+    grids: Sequence[Tensor],
+    groups: np.ndarray,
+    *,
+    turned: Iterable[list[Tensor]],
+    find_retakes: bool,
+    most_values: int,
+    seed: int,
 ) -> Learnt:
-    """`grids` are the patches for each bank, and `groups` has a number for each image."""
+    """`grids` are the patches for each bank, and `groups` has a number for each image.
+
+    `turned` gives such grids for each turn of the images that may be learnt too.
+    """
     kept = np.arange(len(groups))
     for rounds_left in reversed(range(STRAY_ROUNDS + 1)):
         banks = draw_banks(grids, kept, most_values, seed)
@@ -97,6 +133,14 @@ def learn_banks(
         if not rounds_left or not strays.any():
             break
         kept = kept[~strays]
+    turns = _turns_that_pass(turned, banks, kept, groups, distances)
+    if turns:
+        # The copies follow the images, each in the group of its image.
+        with_copies = np.concatenate([kept + turn * len(groups) for turn in range(len(turns) + 1)])
+        groups = np.tile(groups, len(turns) + 1)
+        grids = [torch.cat(parts) for parts in zip(grids, *turns, strict=True)]
+        banks = draw_banks(grids, with_copies, most_values, seed)
+        distances = held_out_distances(banks, kept, groups)
     if find_retakes:
         groups = _hold_out_retakes(banks, kept, groups, distances)
     averages = [average_patches([grid[image, None].float() for grid in grids]) for image in kept]
@@ -107,4 +151,5 @@ def learn_banks(
         kept=kept,
         groups=groups[kept],
         novelty=novelty,
+        turns=len(turns),
     )

@@ -21,6 +21,7 @@ from ..trained import Trained
 from .banks import MOST_VALUES, read_patches
 from .held_out import Learnt, learn_banks
 from .ignoring import blanked, inspected_pixels, read_mask
+from .turns import turned_patches
 from .views import DEFAULT_BACKBONES, affordable, parameters_of, patch_views, sharpest_first
 
 FEWEST_IMAGES = 8
@@ -95,9 +96,12 @@ def learn_detector(
 
     grids = read_patches(blanked(data, inspected).features, views, rows)
     rows = rows[: len(grids[0])]
+    # A turn would carry what is ignored into the part that is inspected.
+    turned = turned_patches(data, views, rows, grids) if inspected is None else []
     learnt = learn_banks(
         grids,
         data.images.groups(rows),
+        turned=turned,
         find_retakes=data.dataset.groups is None,
         most_values=most_values,
         seed=data.settings.seed,
@@ -113,6 +117,8 @@ def learn_detector(
         "patches kept": len(learnt.banks[0].patches),
         "threshold": f"{calibration.threshold_at(USUAL_RATE):.4g}, for {rate:.1%} false alarms",
     }
+    if learnt.turns:
+        settings["turned copies of each image"] = learnt.turns
     if inspected is not None:
         settings["not inspected"] = f"{1 - float(inspected.mean()):.0%} of the image"
     return Trained(

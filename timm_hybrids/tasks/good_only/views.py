@@ -158,7 +158,8 @@ def _small_backbone_views(
         cell *= 2
     tile = TRANSFORMER_TILE * stride if is_transformer(pretrained) else USUAL_SIDE
     detail = _in_tiles(pretrained, _scaled(size, side, cell), cell, max(2 * OVERLAP, tile // cell))
-    return [_patches(detail, channels, level), overview, _patches(whole, channels, level)]
+    deeper_overview = _patches(whole, channels, level, pool=3)
+    return list(dict.fromkeys([_patches(detail, channels, level), overview, deeper_overview]))
 
 
 def patch_views(
