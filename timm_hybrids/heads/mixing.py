@@ -193,7 +193,7 @@ def choose_mix(kernels: Kernels, targets: Targets, positions: np.ndarray, trim: 
     mix = even_mix(kernels)
     if not error.of_guessing > 0:
         return trim(mix)
-    mix = _improved(error, mix, targets.descent_steps)
+    mix = _improved(error, replace(mix, penalty=targets.first_penalty), targets.descent_steps)
     trimmed = trim(mix)
     if len(trimmed.weights) < len(mix.weights):
         mix = _improved(error, trimmed, targets.descent_steps // 2)

@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from .ridge import USUAL_PENALTY
+
 
 class OutputScaling(NamedTuple):
     """Each output of the model is the solver's score times `scale`, plus `offset`."""
@@ -19,8 +21,10 @@ class OutputScaling(NamedTuple):
 class Targets(ABC):
     """For each image: its label, its independent group, and the weight that the user gave it."""
 
-    # How far the weights of the views may move from even ones.
-    descent_steps: ClassVar[int] = 6
+    # How far the weights of the views and the penalty may move from where they begin.
+    # With more steps, the mix fits the noise in the labels.
+    descent_steps: ClassVar[int] = 4
+    first_penalty: ClassVar[float] = USUAL_PENALTY
 
     values: Tensor
     groups: np.ndarray

@@ -34,8 +34,6 @@ FEWEST_TO_DOUBT = 10
 class NumberTargets(Targets):
     """`values` are N×1. The solver gets them standardised."""
 
-    descent_steps = 4  # With more, the mix fits the noise in the labels.
-
     def output_scaling(self) -> OutputScaling:
         shares = self.weights().double() / len(self)
         mean = shares @ self.values.double()

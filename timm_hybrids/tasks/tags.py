@@ -39,8 +39,6 @@ DOUBTED_BELOW = 0.05
 class TagTargets(Targets):
     """`values` are N×K zeros and ones. Each tag is standardised, so a rare one counts as much."""
 
-    descent_steps = 4  # With more, the mix fits the noise in the labels.
-
     def _shares(self) -> Tensor:
         return self.weights() @ self.values / len(self)
 

@@ -1,6 +1,7 @@
 """Classes as the solver's matrix."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +25,10 @@ SAFE_LEAD = 0.25
 @dataclass(frozen=True, kw_only=True)
 class ClassTargets(Targets):
     """`values` are the classes' numbers. If `balanced`, every class has the same weight."""
+
+    descent_steps: ClassVar[int] = 6
+    # A penalty shrinks all scores, which costs squared error but changes no label.
+    first_penalty: ClassVar[float] = 0.3
 
     classes: int
     balanced: bool
