@@ -330,6 +330,7 @@ def test_with_room_in_the_budget_edgevit_stays_in_bytes(tmp_path):
     nodes = onnx.load(tmp_path / "a.onnx").graph.node
     operators = [node.op_type for node in nodes]
     assert operators.count("Clip") == 3 and "Sigmoid" not in operators
+    assert operators.count("Slice") == operators.count("Concat") == 1
     # The patch embedding is int8 too, so only the classifier is not.
     assert operators.count("Conv") == written.int8_layers
     expected = model(x)

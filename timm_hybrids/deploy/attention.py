@@ -109,10 +109,11 @@ def _by_head(x: Tensor, tokens: int, heads: int, head_size: int) -> Tensor:
     return x.reshape(-1, tokens, heads, head_size).transpose(1, 2)
 
 
-def split_qkv(model: fx.GraphModule) -> None:
+def split_qkv(model: fx.GraphModule, *, fold_scale: bool) -> None:
     """Give queries, keys and values a linear layer each.
 
-    In int8 each then has a range of its own, and no tensor of five axes is moved about.
+    In int8 each then has a range of its own, and no tensor of five axes is moved about. With
+    `fold_scale`, the queries' layer takes the attention's factor.
     """
     graph = model.graph
     for unbind in calls_of(model, aten.unbind.int):
@@ -124,7 +125,7 @@ def split_qkv(model: fx.GraphModule) -> None:
         tokens, parts, heads, head_size = readers(projection)[0].meta["sides"]
         for part in list(unbind.users):
             index: Any = part.args[1]
-            scale = _take_scale(part, head_size)
+            scale = _take_scale(part, head_size) if fold_scale else 1
             weight = joint.weight.chunk(parts)[index] * scale
             bias = joint.bias.chunk(parts)[index] * scale
             name = f"{projection.name}_{part.name}"

@@ -26,12 +26,14 @@ from .skips import add_skips, sums_in_bytes
 _SHARE_FOR_SHORTCUTS = 0.05  # Of the budget.
 
 
-def graph_of(conversion: Conversion) -> fx.GraphModule:
+def graph_of(conversion: Conversion, *, for_onnx: bool = False) -> fx.GraphModule:
     """The model, still exact. For int8 it is laid out so that bytes lose little."""
     graph = capture(conversion.model, conversion.example)
     pool_early(graph)
     if conversion.calibration is not None:
-        split_qkv(graph)
+        # With the factor in its way, ONNX Runtime multiplies queries and keys in float, which is
+        # faster than in bytes at these sizes.
+        split_qkv(graph, fold_scale=not for_onnx)
         fold_norm_shifts(graph)
         equalize(graph, conversion.calibration)
     return graph
@@ -174,7 +176,7 @@ def _in_int8(conversion: Conversion, images: Tensor, for_onnx: bool) -> fx.Graph
     """A folded skip puts the residual stream in bytes, so it stays only if all sums can be."""
 
     def attempt() -> fx.GraphModule:
-        graph = graph_of(conversion)
+        graph = graph_of(conversion, for_onnx=for_onnx)
         return quantize(graph, images, conversion.budget, conversion.cutoffs, for_onnx=for_onnx)
 
     if for_onnx and conversion.budget is not None and folded_skips(conversion.model):

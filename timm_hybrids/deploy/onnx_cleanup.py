@@ -81,3 +81,32 @@ def drop_round_trips(model: ir.Model) -> None:
         if _grid_of(source) == _grid_of(node):
             node.outputs[0].replace_all_uses_with(source.inputs[0])
     optimizer.remove_unused_nodes(model)
+
+
+def _bounds_of(node: ir.Node | None) -> np.ndarray | None:
+    """A row each for a slice's starts, ends, axes and steps. None unless all are constants."""
+    if node is None or node.op_type != "Slice" or len(node.inputs) != 5:
+        return None
+    if any(value is None or value.const_value is None for value in node.inputs[1:]):
+        return None
+    return np.stack([value.const_value.numpy() for value in node.inputs[1:]])
+
+
+def join_slices(model: ir.Model) -> None:
+    """Take every nth row and column in one step, so that the rows are not copied whole."""
+    for node in list(model.graph):
+        second = _bounds_of(node)
+        if second is None:
+            continue
+        earlier = node.inputs[0].producer()
+        first = _bounds_of(earlier)
+        if first is None:
+            continue
+        starts, ends, axes, steps = np.concatenate([first, second], axis=1)
+        if axes.min() < 0 or len(set(axes)) < len(axes):
+            continue
+        node.replace_input_with(0, earlier.inputs[0])
+        bounds = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
+        for position, (role, values) in enumerate(bounds.items(), start=1):
+            node.replace_input_with(position, _constant(node, role, values))
+    optimizer.remove_unused_nodes(model)

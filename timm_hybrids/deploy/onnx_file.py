@@ -15,8 +15,8 @@ from .graph import aten, calls_of
 from .int8 import lowered
 from .onnx_int8 import (
     drop_empty_shifts,
-    lengthen_biases,
     means_as_products,
+    propagate_by_rows,
     spell_layer,
     spell_skips,
 )
@@ -58,12 +58,12 @@ def write(conversion: Conversion, path: Path) -> Written:
     """The file takes any batch size and, with `resize`, any height, width and channels."""
     import onnx
 
-    from .onnx_cleanup import drop_round_trips, drop_shape_arithmetic
+    from .onnx_cleanup import drop_round_trips, drop_shape_arithmetic, join_slices
 
     graph, written = lowered(conversion, spell_layer, for_onnx=True)
     if written.int8_layers:
         means_as_products(graph)
-        lengthen_biases(graph)
+        propagate_by_rows(graph)
         drop_empty_shifts(graph)
         plain_attention(graph, flatten_heads=False)
     spell_skips(graph)
@@ -89,7 +89,9 @@ def write(conversion: Conversion, path: Path) -> Written:
     )
     assert program is not None
     drop_shape_arithmetic(program.model)
-    drop_round_trips(program.model)
+    if written.int8_layers:
+        drop_round_trips(program.model)
+        join_slices(program.model)
     for node in program.model.graph:  # The exporter's stack traces hold local paths.
         node.metadata_props.clear()
     program.model.metadata_props.update(conversion.metadata)

@@ -175,14 +175,33 @@ def _add_by_rows(x: Tensor, bias: Tensor) -> Tensor:
     return x + bias.repeat(*x.shape[2:4], 1)
 
 
-def lengthen_biases(model: fx.GraphModule) -> None:
-    """Repeat the bias of EdgeViT's local propagation. Broadcasting costs a call for each run."""
-    for node in calls_of(model, aten.add.Tensor):
-        terms = node.all_input_nodes
-        if len(node.meta.get("sides", ())) != 4 or len(terms) != 2 or node.kwargs:
+def _multiply_by_rows(tokens: Tensor, window: Tensor) -> Tensor:
+    repeated = torch.cat([tokens] * window.shape[2], 3)
+    return repeated * window.repeat(1, tokens.shape[2], 1, 1)
+
+
+def _constant_operand(model: fx.GraphModule, node: fx.Node) -> Tensor | None:
+    """The second operand of a sum or product of five axes, if it is a constant."""
+    operands = node.all_input_nodes
+    if len(node.meta.get("sides", ())) != 4 or len(operands) != 2 or node.kwargs:
+        return None
+    return model.get_buffer(str(operands[1].target)) if operands[1].op == "get_attr" else None
+
+
+def propagate_by_rows(model: fx.GraphModule) -> None:
+    """EdgeViT's local propagation on whole rows, since broadcasting costs a call for each cell."""
+    for node in calls_of(model, aten.mul.Tensor):
+        window = _constant_operand(model, node)
+        if window is None:
             continue
-        if terms[1].op == "get_attr" and model.get_buffer(str(terms[1].target)).ndim == 1:
-            respell(node, _add_by_rows, *terms)
+        rate, columns, _, channels = node.meta["sides"]
+        spreads_tokens = node.all_input_nodes[0].meta["sides"] == (1, columns, 1, channels)
+        if spreads_tokens and window.shape == (rate, 1, rate, channels):
+            respell(node, _multiply_by_rows, *node.all_input_nodes)
+    for node in calls_of(model, aten.add.Tensor):
+        bias = _constant_operand(model, node)
+        if bias is not None and bias.ndim == 1:
+            respell(node, _add_by_rows, *node.all_input_nodes)
 
 
 def drop_empty_shifts(model: fx.GraphModule) -> None:
