@@ -5,9 +5,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from timm_hybrids.contracts import read_contract
 from timm_hybrids.hub.folder import write_json, write_tensors
 from timm_hybrids.weights.checkpoint import read_checkpoint, sha256
+from timm_hybrids.weights.contract_file import read_contract
 from timm_hybrids.weights.filenames import CONTRACT, REFERENCE, WEIGHTS
 from timm_hybrids.weights.registry import SHIPPED
 

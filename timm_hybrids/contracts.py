@@ -1,14 +1,10 @@
 """The typed record of what a set of weights expects, where it came from, and its terms."""
 
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
-from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Self, TypedDict, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, TypedDict
 
 from .errors import HybridsError
 
@@ -19,8 +15,6 @@ RECALL = "recall of "
 BALANCED = "balanced accuracy"
 CLASSES = "classes"
 ONE_CLASS = "one-class"
-_EARLIER = "; before that, "
-_PARENT_TERMS = "The parent was trained on "
 
 Status = Literal["trained", "untrained", "new-head", "changed", "unknown"]
 LabelType = Literal["text", "integer"]
@@ -349,97 +343,6 @@ class Contract:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
-def _lineage_licence(contract: Contract) -> str:
-    """The licences of these weights and of those before them, since each may bind a new model."""
-    licences = [] if contract.parent_license == UNKNOWN else contract.parent_license.split(_EARLIER)
-    # Where these weights become the named parent, an earlier licence must not pass for theirs.
-    is_named_parent = contract.source.startswith("hf-hub:") and contract.status != "unknown"
-    if contract.license != UNKNOWN or is_named_parent:
-        licences.insert(0, contract.license)
-    return _EARLIER.join(dict.fromkeys(licences)) or UNKNOWN
-
-
-def _as_parent(contract: Contract) -> str | None:
-    if contract.source.startswith("hf-hub:"):
-        return contract.source
-    return contract.parent or (contract.name if contract.tag else None)
-
-
-def derive(contract: Contract, **changes: Any) -> Contract:
-    """The contract of other weights made from these.
-
-    They have no tag, score or licence: those are the parent's.
-    """
-    child = replace(
-        contract,
-        parent=_as_parent(contract),
-        parent_license=_lineage_licence(contract),
-        notes=tuple(note for note in contract.notes if note.startswith(_PARENT_TERMS)),
-        tag=None,
-        command=None,
-        license=UNKNOWN,
-        source=UNKNOWN,
-        checksum=UNKNOWN,
-        metrics=(),
-        embedding=(),
-        settings=(),
-        tag_thresholds=(),
-        error_bound=None,
-    )
-    if changes.get("num_classes", contract.num_classes) != contract.num_classes:
-        child = replace(child, task=CLASSES)  # A new head is timm's usual one.
-    return replace(child, **changes)
-
-
-def untagged(contract: Contract, **changes: Any) -> Contract:
-    """The contract of the same weights in another form, which their tag and scores do not fit."""
-    names = ["license", "embedding", "settings"]
-    if changes.get("num_classes", contract.num_classes) == contract.num_classes:
-        names += ["tag_thresholds", "error_bound"]
-    kept = {name: getattr(contract, name) for name in names}
-    other = derive(contract, **(kept | changes))
-    if other.parent == contract.parent:
-        return replace(other, parent_license=contract.parent_license)
-    return other
-
-
-def with_preprocessing(contract: Contract, preprocessing: Preprocessing) -> Contract:
-    """The contract of the same weights behind other preprocessing.
-
-    A drift reference holds only while `same_input(before, after)`.
-    """
-    changed = replace(contract, preprocessing=preprocessing)
-    return changed if same_input(contract, changed) else untagged(changed, notes=contract.notes)
-
-
-def _without_recalls(metric: Metric) -> Metric:
-    details = tuple(detail for detail in metric.details if not detail.name.startswith(RECALL))
-    return replace(metric, details=details)
-
-
-def with_labels(
-    contract: Contract, labels: tuple[str, ...] | None, label_type: LabelType = "text"
-) -> Contract:
-    """The contract with other names for its classes, and no score that uses the old ones."""
-    metrics = contract.metrics
-    if labels != contract.labels:
-        metrics = tuple(map(_without_recalls, metrics))
-    return replace(contract, labels=labels, label_type=label_type, metrics=metrics)
-
-
-def same_input(first: Contract, second: Contract) -> bool:
-    stated = [replace(contract.preprocessing, assumed=False) for contract in (first, second)]
-    return stated[0] == stated[1]
-
-
-def parent_terms(parent: Contract) -> tuple[str, ...]:
-    """Terms of the pretraining data may bind whatever is trained from those weights."""
-    notes = list(derive(parent).notes)
-    if parent.data_terms != UNKNOWN:
-        notes.insert(0, f"{_PARENT_TERMS}{parent.training_data}: {parent.data_terms}.")
-    return tuple(dict.fromkeys(notes))
-
-
 def share_of_images(
     name: str, value: float, data: str, origin: Literal["reported", "measured"], images: int | None
 ) -> Metric:
@@ -451,56 +354,3 @@ def share_of_images(
     reach = math.sqrt(extra * value * (1 - value) + extra**2 / 4) / (1 + extra)
     interval = (round(centre - reach, 6), round(centre + reach, 6))
     return Metric(name, value, data, origin, interval=interval, images=images)
-
-
-_type_hints = cache(get_type_hints)
-
-
-def _parsed(kind: Any, stored: Any, name: str) -> Any:
-    """A JSON value as the type that a field is annotated with."""
-    form = get_origin(kind)
-    parts = get_args(kind)
-    if kind in (Contract, Preprocessing, Metric, Tap, Branch) and isinstance(stored, Mapping):
-        # Others may add keys of their own to any record.
-        hints = {field: hint for field, hint in _type_hints(kind).items() if field in stored}
-        return kind(**{field: _parsed(hint, stored[field], field) for field, hint in hints.items()})
-    if form in (UnionType, Union):
-        return None if stored is None else _parsed(parts[0], stored, name)
-    is_list = isinstance(stored, list | tuple)
-    if form is tuple and is_list and (... in parts or len(stored) == len(parts)):
-        return tuple(_parsed(parts[0], item, name) for item in stored)
-    if kind is str and type(stored) in (int, float):  # Format 1 holds whatever `save` was given.
-        return str(stored)
-    if form is Literal and stored in parts:
-        return stored
-    if type(stored) is kind or (kind is float and type(stored) is int):
-        return stored
-    raise TypeError(f"{name} cannot be {stored!r:.40}")
-
-
-def parse_contract(stored: Any, origin: object) -> Contract:
-    """One reader serves every version, since the fields that older ones lack have defaults."""
-    try:
-        version = stored["format_version"]
-        if version == 3 and stored.get("detector"):
-            stored = {**stored, "task": ONE_CLASS}
-        if version in range(1, FORMAT_VERSION + 1):
-            return _parsed(Contract, stored, "the contract")
-    except (ValueError, KeyError, TypeError) as error:
-        raise HybridsError(
-            f"{origin} is not a valid contract ({error}); restore it from its source."
-        ) from error
-    raise HybridsError(
-        f"{origin} has format_version {version!r}, and this timm_hybrids reads up to "
-        f"{FORMAT_VERSION}; upgrade timm_hybrids."
-    )
-
-
-def read_contract(path: Path) -> Contract:
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise HybridsError(
-            f"{path} is not a valid contract ({error}); restore it from its source."
-        ) from error
-    return parse_contract(stored, path)

@@ -12,10 +12,11 @@ from PIL import Image
 from servers import hub_server
 
 from timm_hybrids import contract, save
-from timm_hybrids.contracts import Branch, Contract, Metric, derive, parent_terms, share_of_images
+from timm_hybrids.contracts import Branch, Contract, Metric, share_of_images
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.paths import public_command
 from timm_hybrids.hub.resolve import open_model
+from timm_hybrids.weights.lineage import derive, parent_terms
 from timm_hybrids.weights.registry import GREY_24, RECORDS
 
 MINE = Contract(

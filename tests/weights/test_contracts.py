@@ -16,13 +16,15 @@ from PIL import Image
 from transformers import AutoModel, AutoModelForImageClassification, pipeline
 
 from timm_hybrids import HybridsError, adapt, contract, save
-from timm_hybrids.contracts import Contract, Tap, parse_contract, with_labels
+from timm_hybrids.contracts import Contract, Tap
 from timm_hybrids.hub.cards import card
 from timm_hybrids.hub.folder import write_folder
 from timm_hybrids.hub.paths import last_names
 from timm_hybrids.hub.resolve import open_model
 from timm_hybrids.inference.scores import score
 from timm_hybrids.models import ARCHITECTURES
+from timm_hybrids.weights.contract_file import parse_contract
+from timm_hybrids.weights.lineage import with_labels
 from timm_hybrids.weights.provenance import origin_of
 from timm_hybrids.weights.registry import DEFAULT_TAGS, GREY_24, RECORDS, records_of
 

@@ -9,7 +9,7 @@ from timm.layers import to_2tuple
 from torch import nn
 
 from .. import _timm
-from ..contracts import PHOTOS, Contract, derive
+from ..contracts import PHOTOS, Contract
 from ..errors import DomainShiftWarning
 from ..features.views import Pretrained
 from ..hub.resolve import ModelLike, as_model
@@ -19,6 +19,7 @@ from ..models.pooling import Pool
 from ..models.seeding import seeded
 from ..training.trials import usual_cut
 from ..weights.configs import sync_cfg
+from ..weights.lineage import derive
 from ..weights.provenance import stamp
 
 

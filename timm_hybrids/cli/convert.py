@@ -134,10 +134,10 @@ def _convert(args: Namespace) -> list[Converted]:
 
 def _folder_to_push(args: Namespace) -> Converted:
     """A Hub folder that is pushed as it is, so it must be current and name no path."""
-    from ..contracts import read_contract
     from ..hub.conversion.convert import Converted
     from ..hub.paths import without_paths
     from ..hub.resolve import contract, open_model
+    from ..weights.contract_file import read_contract
     from ..weights.filenames import CONTRACT
     from ..weights.provenance import origin_of
 

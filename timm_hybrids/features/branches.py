@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..contracts import Branch, Contract, derive
+from ..contracts import Branch, Contract
 from ..models.branched import COLOURS, IMAGE
 from ..models.macs import count_parameters, macs_of
+from ..weights.lineage import derive
 from .views import SizedBackbone, View, by_branch, depths
 
 

@@ -10,8 +10,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from ..contracts import read_contract
 from ..errors import HybridsError, option, some
+from ..weights.contract_file import read_contract
 from ..weights.fetch import http_status, hub_reason
 from ..weights.filenames import (
     CARD,

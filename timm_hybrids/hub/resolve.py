@@ -11,7 +11,7 @@ from timm.layers import to_2tuple
 from torch import nn
 
 from .. import _timm
-from ..contracts import PHOTOS, Contract, Preprocessing, derive
+from ..contracts import PHOTOS, Contract, Preprocessing
 from ..errors import HybridsError, suggest
 from ..models import ARCHITECTURES
 from ..models.builder import load_weights
@@ -23,6 +23,7 @@ from ..weights.filenames import CONFIG, SHARD_INDEX, WEIGHT_SUFFIXES, WEIGHTS
 from ..weights.find import folder_weights
 from ..weights.folders import Folder
 from ..weights.key_maps import from_transformers_dinov2
+from ..weights.lineage import derive
 from ..weights.provenance import bare, origin_of, stamp
 from ..weights.registry import record_of
 from ..weights.timm_types import PretrainedCfg, TimmModel

@@ -7,11 +7,12 @@ from numbers import Integral
 import numpy as np
 from torch import nn
 
-from ..contracts import Contract, Preprocessing, with_labels
+from ..contracts import Contract, Preprocessing
 from ..data.dataset import Dataset, nfc
 from ..errors import HybridsError
 from ..inference.shift.reference import reference_for_model
 from ..weights.key_maps import Tensors
+from ..weights.lineage import with_labels
 
 Labels = Iterable[str] | Iterable[int] | Mapping[int, str] | Mapping[str, int] | Mapping[str, str]
 

@@ -16,7 +16,7 @@ from timm.models import (
 from torch import Tensor, nn
 
 from .. import _timm
-from ..contracts import Contract, Preprocessing, derive, untagged, with_preprocessing
+from ..contracts import Contract, Preprocessing
 from ..errors import QUIET_LOADING, DomainShiftWarning, HybridsError
 from ..weights.checkpoint import sha256
 from ..weights.configs import cfg_fields, sync_cfg
@@ -26,6 +26,7 @@ from ..weights.find import other_weights, tag_weights
 from ..weights.folders import Weights
 from ..weights.graft import graft
 from ..weights.key_maps import find_layout, translate
+from ..weights.lineage import derive, untagged, with_preprocessing
 from ..weights.load_state import head_weight, input_channels, load_into, without_unread
 from ..weights.provenance import Origin, stamp
 from ..weights.registry import GREY_24, IMAGENET, Record, record_of, records_of

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contracts import UNKNOWN, Branch, Contract, Metric, derive, parent_terms
+from ..contracts import UNKNOWN, Branch, Contract, Metric
 from ..features.training_data import TrainingData
 from ..features.views import View, stored_views, with_summaries
 from ..heads.solver import Head
@@ -18,6 +18,7 @@ from ..inference.shift.reference import SIZE, FoldModel, Look, Reference, lookin
 from ..models.builder import outer_guard
 from ..models.outputs import ModelOutputs
 from ..weights.configs import sync_cfg
+from ..weights.lineage import derive, parent_terms
 from ..weights.provenance import stamp
 from .good_only.detections import Detection
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypedDict
 
-from ..contracts import CFG_FIELDS, UNKNOWN, Contract, Preprocessing, parse_contract
+from ..contracts import CFG_FIELDS, UNKNOWN, Contract, Preprocessing
+from .contract_file import parse_contract
 from .filenames import CONFIG
 from .fingerprints import Digest, Fingerprint
 from .registry import imagenet_labels, trained_on_imagenet

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..contracts import FORMAT_VERSION, UNKNOWN, Contract, read_contract
+from ..contracts import FORMAT_VERSION, UNKNOWN, Contract
 from ..errors import HybridsError, some
 from .checkpoint import read_checkpoint, sha256, shards_of
 from .configs import (
@@ -16,6 +16,7 @@ from .configs import (
     disagreements,
     read_travelling_copy,
 )
+from .contract_file import read_contract
 from .fetch import CacheDir, hub_file
 from .filenames import (
     CONFIG,

@@ -7,21 +7,12 @@ from typing import Any, Self
 import timm
 from torch import nn
 
-from ..contracts import (
-    UNKNOWN,
-    Contract,
-    Preprocessing,
-    derive,
-    parent_terms,
-    same_input,
-    untagged,
-    with_labels,
-    with_preprocessing,
-)
+from ..contracts import UNKNOWN, Contract, Preprocessing
 from ..errors import HybridsError
 from .configs import HubConfig, cfg_of_config, contract_from_cfg, read_travelling_copy, sync_cfg
 from .fingerprints import Change, Fingerprint, fingerprint_of
 from .key_maps import Tensors
+from .lineage import derive, parent_terms, same_input, untagged, with_labels, with_preprocessing
 from .load_state import head_weight
 from .timm_types import PretrainedCfg, TimmModel, is_timm_model
 

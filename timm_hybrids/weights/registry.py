@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from ..contracts import PHOTOS, Contract, Metric, Preprocessing, read_contract, share_of_images
+from ..contracts import PHOTOS, Contract, Metric, Preprocessing, share_of_images
+from .contract_file import read_contract
 from .filenames import CONTRACT
 from .timm_types import PretrainedCfg
 

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...contracts import Contract, same_input
+from ...contracts import Contract
 from ...data.dataset import Dataset
 from ...data.reader import as_dataset
 from ...errors import HybridsError, option
@@ -17,6 +17,7 @@ from ...output.files import Inputs, check_output
 from ...weights.fetch import store
 from ...weights.folders import Weights
 from ...weights.key_maps import Tensors
+from ...weights.lineage import same_input
 from ...weights.provenance import origin_of
 from ...weights.registry import RECORDS, Record, records_of
 from ...weights.state_dicts import Checkpoint

@@ -10,7 +10,7 @@ import timm
 from timm.layers import to_2tuple
 from torch import nn
 
-from ...contracts import Contract, Preprocessing, with_labels, with_preprocessing
+from ...contracts import Contract, Preprocessing
 from ...errors import HybridsError, option, some
 from ...inference.process import torch_defaults
 from ...models import ARCHITECTURES
@@ -20,6 +20,7 @@ from ...weights.checkpoint import load_file, parts_of
 from ...weights.filenames import CONFIG, WEIGHT_SUFFIXES, WEIGHTS
 from ...weights.find import file_contract
 from ...weights.folders import Folder, Weights
+from ...weights.lineage import with_labels, with_preprocessing
 from ...weights.state_dicts import Checkpoint, unwrap
 from ...weights.timm_types import TimmModel
 from ..resolve import create, model_sources, open_model, pretrained_cfg_of, timm_name

@@ -24,12 +24,11 @@ from ...contracts import (
     Metric,
     PixelType,
     Preprocessing,
-    derive,
-    parent_terms,
     share_of_images,
 )
 from ...data.dataset import label_name
 from ...errors import HybridsError, first_line, option
+from ...weights.lineage import derive, parent_terms
 from ...weights.timm_types import PretrainedCfg, TimmModel
 from .. import resolve
 
