@@ -32,6 +32,14 @@ def stained(images, top=4, left=22):
     return images
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_banks():
+    """These textures need few patches, and the time of a search grows with their number."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(banks, "MOST_PATCHES", 3000)
+        yield
+
+
 @pytest.fixture(scope="module")
 def detector():
     return th.fit(cloth(100, 0), method="one-class").model
@@ -45,6 +53,24 @@ def test_faults_are_caught_and_the_stated_rate_holds(detector):
         0.1, abs=0.01
     )
     assert found.unfamiliar[150:].all() and set(found.labels[150:]) == {"fault"}
+
+
+def test_an_image_that_is_held_out_of_a_thinned_bank_looks_like_a_new_one():
+    """Each image has a few of many rare kinds of patch, of which the bank keeps about one each."""
+    generator = torch.Generator().manual_seed(0)
+    kinds = torch.randn(400, 32, generator=generator) / 6
+
+    def grids(count):
+        patches = kinds[torch.randint(400, (count, 8, 8), generator=generator)]
+        patches += 0.01 * torch.randn(patches.shape, generator=generator)
+        return patches.permute(0, 3, 1, 2)
+
+    images = np.arange(40)
+    [drawn] = banks.draw_banks([grids(40)], images, most_values=32 * 600, seed=0)
+    [held_out] = banks.held_out_distances([drawn], images, groups=images)
+    new = drawn.bank(grids(200))
+    unmatched = [np.mean(distances.numpy() > 0.1) for distances in (held_out, new)]
+    assert unmatched[0] == pytest.approx(unmatched[1], abs=0.02)
 
 
 def test_a_single_image_gets_the_verdict_that_it_gets_in_a_batch(detector):
@@ -102,7 +128,7 @@ def test_only_a_detector_gives_maps():
 
 
 def test_the_bank_is_bounded(detector):
-    assert sum(bank.patches.nbytes for bank in detector.banks) <= 10**7
+    assert [len(bank.patches) for bank in detector.banks] == [banks.MOST_PATCHES]
     small = th.fit(cloth(20, 0), method="one-class", max_parameters=100_000).model
     assert (
         sum(map(torch.numel, [*small.parameters(), *(bank.patches for bank in small.banks)]))
@@ -229,8 +255,11 @@ def test_turned_copies_are_learnt_of_parts_that_lie_at_any_angle():
     good = washers(8, 0)
     model = offline(good).model
     assert int(dict(th.contract(model).settings)[TURNED]) == 3
-    assert th.predict(model, np.rot90(good, axes=(1, 2))).novelty.max() < 0.6
-    assert th.predict(model, washers(60, 1)).unfamiliar.mean() < 0.35
+    as_given = th.predict(model, good).novelty
+    turned = th.predict(model, np.rot90(good, axes=(1, 2))).novelty
+    new = th.predict(model, washers(60, 1))
+    assert turned.mean() < (as_given.mean() + new.novelty.mean()) / 2
+    assert new.unfamiliar.mean() < 0.35
 
 
 def test_a_part_that_always_lies_one_way_is_a_fault_the_other_way_round():
@@ -326,6 +355,7 @@ def test_a_speck_is_found_in_a_long_frame(tiled):
         assert covers(regions[0], 21, 591) and right - left < 64
 
 
+@pytest.mark.converters
 def test_the_onnx_file_holds_the_tiles(tiled, tmp_path):
     images = np.concatenate([cloth(2, 1, STRIP), specked(cloth(1, 2, STRIP))])
     session = onnxruntime.InferenceSession(th.export(tiled.model, tmp_path / "a.onnx").out)

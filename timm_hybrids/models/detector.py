@@ -4,7 +4,7 @@ Each patch of an image is scored by its distance to the nearest patch of a good 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +49,12 @@ class Bank(nn.Module):
         super().__init__()
         self.register_buffer("patches", torch.zeros(size, width))
         self.register_buffer("unit", torch.ones(()))
+
+    @classmethod
+    def of(cls, patches: Tensor) -> Self:
+        bank = cls(*patches.shape)
+        bank.patches.copy_(patches)
+        return bank
 
     def _closest(self, grid: Tensor, offsets: Tensor) -> Tensor:
         """For each cell, the largest of its products with the patches, plus their offsets."""

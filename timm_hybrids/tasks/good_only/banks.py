@@ -11,14 +11,13 @@ from ...features.table import Features
 from ...features.views import View, stored_views
 from ...models.detector import Bank, by_bank
 from ...output.progress import progress
+from .sampling import Sample, spread_out
 
 # Patches in each bank. With MOST_VALUES in all banks together, they take at most 37 MB.
 MOST_PATCHES = 12_000
 MOST_VALUES = 768 * MOST_PATCHES
-# A bank is chosen from so many times its size, in so many rounds, by so many mixed features.
+# A bank is chosen from so many times its size.
 CANDIDATES = 5
-ROUNDS = 50
-SKETCH_WIDTH = 32
 # The patches of all good images are held at once, so of large frames fewer are learnt.
 MOST_BYTES_HELD = 2**30
 
@@ -40,41 +39,29 @@ def read_patches(features: Features, views: Sequence[View], rows: np.ndarray) ->
     return grids
 
 
-def _spread_out(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
-    """The positions of a sample that favours points far from those in it, so rare ones stay."""
-    if len(points) <= size:
-        return torch.arange(len(points))
-    mixing = torch.linalg.qr(torch.randn(points.shape[1], SKETCH_WIDTH, generator=generator)).Q
-    sketches = points @ mixing
-    as_grid = sketches[None, :, None].permute(0, 3, 1, 2)
-    taken = torch.zeros(len(points), dtype=torch.bool)
-    gaps = torch.full((len(points),), 4.0)
-    for part in torch.arange(size).tensor_split(min(size, ROUNDS)):
-        chances = (gaps.clamp(min=1e-6) ** 3).masked_fill(taken, 0)
-        new = torch.multinomial(chances, len(part), generator=generator)
-        gaps = gaps.minimum(_bank_of(sketches[new])(as_grid).flatten())
-        taken[new] = True
-    return taken.nonzero()[:, 0]
-
-
-def _bank_of(patches: Tensor) -> Bank:
-    bank = Bank(*patches.shape)
-    bank.patches.copy_(patches)
-    return bank
-
-
 @dataclass(frozen=True)
 class DrawnBank:
-    """`owners` says from which image of `grids` each patch of the bank comes."""
+    """A bank, and the patches that it was drawn from. `owners` has the image of each of those."""
 
     grids: Tensor
     bank: Bank
+    candidates: Tensor
     owners: Tensor
+    sample: Sample
 
     def held_out(self, image: int, groups: np.ndarray) -> Tensor:
-        """An image's 1×1×H×W distances to the patches of other groups than its own."""
+        """An image's 1×1×H×W distances to the bank as it would be without the image's group.
+
+        The group's patches kept their like out of the bank. Without stand-ins for them, the image
+        would look odder than a new one, and the threshold would come out too high.
+        """
         barred = torch.from_numpy(groups == groups[image])[self.owners]
-        return self.bank(self.grids[image : image + 1].float(), barred)
+        grid = self.grids[image : image + 1].float()
+        distances = self.bank(grid, barred[self.sample.taken])
+        stand_ins = self.sample.stand_ins(barred)
+        if not len(stand_ins):
+            return distances
+        return distances.minimum(Bank.of(self.candidates[stand_ins])(grid))
 
 
 def draw_banks(
@@ -89,9 +76,12 @@ def draw_banks(
         cells = torch.randperm(int(np.prod(shape)), generator=generator)[: CANDIDATES * size]
         positions, rows, columns = map(torch.from_numpy, np.unravel_index(cells.numpy(), shape))
         owners = torch.from_numpy(images)[positions]
-        candidates = grid[owners, :, rows, columns].float()
-        kept = _spread_out(candidates, size, generator)
-        banks.append(DrawnBank(grids=grid, bank=_bank_of(candidates[kept]), owners=owners[kept]))
+        candidates = grid[owners, :, rows, columns]
+        sample = spread_out(candidates, size, generator)
+        bank = Bank.of(candidates[sample.taken])
+        banks.append(
+            DrawnBank(grids=grid, bank=bank, candidates=candidates, owners=owners, sample=sample)
+        )
     return banks
 
 
