@@ -6,15 +6,13 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
+from helpers import large
 from parity import synthetic
 
 NAMES = sorted(path.stem for path in (Path(__file__).parent / "parity").glob("*.json"))
-BY_SIZE = [
-    pytest.param(name, marks=pytest.mark.large) if name.startswith(("ceit_s", "ceit_b")) else name
-    for name in NAMES
-]
+_LARGE = ("ceit_s", "ceit_b", "ceit_tiny_patch16_384", "edgevit_s")
+BY_SIZE = [large(name) if name.startswith(_LARGE) else name for name in NAMES]
 
 
 @cache

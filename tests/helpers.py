@@ -4,14 +4,30 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from packaging.version import Version
 from PIL import Image
 from torch import nn
 
 NANOS = ["edgevit_nano_24", "ceit_nano_24", "hybrid_vit_nano_24"]
+
+
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
+def quick_for(chosen, values=NANOS):
+    """Parameters of a long test, which runs for the others only under `-m large`."""
+    return [value if value == chosen else large(value) for value in values]
+
+
+def is_older(package, release):
+    return Version(version(package)) < Version(release)
 
 
 def python(code, *options, **kwargs):

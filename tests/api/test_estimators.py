@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import timm
+from helpers import large
 from PIL import Image
 from sklearn.base import clone
 from sklearn.datasets import load_digits
@@ -120,11 +121,13 @@ def test_sample_weight_settles_labels_that_disagree(estimator):
         assert estimator.score(images, wanted) > 0.9
 
 
-def test_model_selection_in_two_processes_and_pipelines():
-    assert (
-        cross_val_score(th.ImageClassifier(max_parameters=100_000), X, Y, cv=2, n_jobs=2).min()
-        > 0.85
-    )
+@pytest.mark.parametrize("jobs", [1, large(2)])
+def test_cross_validation(jobs):
+    classifier = th.ImageClassifier(max_parameters=100_000)
+    assert cross_val_score(classifier, X, Y, cv=2, n_jobs=jobs).min() > 0.85
+
+
+def test_a_search_over_a_pipeline():
     pipeline = make_pipeline(th.ImageEmbedder(), RidgeClassifier())
     search = GridSearchCV(pipeline, {"imageembedder__white": [10_000, 16]}, cv=2).fit(X, Y)
     assert search.best_params_ == {"imageembedder__white": 16} and search.best_score_ > 0.85

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import timm
 import torch
-from helpers import NANOS, same_weights, scrambled
+from helpers import NANOS, large, quick_for, same_weights, scrambled
 from parity import synthetic
 from timm.utils import reparameterize_model
 from torch import nn
@@ -51,7 +51,8 @@ def test_optimized_parity(name):
     ("name", "shallow"),
     [("edgevit_xxs", {"depths": (1, 1, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})],
 )
-@pytest.mark.parametrize("size", [pytest.param((224, 224), marks=pytest.mark.large), (57, 101)])
+@pytest.mark.parametrize("size", [large((224, 224)), (57, 101)])
+@pytest.mark.converters
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
     # At the odd size without the blocks that repeat others, since the exporter's time grows with each.
     model = timm.create_model(name, img_size=size, **({} if size == (224, 224) else shallow)).eval()
@@ -66,7 +67,8 @@ def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [*NANOS, "hybrid_vit_r18_224", "plain_cnn_24", "mobilenetv3_small_050", "densenet121"]
+    "name",
+    [*NANOS, large("hybrid_vit_r18_224"), "plain_cnn_24", "mobilenetv3_small_050", "densenet121"],
 )
 def test_optimize_is_exact_and_leaves_the_model_alone(name):
     size = {} if "net" in name else {"img_size": (37, 45)}
@@ -109,7 +111,7 @@ def test_the_adapter_optimizes_and_exports_without_local_paths(tmp_path, monkeyp
     assert b"site-packages" not in (tmp_path / "adapter.onnx").read_bytes()
 
 
-@pytest.fixture(scope="module", params=NANOS)
+@pytest.fixture(scope="module", params=quick_for("ceit_nano_24"))
 def shipped_file(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("onnx") / "model.onnx"
     assert main(["export", request.param, "--out", str(path), "--normalize"]) == 0
@@ -153,7 +155,8 @@ def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", NANOS)
+@pytest.mark.parametrize("name", quick_for("edgevit_nano_24"))
+@pytest.mark.converters
 def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
     rows = range(60_000, 62_500)
     images = np.stack([fashion.image(row, "white") for row in rows])
@@ -322,6 +325,7 @@ def small_edgevit():
     return scrambled(model).requires_grad_(False)
 
 
+@pytest.mark.converters
 def test_with_room_in_the_budget_edgevit_stays_in_bytes(tmp_path):
     model = small_edgevit()
     x = torch.randn(16, 3, 24, 32)

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import timm
 import torch
-from helpers import python, same_weights, scrambled
+from helpers import is_older, python, same_weights, scrambled
 from PIL import Image
 from torch.testing import assert_close
 
@@ -58,6 +58,7 @@ def process_state():
     )
 
 
+@pytest.mark.xfail(is_older("torch", "2.12"), reason="torch's exporter logs warnings of its own")
 def test_export_prints_nothing_and_leaves_no_trace(tmp_path, capfd, digits):
     model = small(labels=("0", "1", "2")).double().train()
     stamp(model, replace(contract(model), status="trained", labels=("0", "1", "2")))

@@ -46,6 +46,7 @@ def test_a_number_in_onnx_is_predicts(gauge, digits, tmp_path):
     assert done.agreement is None and done.number_error < 1e-3
 
 
+@pytest.mark.converters
 def test_int8_is_refused_where_it_is_coarser_than_the_model(gauge, digits, tmp_path):
     precise = frozen_copy(gauge)
     stamp(precise, replace(contract(gauge), error_bound=1e-5))
@@ -53,6 +54,7 @@ def test_int8_is_refused_where_it_is_coarser_than_the_model(gauge, digits, tmp_p
         export(precise, tmp_path / "a.onnx", precision="int8", data=digits[0][:32])
 
 
+@pytest.mark.converters
 def test_tags_in_int8_onnx_are_predicts(tagger, digits, tmp_path):
     done = export(
         tagger, tmp_path / "a.onnx", normalize=True, precision="int8", data=digits[0][:200]

@@ -77,6 +77,7 @@ def test_a_classifiers_flag_is_predicts(classifier, mix, tmp_path):
     assert 0 < found["unfamiliar"][:100].mean() < 0.5
 
 
+@pytest.mark.converters
 def test_a_threshold_takes_the_place_of_the_rate(classifier, mix, tmp_path):
     threshold = float(np.median(predict(classifier, mix).novelty)) + 1e-3
     done = export(classifier, tmp_path / "a.onnx", threshold=threshold)
@@ -94,6 +95,7 @@ def test_a_detector_refuses_what_it_cannot_use(detector, mix, tmp_path):
         export(detector, tmp_path / "a.onnx", labels=["good"] * len(mix), **int8)
 
 
+@pytest.mark.converters
 def test_the_flag_holds_in_int8(classifier, mix, digits, tmp_path):
     done = export(
         classifier, tmp_path / "a.onnx", novelty=True, precision="int8", data=wide(digits[0][:128])

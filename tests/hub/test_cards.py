@@ -6,7 +6,7 @@ from dataclasses import replace
 import make_cards
 import pytest
 import timm
-from helpers import python_with_own_hub
+from helpers import large, python_with_own_hub
 from huggingface_hub import ModelCard
 from PIL import Image
 from servers import hub_server
@@ -39,7 +39,13 @@ def test_cards_are_fresh():
     assert stored == make_cards.cards(), "run scripts/make_cards.py"
 
 
-@pytest.mark.parametrize("path", sorted(make_cards.FOLDER.glob("*.md")), ids=lambda path: path.stem)
+CARDS = [
+    large(path) if re.search("_r50_|_base_|_384", path.stem) else path
+    for path in sorted(make_cards.FOLDER.glob("*.md"))
+]
+
+
+@pytest.mark.parametrize("path", CARDS, ids=lambda path: path.stem)
 def test_card_snippets_run(path, need_hub, capsys):
     written, record, known = ModelCard.load(path), RECORDS.get(path.stem), contract(path.stem)
     assert written.data.library_name == "timm" and written.data.license == known.license

@@ -14,7 +14,7 @@ import safetensors.torch
 import timm
 import torch
 import yaml
-from helpers import same_weights, scrambled, write_folders
+from helpers import large, same_weights, scrambled, write_folders
 from torch import nn
 from torch.nn.utils import prune
 
@@ -285,7 +285,7 @@ def test_install_takes_the_epochs_from_the_name_where_the_file_has_none(cli, mon
     assert "base_100epochs.pth is left out" in cli.refuses("convert", "all", "--install")
 
 
-@pytest.mark.parametrize("form", ["zip", "tar"])
+@pytest.mark.parametrize("form", ["zip", large("tar")])
 def test_install_takes_an_archive(form, cli):
     Path("all/models").mkdir(parents=True)
     for name in ("all/README.txt", "all/models/._easycv.pth", "all/notes.pth"):

@@ -11,7 +11,7 @@ repos, faults = {}, {}
 with hub_server(repos, faults) as address:
     os.environ["HF_ENDPOINT"] = address
     import huggingface_hub, pytest, safetensors.torch, timm, timm_hybrids as th
-    from helpers import same_weights, scrambled
+    from helpers import is_older, same_weights, scrambled
     from timm_hybrids.cli.main import main
     from timm_hybrids.hub.resolve import open_model
     from timm_hybrids.weights.provenance import origin_of
@@ -30,7 +30,8 @@ with hub_server(repos, faults) as address:
 
     th.save(scrambled(timm.create_model("plain_cnn_24")), "bare", push="lab/bare")
     open_model("hf-hub:lab/bare")
-    for fault in (503, "drop"):
+    # An older client does not turn to its cache when a connection drops; that gives an error.
+    for fault in [503] if is_older("huggingface_hub", "2.8") else [503, "drop"]:
         faults.update(dict.fromkeys(repos["lab/net"]["files"], fault))
         assert th.contract(open_model("hf-hub:lab/net")) == whole.contract
         assert origin_of(open_model("hf-hub:lab/bare")).reference is None

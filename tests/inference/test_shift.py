@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import NANOS
+from helpers import NANOS, quick_for
 from shift import SHIFTS
 from sklearn.datasets import load_sample_images
 
@@ -24,7 +24,7 @@ def causes(report):
     return {finding.partition(":")[0] for finding in report.findings}
 
 
-@pytest.mark.parametrize("name", NANOS)
+@pytest.mark.parametrize("name", quick_for("hybrid_vit_nano_24"))
 def test_shifts_are_found_and_named(name, images):
     model = timm.create_model(name, pretrained=True)
     assert sum(check(model, batch / 255).shifted for batch in images.split(128)) <= 1

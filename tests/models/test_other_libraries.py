@@ -5,7 +5,7 @@ import copy
 import pytest
 import timm
 import torch
-from helpers import NANOS, scrambled
+from helpers import NANOS, is_older, scrambled
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -161,6 +161,8 @@ def test_a_model_from_the_meta_device_is_initialised_whole(name):
 
 @pytest.mark.parametrize("name", ["edgevit_nano_24", "ceit_nano_24"])
 def test_torch_export_with_dynamic_sizes(name):
+    if name.startswith("ceit") and is_older("torch", "2.14"):
+        pytest.skip("An older torch.export ties CeiT's pooling to even sides.")
     resizable = {} if name.startswith("edgevit") else {"dynamic_img_size": True}
     model = scrambled(timm.create_model(name, **SHALLOW[name], **resizable))
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import some_digits
+from helpers import quick_for, some_digits
 
 import timm_hybrids as th
 from timm_hybrids.features.extraction import Extractor
@@ -84,6 +84,7 @@ def test_a_budget_and_small_grey_images_fetch_nothing_new(digits, monkeypatch):
     assert asked == ["resnet18.a1_in1k"]
 
 
+@pytest.mark.large
 def test_a_head_on_dinov2_reloads_in_timm(digits, need_hub, tmp_path):
     name = "vit_small_patch14_dinov2.lvd142m"
     need_hub(f"timm/{name}")
@@ -97,7 +98,7 @@ def test_a_head_on_dinov2_reloads_in_timm(digits, need_hub, tmp_path):
     assert stock == pytest.approx(th.predict(folder, images[:1]).probabilities, abs=1e-3)
 
 
-@pytest.mark.parametrize("groups", [2, 3, 5])
+@pytest.mark.parametrize("groups", quick_for(2, [2, 3, 5]))
 def test_probabilities_are_honest_with_few_groups(groups):
     def blobs(each, seed):
         centres = torch.randn(60, 1, 6, 6, generator=torch.Generator().manual_seed(0))

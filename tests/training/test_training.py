@@ -11,7 +11,7 @@ import timm
 import torch
 import yaml
 from conftest import ROOT
-from helpers import NANOS, write_folders
+from helpers import quick_for, write_folders
 from PIL import Image
 
 from timm_hybrids import contract
@@ -27,6 +27,7 @@ def test_the_first_command(tmp_path, cli):
     assert cli.json("predict", tmp_path / "out", "digits")["accuracy"] >= 0.85
 
 
+@pytest.mark.large
 def test_a_nano_model_learns_digits_from_scratch(tmp_path, cli):
     model = ["--model", "hybrid_vit_nano_24", "--no-pretrained"]
     report = cli.json("fit", "digits", *model, "--epochs", 7, "--out", tmp_path / "out")
@@ -61,7 +62,7 @@ def transformed(fashion):
     return images
 
 
-@pytest.mark.parametrize("name", NANOS)
+@pytest.mark.parametrize("name", quick_for("hybrid_vit_nano_24"))
 def test_shipped_weights_through_timms_stock_transform(name, fashion, transformed):
     model = timm.create_model(name, pretrained=True).eval()
     rows, images = transformed(**timm.data.resolve_model_data_config(model))
@@ -96,6 +97,7 @@ def test_fine_tuning_gets_new_labels_and_names_the_parents_licence(digits_npz, t
 
 
 @pytest.mark.parametrize("name", ["edgevit_xxs", "resnet18"])
+@pytest.mark.large
 def test_large_models_on_small_grey_input(name, digits_npz, tmp_path, cli):
     size = ["--img-size", 24, "--in-chans", 1, "--max-labels", 65]
     cli.json(
