@@ -18,14 +18,14 @@ from .targets import Targets
 STEP_SIZE = 0.4
 # With fewer scored images than this the steps are shorter, so that luck moves the weights less.
 ENOUGH_IMAGES = 40
-# A branch must lower the error by this share of what guessing gives.
-LEAST_GAIN = 0.002
-# A costly backbone must lower it by this share, and by more than a standard error.
+# A costly backbone must lower the error by this share of what guessing gives, and by more than a
+# standard error.
 LEAST_COSTLY_GAIN = 0.01
 # In parameters times pixels: about ResNet-18 at 200 pixels.
 COSTLY = 5e11
 # A view must have this share of the largest weight.
 LEAST_WEIGHT = 0.02
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _prune(error: LeftOutError, mix: Mix) -> Mix:
             break
         smaller = mix.only(others)
         without = error.of(smaller)
-        if without < lowest + LEAST_GAIN:
+        if without < lowest + _ROUNDING:
             mix = smaller
             lowest = without
     return mix

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Relative to the features' total variance.
 USUAL_PENALTY = 0.1
+_ROWS_AT_ONCE = 1024
 
 
 class Linear(NamedTuple):
@@ -28,11 +29,15 @@ class Standardisation(NamedTuple):
 
 def standardisation(features: Tensor) -> Standardisation:
     """Quiet columns are raised, but only a little."""
-    spread = features.std(0, correction=0)
-    if spread.max() < 1e-5:  # Rounding must not be raised to a signal.
-        return Standardisation(features.mean(0), torch.zeros_like(spread))
+    mean = features.mean(0)
+    # Several times as fast as `std` down the columns.
+    squares = [(rows - mean).square().sum(0) for rows in features.split(_ROWS_AT_ONCE)]
+    spread = (torch.stack(squares).sum(0) / len(features)).sqrt()
+    rounding = 1e-5 * max(1.0, float(mean.abs().max()))
+    if spread.max() < rounding:  # It must not be raised to a signal.
+        return Standardisation(mean, torch.zeros_like(spread))
     scale = 1 / (spread + spread.mean())
-    return Standardisation(features.mean(0), scale / (spread * scale).norm())
+    return Standardisation(mean, scale / (spread * scale).norm())
 
 
 class Ridge:
