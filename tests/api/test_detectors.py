@@ -228,6 +228,16 @@ def test_the_rate_holds_when_parts_were_taken_several_times():
     assert th.predict(told_apart, new, false_alarm_rate=0.1).unfamiliar.mean() > 0.5
 
 
+def test_parts_that_lie_in_one_pose_are_no_copies():
+    def parts(count, seed):
+        poses = np.resize(cloth(10, 9, (8, 8)), (count, 8, 8)).repeat(6, 1).repeat(6, 2)
+        surfaces = np.random.RandomState(seed).normal(0, 7, poses.shape)
+        return (gaussian_filter(poses + 0.0, (0, 3, 3)) + surfaces).astype(np.uint8)
+
+    found = th.predict(offline(parts(30, 0)).model, parts(20, 1), ["good"] * 20)
+    assert found.false_alarm_rate == pytest.approx(1 / 31) and found.detection.images["good"] >= 18
+
+
 def test_two_kinds_of_product_are_not_taken_for_two_parts():
     def two_kinds(count, seed):
         patterns = np.tile(cloth(2, 9).astype(int), (count // 2, 1, 1))

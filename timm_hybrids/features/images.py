@@ -106,6 +106,12 @@ class DecodedImages:
     def _groups(self) -> np.ndarray:
         return with_groups(self._copies, self.data, self.rows)
 
+    def narrow_copies(self, radius: float) -> None:
+        """From here on, only closer images are copies. For a task that has seen finer detail."""
+        self.copy_radius = radius
+        for stale in ("_copies", "_groups"):
+            vars(self).pop(stale, None)
+
     def copies(self, rows: np.ndarray) -> np.ndarray:
         """A number for each image, shared by its copies."""
         return self._copies[self._positions(rows)]

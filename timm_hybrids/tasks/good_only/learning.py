@@ -21,6 +21,7 @@ from ..trained import Trained
 from .banks import MOST_VALUES, read_patches
 from .held_out import Learnt, learn_banks
 from .ignoring import blanked, inspected_pixels, read_mask
+from .retakes import confirmed_radius
 from .turns import turned_patches
 from .views import DEFAULT_BACKBONES, affordable, parameters_of, patch_views, sharpest_first
 
@@ -96,6 +97,8 @@ def learn_detector(
 
     grids = read_patches(blanked(data, inspected).features, views, rows)
     rows = rows[: len(grids[0])]
+    sketches = data.images.sketches(rows)
+    data.images.narrow_copies(confirmed_radius(grids, sketches, data.images.copy_radius))
     # A turn would carry what is ignored into the part that is inspected.
     turned = turned_patches(data, views, rows, grids) if inspected is None else []
     learnt = learn_banks(
