@@ -50,7 +50,8 @@ class Calibration:
         """From each image's novelty, of which none is kept.
 
         Anyone with the model can work out an image's novelty, so a list of them would tell who
-        was in the data. Only ranks 1, 2, 4 and so on are kept, rounded up to a coarse grid.
+        was in the data. Only ranks 1, 2, 4 and so on are kept, each as the middle of its cell
+        on a coarse grid. The top of the cell would flag fewer images than the rate says.
         """
         values = np.sort(held_out.double().numpy())[::-1]
         count = len(values)
@@ -59,7 +60,12 @@ class Calibration:
         median, high = np.quantile(values, [0.5, 0.9])
         spread = max(high - median, 1e-3 * abs(median), 1e-4)
         step = 2.0 ** math.floor(math.log2(spread / 12))
-        rounded = step * (np.floor(values[ranks - 1] / step) + 1)
+        at_ranks = values[ranks - 1]
+        # Equal images are flagged all together or not at all, so they must stay under the value.
+        is_tied = (np.abs(values - at_ranks[:, None]) < step / 1000).sum(1) > 1
+        cells = np.floor(at_ranks / step)
+        holds_a_tie = np.isin(cells, cells[is_tied])
+        rounded = step * (cells + np.where(holds_a_tie, 1, 0.5))
         return cls(ranks=ranks, novelty=rounded, images=count, independent=independent)
 
     def rate_that_holds(self, rate: float) -> float:
