@@ -137,7 +137,7 @@ def test_the_bank_is_bounded(detector):
 
 
 def test_mvtecs_layout_is_scored_and_drawn(cli, tmp_path):
-    write_folders(tmp_path / "parts/train", cloth(20, 0), ["good"] * 20)
+    write_folders(tmp_path / "parts/train", cloth(40, 0), ["good"] * 40)
     tested = np.concatenate([cloth(6, 1), stained(cloth(4, 2))])
     write_folders(tmp_path / "parts/test", tested, ["good"] * 6 + ["stain"] * 4)
     found = cli.json("fit", tmp_path / "parts", "--out", tmp_path / "detector")["detection"]
@@ -220,7 +220,7 @@ def retaken(count, seed, times):
 
 
 def test_the_rate_holds_when_parts_were_taken_several_times():
-    good = retaken(14, 0, times=2)
+    good = retaken(24, 0, times=2)
     new = retaken(40, 1, times=1)
     found = th.predict(offline(good).model, new, false_alarm_rate=0.1)
     told_apart = offline(good, groups=np.arange(len(good))).model
@@ -365,7 +365,7 @@ def test_a_speck_is_found_in_a_long_frame(tiled):
         assert covers(regions[0], 21, 591) and right - left < 64
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_the_onnx_file_holds_the_tiles(tiled, tmp_path):
     images = np.concatenate([cloth(2, 1, STRIP), specked(cloth(1, 2, STRIP))])
     session = onnxruntime.InferenceSession(th.export(tiled.model, tmp_path / "a.onnx").out)

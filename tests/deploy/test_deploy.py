@@ -52,7 +52,7 @@ def test_optimized_parity(name):
     [("edgevit_xxs", {"depths": (1, 1, 0, 1)}), ("ceit_tiny_patch16_224", {"depth": 2})],
 )
 @pytest.mark.parametrize("size", [large((224, 224)), (57, 101)])
-@pytest.mark.converters
+@pytest.mark.slow
 def test_onnx_parity_and_odd_sizes(name, shallow, size, tmp_path):
     # At the odd size without the blocks that repeat others, since the exporter's time grows with each.
     model = timm.create_model(name, img_size=size, **({} if size == (224, 224) else shallow)).eval()
@@ -156,7 +156,7 @@ def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", quick_for("edgevit_nano_24"))
-@pytest.mark.converters
+@pytest.mark.slow
 def test_int8_costs_a_shipped_model_under_a_point(name, fashion, tmp_path, cli):
     rows = range(60_000, 62_500)
     images = np.stack([fashion.image(row, "white") for row in rows])
@@ -325,7 +325,7 @@ def small_edgevit():
     return scrambled(model).requires_grad_(False)
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_with_room_in_the_budget_edgevit_stays_in_bytes(tmp_path):
     model = small_edgevit()
     x = torch.randn(16, 3, 24, 32)

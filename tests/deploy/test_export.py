@@ -315,7 +315,7 @@ def test_the_rewrites_for_xnnpack_are_exact(build):
     assert_close(graph(x[:1])[0], model(x[:1]), atol=1e-4, rtol=0)
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_a_pte_file_is_delegated_whole_and_carries_its_labels(tmp_path, capfd):
     pytest.importorskip("executorch")
     one_stage = dict(embed_dims=(8,), depths=(1,), num_heads=(2,), sample_rates=(2,), strides=(5,))
@@ -331,7 +331,7 @@ def test_a_pte_file_is_delegated_whole_and_carries_its_labels(tmp_path, capfd):
     assert json.loads(held[0]) == ["é", "no"] and json.loads(held[1])["std"] == [1]
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_a_pte_file_in_int8(tmp_path, digits):
     pytest.importorskip("executorch")
     model = small(num_classes=0, embedding=(Tap(0, 5), Tap(1, 2), Tap(2, 1)))

@@ -46,7 +46,7 @@ def test_a_number_in_onnx_is_predicts(gauge, digits, tmp_path):
     assert done.agreement is None and done.number_error < 1e-3
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_int8_is_refused_where_it_is_coarser_than_the_model(gauge, digits, tmp_path):
     precise = frozen_copy(gauge)
     stamp(precise, replace(contract(gauge), error_bound=1e-5))
@@ -54,7 +54,7 @@ def test_int8_is_refused_where_it_is_coarser_than_the_model(gauge, digits, tmp_p
         export(precise, tmp_path / "a.onnx", precision="int8", data=digits[0][:32])
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_tags_in_int8_onnx_are_predicts(tagger, digits, tmp_path):
     done = export(
         tagger, tmp_path / "a.onnx", normalize=True, precision="int8", data=digits[0][:200]
@@ -65,7 +65,7 @@ def test_tags_in_int8_onnx_are_predicts(tagger, digits, tmp_path):
     assert done.int8_layers and done.agreement >= 0.95 and done.accuracy is None
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_a_number_in_a_header(gauge, digits, tmp_path):
     pytest.importorskip("litert_torch")
     done = export(gauge, tmp_path / "a.h", normalize=True, precision="int8", data=digits[0][:160])
@@ -80,7 +80,7 @@ def test_a_number_in_a_header(gauge, digits, tmp_path):
     assert max(np.quantile(errors, 0.9), done.number_error) < 0.25 * contract(gauge).error_bound
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_tags_in_int8_litert(tagger, digits, tmp_path):
     pytest.importorskip("litert_torch")
     data = digits[0][:160]

@@ -29,7 +29,8 @@ def wide(images):
 
 @pytest.fixture(scope="module")
 def classifier(digits):
-    return fit(wide(digits[0][:150]), digits[1][:150], **SMALL).model
+    # The digits are in the order of their writers, so every fourth is a fair sample.
+    return fit(wide(digits[0][::4]), digits[1][::4], **SMALL).model
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def detector(digits):
 def mix(digits):
     noise = np.random.RandomState(0).randint(0, 256, (10, 24, 24))
     blank = np.linspace(0, 255, 10).repeat(24 * 24).reshape(noise.shape)
-    return wide(np.concatenate([digits[0][400:500], noise, blank]))
+    return wide(np.concatenate([digits[0][1:400:4], noise, blank]))
 
 
 def as_stated(given, images):
@@ -77,7 +78,7 @@ def test_a_classifiers_flag_is_predicts(classifier, mix, tmp_path):
     assert 0 < found["unfamiliar"][:100].mean() < 0.5
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_a_threshold_takes_the_place_of_the_rate(classifier, mix, tmp_path):
     threshold = float(np.median(predict(classifier, mix).novelty)) + 1e-3
     done = export(classifier, tmp_path / "a.onnx", threshold=threshold)
@@ -95,7 +96,7 @@ def test_a_detector_refuses_what_it_cannot_use(detector, mix, tmp_path):
         export(detector, tmp_path / "a.onnx", labels=["good"] * len(mix), **int8)
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_the_flag_holds_in_int8(classifier, mix, digits, tmp_path):
     done = export(
         classifier, tmp_path / "a.onnx", novelty=True, precision="int8", data=wide(digits[0][:128])
@@ -157,7 +158,7 @@ def test_the_rewrites_for_litert_keep_the_score(kind, request):
     assert_close(graph(x[:1]), flagged(x[:1]), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_the_flag_runs_in_micro(classifier, mix, digits, tmp_path, capfd):
     pytest.importorskip("tflite_micro")
     done = export(
@@ -172,7 +173,7 @@ def test_the_flag_runs_in_micro(classifier, mix, digits, tmp_path, capfd):
     assert tuple(one.name for one in tflite_file.Runtime(done.out).outputs) == done.outputs
 
 
-@pytest.mark.converters
+@pytest.mark.slow
 def test_a_detector_in_executorch(detector, digits, tmp_path):
     pytest.importorskip("executorch")
     done = export(detector, tmp_path / "a.pte", data=wide(digits[0][400:440]))

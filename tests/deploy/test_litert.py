@@ -30,7 +30,7 @@ LABELS = (
     "8",
     "9",
 )
-converts = pytest.mark.converters
+converts = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

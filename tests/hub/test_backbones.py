@@ -1,5 +1,6 @@
 """When `fit` asks the Hub for a backbone, and what it does without an answer."""
 
+import pytest
 from helpers import python_with_own_hub
 
 SCRIPT = """
@@ -80,6 +81,7 @@ with hub_server(repos, faults, requests) as address:
 """
 
 
+@pytest.mark.slow
 def test_only_colour_or_larger_images_ask_the_hub_and_need_no_answer(tmp_path):
     done = python_with_own_hub(SCRIPT, tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -131,6 +131,7 @@ def command(root):
             process.kill()
 
 
+@pytest.mark.slow
 def test_from_an_unlabelled_folder_to_a_model(visit, cli, tmp_path):
     root = write_stripes(tmp_path / "stripes", 40)
     with command(root) as (process, address):

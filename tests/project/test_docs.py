@@ -63,6 +63,7 @@ def test_the_api_reference_is_current():
     assert make_api_reference.PAGE.read_text(encoding="utf-8") == make_api_reference.reference()
 
 
+@pytest.mark.slow
 def test_the_api_references_examples_run(tmp_path, monkeypatch, need_hub):
     need_hub("timm/resnet18.a1_in1k")
     monkeypatch.chdir(tmp_path)

@@ -84,6 +84,7 @@ def test_any_module_may_be_imported_first():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX venv layout")
+@pytest.mark.slow
 def test_the_wheel_installs_works_and_uninstalls(tmp_path):
     def run(*argv):
         done = subprocess.run(list(map(str, argv)), cwd=tmp_path, capture_output=True, text=True)
