@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import quick_for, some_digits
+from helpers import large, some_digits
 
 import timm_hybrids as th
 from timm_hybrids.features.extraction import Extractor
@@ -98,8 +98,8 @@ def test_a_head_on_dinov2_reloads_in_timm(digits, need_hub, tmp_path):
     assert stock == pytest.approx(th.predict(folder, images[:1]).probabilities, abs=1e-3)
 
 
-@pytest.mark.parametrize("groups", quick_for(2, [2, 3, 5]))
-def test_probabilities_are_honest_with_few_groups(groups):
+@pytest.mark.parametrize(("labels_a_class", "groups"), [(3, 180), (4, 2), large(4, 3), large(4, 5)])
+def test_probabilities_are_honest_with_few_labels_or_groups(labels_a_class, groups):
     def blobs(each, seed):
         centres = torch.randn(60, 1, 6, 6, generator=torch.Generator().manual_seed(0))
         noise = torch.randn(60 * each, 1, 6, 6, generator=torch.Generator().manual_seed(seed))
@@ -107,6 +107,7 @@ def test_probabilities_are_honest_with_few_groups(groups):
         images = torch.nn.functional.interpolate(grids, size=24, mode="bicubic")
         return (3 * images).sigmoid()[:, 0].numpy(), np.arange(60).repeat(each)
 
-    model = th.fit(*blobs(4, seed=1), groups=np.arange(240) % groups).model
+    images, labels = blobs(labels_a_class, seed=1)
+    model = th.fit(images, labels, groups=np.arange(len(labels)) % groups).model
     found = th.predict(model, *blobs(6, seed=2))
     assert found.probabilities.max(1).mean() == pytest.approx(found.accuracy, abs=0.1)

@@ -190,10 +190,11 @@ def choose_mix(kernels: Kernels, targets: Targets, positions: np.ndarray, trim: 
         # As in a fold of two groups, whose head must be like the final one to calibrate it.
         targets = replace(targets, groups=np.arange(len(targets)))
     error = LeftOutError(kernels, targets, positions)
-    mix = even_mix(kernels)
+    # By all the labels, since a fold's scores must be on the final head's scale to calibrate it.
+    mix = replace(even_mix(kernels), penalty=targets.first_penalty())
     if not error.of_guessing > 0:
         return trim(mix)
-    mix = _improved(error, replace(mix, penalty=targets.first_penalty), targets.descent_steps)
+    mix = _improved(error, mix, targets.descent_steps)
     trimmed = trim(mix)
     if len(trimmed.weights) < len(mix.weights):
         mix = _improved(error, trimmed, targets.descent_steps // 2)

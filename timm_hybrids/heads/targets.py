@@ -24,7 +24,6 @@ class Targets(ABC):
     # How far the weights of the views and the penalty may move from where they begin.
     # With more steps, the mix fits the noise in the labels.
     descent_steps: ClassVar[int] = 4
-    first_penalty: ClassVar[float] = USUAL_PENALTY
 
     values: Tensor
     groups: np.ndarray
@@ -44,6 +43,10 @@ class Targets(ABC):
     def weights(self) -> Tensor:
         """How much each image counts. Their mean is 1."""
         return self.sample_weights / self.sample_weights.mean()
+
+    def first_penalty(self) -> float:
+        """Where the search for the ridge penalty begins."""
+        return USUAL_PENALTY
 
     def can_be_scored(self) -> np.ndarray:
         """Which images the other groups could teach a head to get right."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...heads.ridge import USUAL_PENALTY
 from ...heads.targets import OutputScaling, Targets
 
 # This turns scores near 0..1 into fair logits.
@@ -20,6 +21,7 @@ STRETCH = 0.45
 TILT = 0.04
 # A head is flawless if every image's class leads the others by this much, out of 1.
 SAFE_LEAD = 0.25
+LARGEST_FIRST_PENALTY = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +29,6 @@ class ClassTargets(Targets):
     """`values` are the classes' numbers. If `balanced`, every class has the same weight."""
 
     descent_steps: ClassVar[int] = 6
-    # A penalty shrinks all scores, which costs squared error but changes no label.
-    first_penalty: ClassVar[float] = 0.3
 
     classes: int
     balanced: bool
@@ -46,6 +46,14 @@ class ClassTargets(Targets):
 
     def matrix(self) -> Tensor:
         return F.one_hot(self.values, self.classes) - self.shares()
+
+    def first_penalty(self) -> float:
+        """A larger one shrinks all scores, which costs squared error but gives better labels.
+
+        With very few labels a class it stays small, or the shrinking would upset calibration.
+        """
+        labels_a_class = len(self) / self.classes
+        return min(USUAL_PENALTY * max(1, labels_a_class - 1), LARGEST_FIRST_PENALTY)
 
     def is_flawless(self, residuals: Tensor) -> bool:
         scores = F.one_hot(self.values, self.classes) - residuals
