@@ -21,9 +21,9 @@ def large(*values):
     return pytest.param(*values, marks=pytest.mark.large)
 
 
-def quick_for(chosen, values=NANOS):
-    """Parameters of a long test, which runs for the others only under `-m large`."""
-    return [value if value == chosen else large(value) for value in values]
+def quick_for(chosen):
+    """The nano models for a long test, which runs for the others only under `-m large`."""
+    return [name if name == chosen else large(name) for name in NANOS]
 
 
 def is_older(package, release):

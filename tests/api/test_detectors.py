@@ -18,6 +18,7 @@ from timm_hybrids.models.tiles import Tiling, tile_side
 from timm_hybrids.tasks.good_only import banks, views
 
 SIZE = (24, 32)
+REAL_MOST_PATCHES = banks.MOST_PATCHES
 
 
 def cloth(count, seed, size=SIZE):
@@ -127,8 +128,11 @@ def test_only_a_detector_gives_maps():
         th.predict("hybrid_vit_nano_24", cloth(2, 0), maps=True)
 
 
-def test_the_bank_is_bounded(detector):
+def test_the_bank_is_bounded(detector, monkeypatch):
     assert [len(bank.patches) for bank in detector.banks] == [banks.MOST_PATCHES]
+    monkeypatch.setattr(banks, "MOST_PATCHES", REAL_MOST_PATCHES)
+    full = th.fit(cloth(100, 0), method="one-class").model
+    assert sum(bank.patches.nbytes for bank in full.banks) <= 10**7
     small = th.fit(cloth(20, 0), method="one-class", max_parameters=100_000).model
     assert (
         sum(map(torch.numel, [*small.parameters(), *(bank.patches for bank in small.banks)]))

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import NANOS, holds, python_with_own_hub, same_weights, scrambled
+from helpers import NANOS, holds, large, python_with_own_hub, same_weights, scrambled
 from huggingface_hub import ModelCard
 from PIL import Image
 from servers import hub_server
@@ -351,7 +351,7 @@ def test_push_and_pull(tmp_path):
     )
 
 
-@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.large)])
+@pytest.mark.parametrize("depth", [18, large(50)])
 def test_grafts_are_their_resnets_and_learn(depth, tmp_path, need_hub):
     need_hub(f"timm/resnet{depth}.a1_in1k")
     resnet = timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).eval()
